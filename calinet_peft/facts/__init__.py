@@ -1,0 +1,1 @@
+"""Facts, their wordings and their readers. Nothing here imports torch."""

@@ -1,0 +1,75 @@
+"""Templates, and the prompts that they make."""
+
+import re
+from dataclasses import dataclass
+
+from calinet_peft.errors import CaliNetError
+
+SUBJECT = "[X]"
+BLANK = "[Y]"
+_QUESTION_MARKS = ("?", "？", "؟")
+_ONLY_CLOSING = re.compile(r"""[\s.!。"'”’»)]*""")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The text on both sides of a blank. Scorers never look for markers in it, so it can hold any text.
+
+    Attributes:
+        before: The text before the blank, with its trailing space.
+        after: The text after the blank.
+        question: `before` is a question, and the blank is the reply to it.
+    """
+
+    before: str
+    after: str = ""
+    question: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Prompt":
+        """Read a sentence with a [Y], a sentence start, or a question."""
+        text = text.strip()
+        if not text.replace(BLANK, "").strip():
+            raise CaliNetError(f"The prompt is empty. Write a question, a sentence start, or a sentence with {BLANK}.")
+        if text.count(BLANK) > 1:
+            raise CaliNetError(f"{text!r} has more than one {BLANK}. Keep one blank.")
+        before, blank, after = text.partition(BLANK)
+        if blank:
+            return cls(before, after)
+        return cls(f"{text} ", ".", question=text.endswith(_QUESTION_MARKS))
+
+    @property
+    def ends_in_blank(self) -> bool:
+        """Whether a left-to-right model has read every word by the time that it reaches the blank."""
+        return _ONLY_CLOSING.fullmatch(self.after) is not None
+
+    def about(self, subject: str) -> "Prompt":
+        """Fill in [X]."""
+        return Prompt(self.before.replace(SUBJECT, subject), self.after.replace(SUBJECT, subject), self.question)
+
+    def following(self, text: str) -> "Prompt":
+        """The same prompt, after some other text."""
+        return Prompt(f"{text} {self.before}", self.after, self.question)
+
+    def __str__(self) -> str:
+        return self.before.rstrip() if self.question else f"{self.before}{BLANK}{self.after}"
+
+
+def parse_template(text: str) -> Prompt:
+    """Read a template: a prompt that still has [X] in the subject's place. Only a question may omit [Y]."""
+    template = Prompt.parse(text)
+    if BLANK not in text and not template.question:
+        raise CaliNetError(
+            f"The template {text!r} has no blank. Put {BLANK} where the answer goes, or end a question with '?'."
+        )
+    if SUBJECT not in text:
+        raise CaliNetError(f"The template {text!r} has no subject. Put {SUBJECT} where the subject goes.")
+    return template
+
+
+def template_of_row(prompt: str, subject: str) -> Prompt:
+    """Turn a row's own prompt into a template. A subject that is spelled out in it becomes [X]."""
+    if SUBJECT not in prompt:
+        whole_word = rf"(?<![A-Za-z0-9\[]){re.escape(subject)}(?![A-Za-z0-9\]])"
+        prompt = re.sub(whole_word, SUBJECT, prompt)
+    return Prompt.parse(prompt)
