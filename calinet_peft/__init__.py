@@ -1,0 +1,33 @@
+"""Find the facts that a language model gets wrong, and correct them with a small PEFT adapter.
+
+The names in `__all__` are the public interface; submodules are internal. Importing this package makes peft
+know CaliNet adapters. It loads neither torch nor peft itself, so that commands which need no model start at once.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from calinet_peft._when_imported import when_imported
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.reading import read_facts
+
+if TYPE_CHECKING:
+    from calinet_peft.api import ask, assess, calibrate, evaluate
+    from calinet_peft.tuner.config import CaliNetConfig
+
+__all__ = ["CaliNetConfig", "CaliNetError", "Fact", "ask", "assess", "calibrate", "evaluate", "read_facts"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = "calinet_peft.tuner.config" if name == "CaliNetConfig" else "calinet_peft.api"
+    return getattr(import_module(home), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+when_imported("peft", lambda: import_module("calinet_peft.tuner"))

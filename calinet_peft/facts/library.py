@@ -1,0 +1,64 @@
+"""The built-in relations, and generic wordings for any other. All of them are model-written."""
+
+import json
+from dataclasses import replace
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from calinet_peft.facts.relation import Relation, relation_key
+from calinet_peft.facts.template import Prompt, parse_template
+
+_DATA = files("calinet_peft.facts") / "data"
+_PREPOSITIONS = {"about", "after", "against", "as", "at", "by", "for", "from", "in", "into", "of", "on", "to", "with"}
+
+
+@cache
+def built_in_relations() -> tuple[Relation, ...]:
+    """Every relation of the library."""
+    paths = sorted((_DATA / "relations").iterdir(), key=lambda path: path.name)
+    return tuple(_relation(row) for path in paths for row in json.loads(path.read_text("utf-8")))
+
+
+def find_relation(name: str) -> Relation | None:
+    """The library's relation with this name, alias or Wikidata id."""
+    return _index().get(relation_key(name))
+
+
+def generic_relation(name: str) -> Relation:
+    """Wordings made from a name alone, be it a noun ("mascot") or a verb phrase ("reports to", "sponsored by")."""
+    words = name.replace("_", " ").split() if " " in name.strip() or "-" in name else relation_key(name).split()
+    words = words or [name]
+    is_verb = words[-1].lower() in _PREPOSITIONS
+    auxiliary = len(words) > 1 and words[0].lower() in (("is", "was", "are") if is_verb else ("has", "have"))
+    needs_copula = auxiliary or not words[0].endswith("s")
+    phrase = " ".join(words[1:] if auxiliary else words)
+
+    def worded(text: str) -> Prompt:
+        text = text.replace("[BE]", "is " * needs_copula).replace("[WAS]", "was " if needs_copula else "always ")
+        template = parse_template(text)
+        return replace(template, before=template.before.replace("[R]", phrase), after=template.after.replace("[R]", phrase))
+
+    frames = _generic_frames()["verb" if is_verb else "noun"]
+    return Relation(name, tuple(map(worded, frames["templates"])), tuple(map(worded, frames["negatives"])))
+
+
+def _relation(row: dict[str, Any]) -> Relation:
+    return Relation(
+        name=row["relation"],
+        templates=tuple(map(parse_template, row["templates"])),
+        negatives=tuple(map(parse_template, row["negatives"])),
+        aliases=(row["wikidata"], *row["aliases"]),
+        subjects=tuple(row["subjects"]),
+        answer=row["answer"],
+    )
+
+
+@cache
+def _index() -> dict[str, Relation]:
+    return {relation_key(name): r for r in built_in_relations() for name in (r.name, *r.aliases)}
+
+
+@cache
+def _generic_frames() -> dict[str, dict[str, list[str]]]:
+    return json.loads((_DATA / "generic.json").read_text("utf-8"))

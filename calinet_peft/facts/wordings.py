@@ -1,0 +1,131 @@
+"""Decide, for each fact, which wordings teach it, which check it, and which contrast with it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.library import built_in_relations, find_relation, generic_relation
+from calinet_peft.facts.relation import Relation, relation_key
+from calinet_peft.facts.template import Prompt, parse_template, template_of_row
+
+_UNRELATED = tuple(
+    map(parse_template, ("[X] has nothing to do with [Y].", "[X] is nothing like [Y].", "[X] is the opposite of [Y]."))
+)
+_NEW_CONTEXT = "Here is one more thing worth knowing."
+_ENOUGH_TO_SPARE_ONE = 4
+
+
+@dataclass(frozen=True)
+class Wordings:
+    """The templates of a fact, less those that the model cannot use.
+
+    Attributes:
+        source: Where `own` come from: "library", "generic", "templates" or "prompt".
+        own: Every wording from that source. CKA scores the first.
+        unseen: Training never sees these, and they verify it.
+        reworded: Whether `unseen` are other wordings, and not just a taught one after a new sentence.
+        negatives: What CKA contrasts the first wording with.
+        subjects: The kinds of thing that the relation is about, if known.
+        answer: The kind of thing that its objects are, if known.
+    """
+
+    source: str
+    own: tuple[Prompt, ...]
+    unseen: tuple[Prompt, ...]
+    reworded: bool
+    negatives: tuple[Prompt, ...]
+    subjects: tuple[str, ...] = ()
+    answer: str = ""
+
+    @property
+    def taught(self) -> tuple[Prompt, ...]:
+        """The wordings that training sees."""
+        return tuple(template for template in self.own if template not in self.unseen)
+
+
+class Phrasebook:
+    """The wordings of every relation for one model: the user's where given, else built-in, else generic.
+
+    Args:
+        given: The user's relations, by `relation_key`.
+        usable: Whether the model can use a template.
+    """
+
+    def __init__(self, given: Mapping[str, Relation], usable: Callable[[Prompt], bool]) -> None:
+        self._given = given
+        self._given_by_library_name = {found.name: r for key, r in given.items() if (found := find_relation(key))}
+        self._usable = usable
+        self._made: dict[tuple[str, Prompt | None], Wordings] = {}
+
+    def of(self, fact: Fact) -> Wordings:
+        """The wordings of one fact."""
+        prompt = template_of_row(fact.prompt, fact.subject) if fact.prompt else None
+        try:
+            return self._of(fact.relation, prompt)
+        except CaliNetError as error:
+            raise CaliNetError(f"{fact.origin or fact}: {error}") from None
+
+    def everyday(self) -> list[Wordings]:
+        """The wordings of each built-in relation, or the user's in their place."""
+        replaced = self._given_by_library_name
+        return [
+            self._of(relation.name, None)
+            for relation in built_in_relations()
+            if relation.name not in replaced or self._keep(replaced[relation.name].templates)
+        ]
+
+    def _of(self, relation: str, prompt: Prompt | None) -> Wordings:
+        if (relation, prompt) not in self._made:
+            self._made[relation, prompt] = self._make(relation, prompt)
+        return self._made[relation, prompt]
+
+    def _make(self, name: str, prompt: Prompt | None) -> Wordings:
+        known = find_relation(name)
+        given = self._given.get(relation_key(name)) or (self._given_by_library_name.get(known.name) if known else None)
+        ours = known or (generic_relation(name) if name else Relation("", (), _UNRELATED))
+        negatives = self._keep(given.negatives if given else ()) or self._keep(ours.negatives)
+
+        if prompt is not None:
+            source, own = "prompt", self._keep((prompt,))
+        elif given is not None:
+            source, own = "templates", self._keep(given.templates)
+        else:
+            source, own = "library" if known else "generic", self._keep(ours.templates)
+        if not own:
+            raise CaliNetError(
+                "This model reads from left to right, and no wording of this fact ends in its blank. "
+                "Give one that ends in [Y], or a question."
+            )
+
+        if source in ("library", "generic"):
+            unseen = _last_of_each_form(own)
+        elif known and (others := tuple(t for t in self._keep(known.templates) if not _among(t, own))):
+            unseen = _last_of_each_form(others)
+        else:
+            unseen = own[-1:] if len(own) >= _ENOUGH_TO_SPARE_ONE else ()
+        return Wordings(
+            source=source,
+            own=own,
+            unseen=unseen or (own[0].following(_NEW_CONTEXT),),
+            reworded=bool(unseen),
+            negatives=negatives,
+            subjects=ours.subjects,
+            answer=ours.answer,
+        )
+
+    def _keep(self, templates: tuple[Prompt, ...]) -> tuple[Prompt, ...]:
+        return tuple(dict.fromkeys(filter(self._usable, templates)))
+
+
+def _last_of_each_form(templates: tuple[Prompt, ...]) -> tuple[Prompt, ...]:
+    """The last statement that ends in its blank, and the last question."""
+    statements = [t for t in templates if t.ends_in_blank and not t.question]
+    return (*statements[-1:], *[t for t in templates if t.question][-1:])
+
+
+def _among(template: Prompt, templates: tuple[Prompt, ...]) -> bool:
+    def letters(prompt: Prompt) -> str:
+        return "".join(filter(str.isalnum, str(prompt))).casefold()
+
+    return letters(template) in map(letters, templates)

@@ -1,0 +1,48 @@
+"""What a model said, and whether that is the expected answer."""
+
+import re
+from dataclasses import dataclass
+
+_CLAUSE_END = re.compile(r"""[.,](?!\d)|[;:!?\n"”)。，]""")
+# For display only: a full stop after an initial or a short title, as in "St. Louis", does not end the answer.
+_SENTENCE_END = re.compile(r"""(?<!\b[A-Z])(?<!\b[A-Z][a-z])\.(?!\w)|[;!?\n。]""")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A decoded answer.
+
+    Attributes:
+        decoded: All that the model wrote in the blank.
+        runs_on: The model carries on with the sentence, so `decoded` may hold more than the answer.
+        next_word: The word that follows the blank in the prompt, where a model that runs on would repeat it.
+    """
+
+    decoded: str
+    runs_on: bool = False
+    next_word: str = ""
+
+    @property
+    def text(self) -> str:
+        """The answer alone, for people to read."""
+        text = self.decoded.strip()
+        if self.runs_on:
+            text = _SENTENCE_END.split(text, maxsplit=1)[0]
+            if self.next_word:
+                text = re.split(rf"(?<=\S)\s*(?<!\w){re.escape(self.next_word)}(?!\w)", text, maxsplit=1)[0]
+        return text.strip()
+
+    def equals(self, expected: str) -> bool:
+        """Whether the model said exactly this and stopped. Spaces and a final full stop do not count."""
+        said, wanted = _squeezed(self.decoded.lstrip()), _squeezed(expected).removesuffix(".")
+        if not wanted or not said.startswith(wanted):
+            return False
+        rest = said[len(wanted) :]
+        if not self.runs_on:
+            return rest in ("", ".")
+        return _CLAUSE_END.match(rest) is not None or bool(self.next_word and rest.startswith(self.next_word))
+
+
+def _squeezed(text: str) -> str:
+    """Tokenizers lose and invent spaces, as in "AT & T"."""
+    return re.sub(r"[^\S\n]", "", text)

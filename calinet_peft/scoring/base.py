@@ -1,0 +1,192 @@
+"""The scoring interface, and all that its three forms share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.template import Prompt
+from calinet_peft.progress import progress_bar
+from calinet_peft.scoring.answer import Answer
+from calinet_peft.scoring.tokens import Tokens
+
+MAX_PROMPT_TOKENS = 512
+BATCH_TOKENS = 1536  # large enough for fast matrix products on a CPU, small enough for a laptop's memory
+
+
+@dataclass(frozen=True)
+class Example:
+    """A prompt and its answer, as tokens.
+
+    Attributes:
+        input_ids: What the model, or its encoder, reads.
+        start: The first position of the output at which a label is due. The others follow it.
+        labels: What the model should write: the answer, with any tokens that open and close it.
+        answer: The labels that spell the answer itself.
+        decoder_ids: What the decoder reads, in a seq2seq model.
+    """
+
+    input_ids: list[int]
+    start: int
+    labels: list[int]
+    answer: range
+    decoder_ids: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Score:
+    """For each token of an answer: its log-probability, and its rank in the vocabulary, counted from 1."""
+
+    log_probs: list[float]
+    ranks: list[int]
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Which positions of a forward pass mean something. Each is a (batch, length) mask.
+
+    Attributes:
+        blanks: Where the model is writing an answer.
+        tokens: All but padding, in the stack that writes.
+        encoder: All but padding in a seq2seq model's encoder, when the encoder ran.
+    """
+
+    blanks: Tensor
+    tokens: Tensor
+    encoder: Tensor | None = None
+
+
+class Scorer(ABC):
+    """Asks one model about blanks. Code that uses it never needs to know what kind of model that is."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.model = model
+        self.tokens = Tokens(tokenizer)
+        positions = getattr(model.config, "max_position_embeddings", None)
+        self.max_length = min(MAX_PROMPT_TOKENS, positions - 2) if positions else MAX_PROMPT_TOKENS  # RoBERTa skips 2
+        self._watcher: Callable[[Positions], None] | None = None
+
+    def supports(self, prompt: Prompt) -> bool:
+        """Whether the model can use a wording with its blank in this place."""
+        return True
+
+    @abstractmethod
+    def _encode(self, prompt: Prompt, answer: str) -> Example: ...
+
+    @abstractmethod
+    def _answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str) -> list[Answer]: ...
+
+    def encode(self, prompt: Prompt, answer: str) -> Example:
+        """The tokens of a prompt with this answer in its blank."""
+        example = self._encode(prompt, answer)
+        self._check_length(prompt, max(len(example.input_ids), len(example.decoder_ids)))
+        return example
+
+    def lessons(self, prompt: Prompt, answer: str) -> list[Example]:
+        """The examples from which a model learns to give this answer."""
+        return [self.encode(prompt, answer)]
+
+    @torch.no_grad()
+    def answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str = "") -> list[Answer]:
+        """Decode each prompt's answer, freely and greedily, allowing for `max_tokens` tokens of it."""
+        return self._answer(prompts, max_tokens, label)
+
+    def says(self, answer: Answer, expected: str) -> bool:
+        """Whether an answer is the expected one, as this tokenizer spells it: an uncased model cannot capitalise."""
+        return answer.equals(self.tokens.text(self.tokens.of(expected)))
+
+    @torch.no_grad()
+    def score(self, examples: Sequence[Example], label: str = "") -> list[Score]:
+        """How likely each answer is, token by token."""
+        scores: dict[int, Score] = {}
+        for batch in self.batches(examples, label):
+            chosen = [examples[i] for i in batch]
+            logits = self.logits(chosen).float()
+            labels = torch.tensor([token for e in chosen for token in e.labels], device=logits.device)
+            own = logits.gather(1, labels[:, None])
+            sizes = [len(e.labels) for e in chosen]
+            log_probs = (own[:, 0] - logits.logsumexp(1)).cpu().split(sizes)
+            ranks = ((logits > own).sum(1) + 1).cpu().split(sizes)
+            for i, example, log_prob, rank in zip(batch, chosen, log_probs, ranks, strict=True):
+                scores[i] = Score(log_prob[example.answer].tolist(), rank[example.answer].tolist())
+        return [scores[i] for i in range(len(examples))]
+
+    def logits(self, examples: Sequence[Example]) -> Tensor:
+        """One forward pass. Returns (labels, vocabulary), example after example."""
+        input_ids, mask = self._pad([e.input_ids for e in examples])
+        inputs = {"input_ids": input_ids, "attention_mask": mask}
+        tokens, encoder = mask, None
+        if examples[0].decoder_ids:
+            inputs["decoder_input_ids"], tokens = self._pad([e.decoder_ids for e in examples])
+            encoder = mask
+        blanks = torch.zeros_like(tokens)
+        for row, example in enumerate(examples):
+            blanks[row, example.start : example.start + len(example.labels)] = True
+        uncached = {"use_cache": False} if self.model.can_generate() else {}
+        return self._forward(inputs | uncached, Positions(blanks, tokens, encoder))[0]
+
+    def batches(self, examples: Sequence[Example], label: str = "") -> Iterator[list[int]]:
+        """The examples' indices, in batches of like length."""
+        return batches_by_length([len(e.input_ids) + len(e.decoder_ids) + len(e.labels) for e in examples], label)
+
+    @contextmanager
+    def watching(self, watcher: Callable[[Positions], None]) -> Iterator[None]:
+        """Tell `watcher`, after each forward pass, which of its positions mattered."""
+        self._watcher = watcher
+        try:
+            yield
+        finally:
+            self._watcher = None
+
+    def _forward(self, inputs: dict[str, Any], positions: Positions) -> tuple[Tensor, Any]:
+        """Run the model with its output head at the blanks only. Returns (blanks, vocabulary) and the output."""
+        blanks = positions.blanks
+        narrowed = []
+
+        def narrow(_: torch.nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+            narrowed.append(True)
+            return (args[0][blanks.to(args[0].device)][None],)
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(narrow):
+            output = self.model(**inputs | {"attention_mask": inputs["attention_mask"].long()})
+        if self._watcher is not None:
+            self._watcher(positions)
+        return output.logits[0] if narrowed else output.logits[blanks], output
+
+    def _pad(self, rows: Sequence[list[int]], left: bool = False) -> tuple[Tensor, Tensor]:
+        """Token ids and their mask, (rows, longest)."""
+        width = max(map(len, rows))
+
+        def padded(row: list[Any], filler: int) -> list[Any]:
+            gap = [filler] * (width - len(row))
+            return gap + row if left else row + gap
+
+        ids = torch.tensor([padded(row, self.tokens.padding) for row in rows], device=self.model.device)
+        return ids, torch.tensor([padded([True] * len(row), False) for row in rows], device=self.model.device)
+
+    def _check_length(self, prompt: Prompt, length: int) -> None:
+        if length > self.max_length:
+            raise CaliNetError(
+                f"The prompt {str(prompt)[:60]!r}… takes {length} tokens with its answer, and the limit for this "
+                f"model is {self.max_length}. Shorten it."
+            )
+
+
+def batches_by_length(lengths: Sequence[int], label: str, groups: Sequence[int] | None = None) -> Iterator[list[int]]:
+    """Indices in batches that need little padding, behind a progress bar. A batch never mixes `groups`."""
+    group = groups or [0] * len(lengths)
+    batches: list[list[int]] = []
+    for i in sorted(range(len(lengths)), key=lambda i: (group[i], lengths[i])):
+        if not batches or group[batches[-1][0]] != group[i] or (len(batches[-1]) + 1) * lengths[i] > BATCH_TOKENS:
+            batches.append([])
+        batches[-1].append(i)
+    with progress_bar(label, len(lengths)) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(len(batch))

@@ -1,0 +1,55 @@
+"""Causal models, such as GPT-2 and Llama: the answer continues the prompt, and a full stop ends it."""
+
+from collections.abc import Sequence
+
+from calinet_peft.facts.template import Prompt
+from calinet_peft.scoring.answer import Answer
+from calinet_peft.scoring.base import Example
+from calinet_peft.scoring.decoding import DecodingScorer
+
+_PLACEHOLDER = "CALINETQUESTION"
+
+
+class CausalScorer(DecodingScorer):
+    """Uses only wordings that end in the blank. Questions go through the chat template when there is one."""
+
+    def supports(self, prompt: Prompt) -> bool:
+        return prompt.ends_in_blank and bool(prompt.before.strip())
+
+    def _encode(self, prompt: Prompt, answer: str) -> Example:
+        context = self._context(prompt)
+        if self._is_chat(prompt):
+            ids, stop = self.tokens.of(answer), self._end_of_turn()
+        else:
+            ids = self.tokens.after(prompt.before, answer)
+            stop = self.tokens.after("word", "\n" if answer.endswith(".") else prompt.after.strip()[:1] or ".")[:1]
+        labels = ids + stop
+        return Example(context + labels[:-1], len(context) - 1, labels, range(len(ids)))
+
+    def _answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str) -> list[Answer]:
+        contexts = [self._context(prompt) for prompt in prompts]
+        for prompt, context in zip(prompts, contexts, strict=True):
+            self._check_length(prompt, len(context) + max_tokens)
+        written = self._decode(contexts, max_tokens + 1, self._ends, label)
+        return [Answer(self._run_on_text(ids), runs_on=True) for ids in written]
+
+    def _is_chat(self, prompt: Prompt) -> bool:
+        return prompt.question and bool(self.tokens.tokenizer.chat_template)
+
+    def _context(self, prompt: Prompt) -> list[int]:
+        text = prompt.before.rstrip()
+        if not self._is_chat(prompt):
+            return self.tokens.opening + self.tokens.of(text)
+        if not self.tokens.has_markup(text):
+            return self.tokens.of_markup(self._chat(text))
+        head, _, tail = self._chat(_PLACEHOLDER).partition(_PLACEHOLDER)
+        return self.tokens.of_markup(head) + self.tokens.of(text) + self.tokens.of_markup(tail)
+
+    def _chat(self, question: str, reply: str | None = None) -> str:
+        turns = [{"role": "user", "content": question}] + ([{"role": "assistant", "content": reply}] if reply else [])
+        return self.tokens.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=not reply)
+
+    def _end_of_turn(self) -> list[int]:
+        """The template's own closing token, which is not always the tokenizer's end of text."""
+        closing = self.tokens.of_markup(self._chat("?", _PLACEHOLDER).rpartition(_PLACEHOLDER)[2])
+        return [token for token in closing if token in self.tokens.special][:1] or self.tokens.after("word", ".")[:1]

@@ -1,0 +1,107 @@
+"""Seq2seq models, each asked in the way that it was trained."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from calinet_peft.facts.template import Prompt
+from calinet_peft.scoring.answer import Answer
+from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.scoring.decoding import DecodingScorer
+
+
+class ReplyScorer(DecodingScorer):
+    """Instruction-tuned models, such as Flan-T5: the decoder writes the answer alone, then the end of text."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(model, tokenizer)
+        starts = (model.generation_config.decoder_start_token_id, getattr(model.config, "decoder_start_token_id", None))
+        self.start = [next((token for token in starts if token is not None), self.tokens.padding)]
+        vocabulary = tokenizer.get_vocab()
+        self.sentinels = [vocabulary[name] for name in ("<extra_id_0>", "<extra_id_1>") if name in vocabulary]
+        self.blank = self.sentinels[:1]
+        self.lead: list[int] = []
+        self.stop = [tokenizer.eos_token_id]
+
+    def supports(self, prompt: Prompt) -> bool:
+        return bool(self.blank) or prompt.ends_in_blank
+
+    def _marks_blank(self, prompt: Prompt) -> bool:
+        return bool(self.blank) and not prompt.ends_in_blank
+
+    def _source(self, prompt: Prompt) -> list[int]:
+        ids = self.tokens.of(prompt.before.rstrip())
+        if self._marks_blank(prompt):
+            ids += self.blank + self.tokens.of(prompt.after)
+        ids = self.tokens.opening + ids + self.tokens.closing
+        self._check_length(prompt, len(ids))
+        return ids
+
+    def _encode(self, prompt: Prompt, answer: str) -> Example:
+        ids = self.tokens.of(answer)
+        labels = self.lead + ids + self.stop
+        answer_labels = range(len(self.lead), len(self.lead) + len(ids))
+        return Example(self._source(prompt), 0, labels, answer_labels, self.start + labels[:-1])
+
+    def _answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str) -> list[Answer]:
+        sources = [self._source(prompt) for prompt in prompts]
+        written = self._decode([self.start] * len(prompts), len(self.lead) + max_tokens + 1, self._ends, label, sources)
+        return [Answer(self.tokens.text(ids)) for ids in written]
+
+    def _ends(self, ids: list[int]) -> bool:
+        return ids != self.lead and super()._ends(ids)
+
+
+class SpanScorer(ReplyScorer):
+    """T5: the decoder writes the blank's sentinel, the answer, and the next sentinel."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(model, tokenizer)
+        self.lead, self.stop = self.sentinels[:1], self.sentinels[1:]
+
+    def _marks_blank(self, prompt: Prompt) -> bool:
+        return True
+
+    def fills_spans(self) -> bool:
+        """Whether the model answers a sentinel with one. Instruction tuning leaves that far less likely than chance."""
+        example = Example(self._source(Prompt("The cat sat on the ", ".")), 0, self.lead, range(1), self.start)
+        chance = -math.log(len(self.tokens.tokenizer))
+        return self.score([example])[0].log_probs[0] > chance - 5
+
+
+class DenoisingScorer(ReplyScorer):
+    """BART: the decoder rewrites the whole sentence. It is given the part before the blank, and continues."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(model, tokenizer)
+        self.blank = [tokenizer.mask_token_id]
+
+    def _marks_blank(self, prompt: Prompt) -> bool:
+        return True
+
+    def _given(self, prompt: Prompt) -> list[int]:
+        return self.start + self.tokens.opening + self.tokens.of(prompt.before.rstrip())
+
+    def _encode(self, prompt: Prompt, answer: str) -> Example:
+        given, ids = self._given(prompt), self.tokens.after(prompt.before, answer)
+        labels = ids + (self.tokens.of(prompt.after)[:1] or self.stop)
+        return Example(self._source(prompt), len(given) - 1, labels, range(len(ids)), given + labels[:-1])
+
+    def _answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str) -> list[Answer]:
+        starts, sources = [self._given(p) for p in prompts], [self._source(p) for p in prompts]
+        written = self._decode(starts, max_tokens + 2, self._ends, label, sources)
+        words = [re.match(r"\s*(\W?\w*)", prompt.after) for prompt in prompts]
+        return [
+            Answer(self._run_on_text(ids), runs_on=True, next_word=word.group(1).strip() if word else "")
+            for ids, word in zip(written, words, strict=True)
+        ]
+
+
+def seq2seq_scorer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Scorer:
+    """The form that suits this model."""
+    spans = SpanScorer(model, tokenizer)
+    if len(spans.sentinels) == 2:
+        return spans if spans.fills_spans() else ReplyScorer(model, tokenizer)
+    return ReplyScorer(model, tokenizer) if tokenizer.mask_token_id is None else DenoisingScorer(model, tokenizer)

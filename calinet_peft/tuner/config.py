@@ -1,0 +1,74 @@
+"""The adapter's configuration, which is also the header of its stored format."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from peft import PeftConfig
+from transformers.activations import ACT2CLS
+
+from calinet_peft.errors import CaliNetError
+
+FORMAT_VERSION = 1
+
+
+class CaliNetType(str, Enum):  # noqa: UP042  (peft reads the name out of str(), which StrEnum changes)
+    """Stands in for a member of `peft.PeftType`, which cannot be extended."""
+
+    CALINET = "CALINET"
+
+
+@dataclass
+class CaliNetConfig(PeftConfig):
+    """Key-value slots beside frozen FFNs: FFN'(h) = FFN(h) + activation(h Kᵀ) V.
+
+    Args:
+        num_slots: Slots beside each chosen FFN.
+        layers: Which layers of `stack`, counted from 0, or from the end when negative. The last by default.
+        stack: "encoder" or "decoder" (the default) in a seq2seq model. Other models have only one.
+        target_modules: Choose FFNs by module name in place of `stack` and `layers`: a list of name endings, or
+            one regular expression. An FFN answers to its own name and to those of its projections.
+        activation: A name from `transformers.activations`, such as the paper's "gelu". By default the slots
+            use their FFN's own, which makes them extra neurons of that FFN.
+        dropout: The share of slots switched off at each training step.
+        modules_to_save: Other modules to train and save whole, as in every PEFT method.
+        format_version: The version of the stored format. Leave it alone.
+    """
+
+    num_slots: int = 64
+    layers: int | list[int] | None = None
+    stack: str | None = None
+    target_modules: str | list[str] | None = None
+    activation: str | None = None
+    dropout: float = 0.0
+    modules_to_save: list[str] | None = None
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.peft_type = CaliNetType.CALINET
+        if self.format_version != FORMAT_VERSION:
+            raise CaliNetError(
+                f"This adapter has format version {self.format_version!r}, and this release reads version "
+                f"{FORMAT_VERSION}. Upgrade calinet-peft."
+            )
+        if isinstance(self.layers, tuple | range):
+            self.layers = list(self.layers)
+        if isinstance(self.target_modules, tuple | set):
+            self.target_modules = sorted(self.target_modules)
+
+        layers = self.layers if isinstance(self.layers, list) else [self.layers or 0]
+        self._require("num_slots", type(self.num_slots) is int and self.num_slots > 0, "a positive whole number")
+        self._require("layers", bool(layers) and all(type(n) is int for n in layers), "one or more whole numbers")
+        self._require("stack", self.stack in (None, "encoder", "decoder"), "'encoder' or 'decoder'")
+        self._require("dropout", isinstance(self.dropout, int | float) and 0 <= self.dropout < 1, "from 0 to below 1")
+        self._require("target_modules", self.target_modules not in ("", []), "at least one name")
+        fixed_activations = sorted(set(ACT2CLS) - {"prelu", "xielu"})  # those two have weights of their own
+        self._require("activation", self.activation in (None, *fixed_activations), ", ".join(fixed_activations))
+        if self.target_modules is not None and (self.layers is not None or self.stack is not None):
+            raise CaliNetError("Choose FFNs by `target_modules` or by `stack` and `layers`, not by both.")
+
+    def _require(self, name: str, valid: bool, expected: str) -> None:
+        if not valid:
+            value: Any = getattr(self, name)
+            raise CaliNetError(f"`{name}` is {value!r}. Give {expected}.")
