@@ -1,0 +1,78 @@
+"""What every format is read into: rows that know their place, and cells as clean text."""
+
+import datetime
+import numbers
+import re
+import reprlib
+import unicodedata
+from collections.abc import Iterable, Iterator, Sized
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts import limits
+
+_T = TypeVar("_T")
+_INVISIBLE = " \ufeff\u200b\u2060"  # left at the edges of text that was pasted from a web page
+_NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")  # NUL, and half of a surrogate pair
+_PANDAS_MISSING = ("NAType", "NaTType")
+
+
+class Record(NamedTuple):
+    """A value from a JSON file or a Python iterable, and where it stood."""
+
+    place: str
+    value: object
+
+
+class Row(NamedTuple):
+    """Cells under their column names. Unlike a dict, it keeps a name that comes twice."""
+
+    place: str
+    names: tuple[str, ...]
+    cells: tuple[object, ...]
+
+
+def numbered(values: Iterable[object]) -> Iterator[Record]:
+    """Give the items of a Python iterable their places: "row 1", "row 2"."""
+    return (Record(f"row {number}", value) for number, value in enumerate(values, 1))
+
+
+def within_limit(rows: Iterable[_T], name: str) -> list[_T]:
+    """Collect rows, and stop as soon as there are too many."""
+    if not isinstance(rows, Sized) or len(rows) <= limits.MAX_ROWS:
+        collected = list(islice(rows, limits.MAX_ROWS + 1))
+        if len(collected) <= limits.MAX_ROWS:
+            return collected
+    raise CaliNetError(f"{name} is over the limit of {limits.MAX_ROWS:,} rows. Split it.")
+
+
+def cell_text(value: object, column: str) -> str:
+    """A cell as typed, in NFC and with its white space folded. A missing value gives ""."""
+    text = value if isinstance(value, str) else _spell(value, column)
+    text = " ".join(text.split())
+    if broken := _NOT_TEXT.search(text):
+        raise CaliNetError(f"The {column} {reprlib.repr(text)} holds {broken[0]!r}, which is not text. Retype it.")
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text.strip(_INVISIBLE))
+    if len(text) > limits.MAX_CELL_CHARACTERS:
+        raise CaliNetError(
+            f"The {column} has {len(text):,} characters, over the limit of {limits.MAX_CELL_CHARACTERS:,}. Shorten it."
+        )
+    return text
+
+
+def _spell(value: object, column: str) -> str:
+    if value is None or type(value).__name__ in _PANDAS_MISSING:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, numbers.Number):
+        # pandas writes a gap as NaN, and turns the whole numbers of that column into floats.
+        text = str(value)
+        if isinstance(value, numbers.Real):
+            return "" if text == "nan" else text.removesuffix(".0")
+        return text
+    if isinstance(value, datetime.date):
+        return str(value).removesuffix(" 00:00:00")
+    raise CaliNetError(f"The {column} is {reprlib.repr(value)}, not text or a number. Give one plain value.")
