@@ -1,0 +1,107 @@
+"""Read the user's own wordings of relations."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.columns import column_key, is_misspelling
+from calinet_peft.facts.json_records import read_records
+from calinet_peft.facts.relation import Relation, relation_key
+from calinet_peft.facts.rows import Record, cell_text, numbered, within_limit
+from calinet_peft.facts.template import Prompt, parse_template
+from calinet_peft.facts.text import read_text
+
+TemplateSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Sequence[str]] | Iterable[Mapping[str, Any]]
+"""A path ("-" is standard input), rows as a file would hold them, or {relation: [templates]}."""
+
+_WORDING_KEYS = ("templates", "negatives")
+_KEYS = ("relation", *_WORDING_KEYS)
+_EXAMPLE = '{"relation": "capital", "templates": ["The capital of [X] is [Y]."]}'
+
+
+def read_templates(source: TemplateSource) -> dict[str, Relation]:
+    """Read relations and their wordings, keyed by `relation_key`.
+
+    Args:
+        source: The path of a JSON Lines or JSON file whose rows hold "relation", "templates" and optionally
+            "negatives"; an iterable of such dicts; or a mapping from each relation to its templates.
+
+    Raises:
+        CaliNetError: The file is empty, a relation comes twice or has no templates, or a template is malformed.
+    """
+    relations: dict[str, Relation] = {}
+    places: dict[str, str] = {}
+    for place, row in _records(source):
+        try:
+            relation = _to_relation(row)
+        except CaliNetError as error:
+            raise CaliNetError(f"{place}: {error}") from None
+        key = relation_key(relation.name)
+        if key in relations:
+            raise CaliNetError(
+                f"{place}: The relation {relation.name!r} is given twice (first at {places[key]}). "
+                "Put all its templates in one list."
+            )
+        relations[key], places[key] = relation, place
+    return relations
+
+
+def _records(source: TemplateSource) -> Iterable[Record]:
+    if isinstance(source, str | os.PathLike):
+        file = read_text(source)
+        records = within_limit(read_records(file), file.name)
+        if not records:
+            raise CaliNetError(f"{file.name} is empty: it has no templates. Write a line such as {_EXAMPLE}")
+        return records
+    if isinstance(source, Mapping):
+        if "relation" in source and "templates" in source:  # one row, not two relations
+            return numbered([source])
+        return [Record(f"templates[{name!r}]", {"relation": name, "templates": source[name]}) for name in source]
+    if isinstance(source, bytes) or hasattr(source, "read") or not isinstance(source, Iterable):
+        raise CaliNetError(f"Cannot read templates from {reprlib.repr(source)}. Pass a path, a list of rows or a dict.")
+    return numbered(within_limit(source, "The list of templates"))
+
+
+def _to_relation(row: object) -> Relation:
+    if not isinstance(row, Mapping):
+        raise CaliNetError(f"{reprlib.repr(row)} is not a relation with its templates. Write it as {_EXAMPLE}")
+    fields = _known_fields(row)
+    name = cell_text(fields.get("relation"), "relation")
+    if not relation_key(name):
+        raise CaliNetError(f"The row names no relation; its keys are {reprlib.repr(list(row))}. Write it as {_EXAMPLE}")
+    templates = _parse_all(fields.get("templates"), "templates")
+    if not templates:
+        raise CaliNetError(f"The relation {name!r} has no templates. Give at least one, as in {_EXAMPLE}")
+    return Relation(name, templates, _parse_all(fields.get("negatives"), "negatives"))
+
+
+def _known_fields(row: Mapping[Any, object]) -> dict[str, object]:
+    """Other keys are ignored, unless they seem to hold wordings that the user meant us to read."""
+    fields: dict[str, object] = {}
+    for name, value in row.items():
+        key = column_key(str(name))
+        if key in fields:
+            raise CaliNetError(f"The key {key!r} comes twice. Keep one.")
+        if key in _KEYS:
+            fields[key] = value
+        elif meant := _meant_key(key, value):
+            raise CaliNetError(f"The key {name!r} is not read, but looks like {meant!r}. Rename it, or remove it.")
+    return fields
+
+
+def _meant_key(key: str, value: object) -> str | None:
+    if key.startswith("neg") and isinstance(value, list | tuple):  # "neg", "negative_templates"
+        return "negatives"
+    return next((word for word in _WORDING_KEYS if is_misspelling(key, word)), None)
+
+
+def _parse_all(texts: object, key: str) -> tuple[Prompt, ...]:
+    if texts is None:
+        return ()
+    if isinstance(texts, str):
+        texts = [texts]
+    if not isinstance(texts, list | tuple):
+        raise CaliNetError(f"The {key} are {reprlib.repr(texts)}, not a list. Give a list of sentences.")
+    return tuple(parse_template(cell_text(text, "template")) for text in texts)
