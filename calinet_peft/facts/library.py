@@ -37,7 +37,9 @@ def generic_relation(name: str) -> Relation:
     def worded(text: str) -> Prompt:
         text = text.replace("[BE]", "is " * needs_copula).replace("[WAS]", "was " if needs_copula else "always ")
         template = parse_template(text)
-        return replace(template, before=template.before.replace("[R]", phrase), after=template.after.replace("[R]", phrase))
+        return replace(
+            template, before=template.before.replace("[R]", phrase), after=template.after.replace("[R]", phrase)
+        )
 
     frames = _generic_frames()["verb" if is_verb else "noun"]
     return Relation(name, tuple(map(worded, frames["templates"])), tuple(map(worded, frames["negatives"])))

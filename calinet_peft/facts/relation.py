@@ -1,6 +1,7 @@
 """A relation and its wordings, from the built-in library or from the user."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
 from calinet_peft.facts.template import Prompt
@@ -29,5 +30,5 @@ class Relation:
 
 def relation_key(name: str) -> str:
     """The form in which names are compared: "Place_of_Birth" and "placeOfBirth" give "place of birth"."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    return re.sub(r"[\s_-]+", " ", spaced).strip().casefold()
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
+    return re.sub(r"[\s_-]+", " ", spaced).strip(" .:").casefold()

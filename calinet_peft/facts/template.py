@@ -8,6 +8,7 @@ from calinet_peft.errors import CaliNetError
 SUBJECT = "[X]"
 BLANK = "[Y]"
 _QUESTION_MARKS = ("?", "？", "؟")
+_OTHER_BLANK = re.compile(r"\[y\]|\[MASK\]|<mask>|<extra_id_0>|_{3,}")
 _ONLY_CLOSING = re.compile(r"""[\s.!。"'”’»)]*""")
 
 
@@ -36,6 +37,8 @@ class Prompt:
         before, blank, after = text.partition(BLANK)
         if blank:
             return cls(before, after)
+        if not text.endswith(_QUESTION_MARKS) and (other := _OTHER_BLANK.search(text)):
+            raise CaliNetError(f"{text!r} has no blank. Write {BLANK} in place of {other.group()}.")
         return cls(f"{text} ", ".", question=text.endswith(_QUESTION_MARKS))
 
     @property
@@ -69,7 +72,14 @@ def parse_template(text: str) -> Prompt:
 
 def template_of_row(prompt: str, subject: str) -> Prompt:
     """Turn a row's own prompt into a template. A subject that is spelled out in it becomes [X]."""
-    if SUBJECT not in prompt:
-        whole_word = rf"(?<![A-Za-z0-9\[]){re.escape(subject)}(?![A-Za-z0-9\]])"
-        prompt = re.sub(whole_word, SUBJECT, prompt)
+    if SUBJECT not in prompt.replace(subject, "") and subject not in SUBJECT + BLANK:
+        pieces = prompt.split(subject)
+        prompt = pieces[0]
+        for piece in pieces[1:]:
+            inside_a_word = (prompt[-1:] + piece[:1]).isascii() and (prompt[-1:].isalnum() or piece[:1].isalnum())
+            prompt += (subject if inside_a_word else SUBJECT) + piece
+    if stray := re.search(r"\[x\]|\{\}", prompt) if SUBJECT not in prompt else None:
+        raise CaliNetError(f"{prompt!r} has no subject. Write {SUBJECT} in place of {stray.group()}.")
+    if BLANK not in prompt and re.search(r"[a-z]{4}\.$", prompt.strip()):
+        raise CaliNetError(f"{prompt!r} is a whole sentence, with no blank. Put {BLANK} where the answer goes.")
     return Prompt.parse(prompt)

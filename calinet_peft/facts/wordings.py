@@ -1,6 +1,6 @@
 """Decide, for each fact, which wordings teach it, which check it, and which contrast with it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from calinet_peft.errors import CaliNetError
@@ -21,6 +21,7 @@ class Wordings:
     """The templates of a fact, less those that the model cannot use.
 
     Attributes:
+        relation: One name for the relation, however the table spells it.
         source: Where `own` come from: "library", "generic", "templates" or "prompt".
         own: Every wording from that source. CKA scores the first.
         unseen: Training never sees these, and they verify it.
@@ -30,6 +31,7 @@ class Wordings:
         answer: The kind of thing that its objects are, if known.
     """
 
+    relation: str
     source: str
     own: tuple[Prompt, ...]
     unseen: tuple[Prompt, ...]
@@ -42,6 +44,11 @@ class Wordings:
     def taught(self) -> tuple[Prompt, ...]:
         """The wordings that training sees."""
         return tuple(template for template in self.own if template not in self.unseen)
+
+    @property
+    def test(self) -> tuple[Prompt, ...]:
+        """The wordings that an evaluation asks in: all of the user's, or the held-out ones of ours."""
+        return self.unseen if self.source in ("library", "generic") else self.own
 
 
 class Phrasebook:
@@ -75,6 +82,11 @@ class Phrasebook:
             if relation.name not in replaced or self._keep(replaced[relation.name].templates)
         ]
 
+    def unused(self, facts: Iterable[Fact]) -> list[str]:
+        """The user's relations that are neither in the library nor among these facts, as a misspelt one would be."""
+        used = {relation_key(fact.relation) for fact in facts}
+        return [relation.name for key, relation in self._given.items() if key not in used and not find_relation(key)]
+
     def _of(self, relation: str, prompt: Prompt | None) -> Wordings:
         if (relation, prompt) not in self._made:
             self._made[relation, prompt] = self._make(relation, prompt)
@@ -105,6 +117,7 @@ class Phrasebook:
         else:
             unseen = own[-1:] if len(own) >= _ENOUGH_TO_SPARE_ONE else ()
         return Wordings(
+            relation=known.name if known else relation_key(name) or str(prompt),
             source=source,
             own=own,
             unseen=unseen or (own[0].following(_NEW_CONTEXT),),

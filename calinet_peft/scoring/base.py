@@ -88,10 +88,6 @@ class Scorer(ABC):
         self._check_length(prompt, max(len(example.input_ids), len(example.decoder_ids)))
         return example
 
-    def lessons(self, prompt: Prompt, answer: str) -> list[Example]:
-        """The examples from which a model learns to give this answer."""
-        return [self.encode(prompt, answer)]
-
     @torch.no_grad()
     def answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str = "") -> list[Answer]:
         """Decode each prompt's answer, freely and greedily, allowing for `max_tokens` tokens of it."""
@@ -99,7 +95,7 @@ class Scorer(ABC):
 
     def says(self, answer: Answer, expected: str) -> bool:
         """Whether an answer is the expected one, as this tokenizer spells it: an uncased model cannot capitalise."""
-        return answer.equals(self.tokens.text(self.tokens.of(expected)))
+        return not self.tokens.unspellable(expected) and answer.equals(self.tokens.text(self.tokens.of(expected)))
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example], label: str = "") -> list[Score]:

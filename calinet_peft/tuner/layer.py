@@ -29,6 +29,8 @@ class CaliNetLayer(nn.Module, BaseTunerLayer):
 
     adapter_layer_names = ("calinet_key", "calinet_gate", "calinet_value")
     other_param_names = ("calinet_dropout", "activations")
+    set_adapter: Callable[..., None]  # from BaseTunerLayer, like the next
+    active_adapters: list[str]
 
     def __init__(self, base_layer: nn.Module) -> None:
         super().__init__()
@@ -77,7 +79,7 @@ class CaliNetLayer(nn.Module, BaseTunerLayer):
 class ResidualLayer(CaliNetLayer):
     """Wraps BERT's `output(inner, h)`, which adds h to the FFN's result: the slots' sum rides along on h."""
 
-    def forward(self, inner: Tensor, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, inner: Tensor, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         delta = self.delta(hidden)
         return self.base_layer(inner, hidden if delta is None else hidden + delta.to(hidden.dtype), *args, **kwargs)
 

@@ -1,0 +1,3 @@
+from calinet_peft.cli import main
+
+main()

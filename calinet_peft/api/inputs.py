@@ -1,0 +1,48 @@
+"""Read and check what the public functions share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.reading import FactSource, read_facts
+from calinet_peft.facts.relation import Relation
+from calinet_peft.facts.template_files import TemplateSource, read_templates
+from calinet_peft.loading import Loaded
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The user's tables. They are read before any model is, so that a mistake in one shows at once."""
+
+    facts: list[Fact]
+    templates: dict[str, Relation]
+    keep: list[Fact]
+
+    @classmethod
+    def read(cls, facts: FactSource, templates: TemplateSource | None, keep: FactSource | None = None) -> "Inputs":
+        return cls(
+            read_facts(facts),
+            {} if templates is None else read_templates(templates),
+            [] if keep is None else read_facts(keep),
+        )
+
+    def settings(self, loaded: Loaded, **options: Any) -> dict[str, Any]:
+        """What it takes to repeat a run."""
+        templates = [
+            {"relation": r.name, "templates": [*map(str, r.templates)], "negatives": [*map(str, r.negatives)]}
+            for r in self.templates.values()
+        ]
+        return options | {
+            "templates": templates,
+            "device": loaded.base.device.type,
+            "dtype": str(loaded.base.dtype).removeprefix("torch."),
+            "versions": {name: version(name) for name in ("calinet-peft", "peft", "transformers", "torch")},
+        }
+
+
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise CaliNetError(f"`{name}` is {value!r}. Give {' or '.join(map(repr, choices))}.")

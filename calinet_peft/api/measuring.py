@@ -1,0 +1,145 @@
+"""The functions that only measure: `assess`, `evaluate` and `ask`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from calinet_peft.api.inputs import Inputs, check_choice
+from calinet_peft.assessment import CONTRASTS, assess_facts, false_rate
+from calinet_peft.errors import CaliNetError
+from calinet_peft.evaluation import Exam
+from calinet_peft.facts.reading import FactSource
+from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.template_files import TemplateSource
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.loading import Loaded, load
+from calinet_peft.progress import showing_progress
+from calinet_peft.report.comparison import compare_bystanders, compare_facts
+from calinet_peft.report.notes import notes_on
+from calinet_peft.report.results import Assessment, Evaluation, Reply
+from calinet_peft.scoring import make_scorer
+from calinet_peft.training.anchors import Bystanders
+
+T = TypeVar("T")
+
+
+def assess(
+    model: Any,
+    facts: FactSource,
+    *,
+    tokenizer: Any = None,
+    templates: TemplateSource | None = None,
+    first_token: bool = False,
+    contrast: str = "relation",
+    device: str | None = None,
+    dtype: str | None = None,
+    progress: bool = True,
+) -> Assessment:
+    """Find the facts that a model has wrong.
+
+    Args:
+        model: A Hub name, a model folder, an adapter, or a loaded transformers or PEFT model.
+        facts: A CSV or JSON Lines file, a list of dicts or triples, or a `datasets.Dataset`.
+        tokenizer: By default, the one saved with the model.
+        templates: Wordings that replace the built-in ones: a file, its rows, or {relation: [templates]}.
+        first_token: Score only the answer's first token, as the paper's authors did.
+        contrast: What CKA replaces to make a wrong statement: the "relation", or the "object".
+        device: Where to load a named model. By default, the best device present.
+        dtype: "float32", "bfloat16" or "float16", for a named model.
+        progress: Show progress bars on standard error.
+
+    Raises:
+        CaliNetError: Some input is wrong. The message says which, and how to mend it.
+    """
+    check_choice("contrast", contrast, CONTRASTS)
+    inputs = Inputs.read(facts, templates)
+    loaded = load(model, tokenizer, device, dtype)
+    with showing_progress(progress), loaded.at_rest():
+        scorer = make_scorer(loaded.base, loaded.tokenizer)
+        book = Phrasebook(inputs.templates, scorer.supports)
+        found = assess_facts(scorer, inputs.facts, book, first_token, contrast)
+    settings = inputs.settings(loaded, first_token=first_token, contrast=contrast)
+    return Assessment(loaded.name, false_rate(found), found, settings, notes_on(inputs.facts, book, scorer.tokens))
+
+
+def evaluate(
+    model: Any,
+    facts: FactSource,
+    *,
+    tokenizer: Any = None,
+    templates: TemplateSource | None = None,
+    keep: FactSource | None = None,
+    seed: int = 0,
+    device: str | None = None,
+    dtype: str | None = None,
+    progress: bool = True,
+) -> Evaluation:
+    """Measure a model on some facts; a model with an adapter, both without it and with it.
+
+    A fact is asked in its row's prompt, or in all of its relation's `templates`, or else in the built-in wordings
+    that `calibrate` holds out.
+
+    Args:
+        keep: Facts that an adapter should have left right.
+        seed: Seeds the choice of other prompts and of masked words.
+
+    The other arguments are those of `assess`.
+    """
+    inputs = Inputs.read(facts, templates, keep)
+    loaded = load(model, tokenizer, device, dtype)
+    if inputs.keep and loaded.adapted is None:
+        raise CaliNetError(f"Facts to keep are compared without and with an adapter, and {loaded.name} has none.")
+    with showing_progress(progress), loaded.at_rest():
+        scorer = make_scorer(loaded.base, loaded.tokenizer)
+        book = Phrasebook(inputs.templates, scorer.supports)
+        wordings = {fact: book.of(fact) for fact in inputs.facts}
+        prompts = [[template.about(fact.subject) for template in wordings[fact].test] for fact in inputs.facts]
+        probes = Bystanders(wordings, book.everyday(), seed, held_out=True).probes() if loaded.adapted else {}
+        exam = Exam(inputs.facts, book, prompts, probes, inputs.keep, perplexities=True, seed=seed)
+        before, after = _without_and_with(loaded, lambda: exam.take(scorer))
+    return Evaluation(
+        model_name=loaded.name,
+        before=before.metrics if before else None,
+        after=after.metrics,
+        facts=compare_facts(inputs.facts, before, after),
+        side_effects=compare_bystanders(before, after) if before else [],
+        settings=inputs.settings(loaded, seed=seed),
+        notes=notes_on(inputs.facts, book, scorer.tokens),
+    )
+
+
+def ask(
+    model: Any,
+    prompt: str,
+    *,
+    tokenizer: Any = None,
+    max_tokens: int = 12,
+    device: str | None = None,
+    dtype: str | None = None,
+    progress: bool = False,
+) -> Reply:
+    """Decode a model's answer; for a model with an adapter, also its answer without.
+
+    Args:
+        prompt: A sentence with [Y] for the blank, a sentence start, or a question.
+        max_tokens: The longest answer to allow for.
+
+    The other arguments are those of `assess`.
+    """
+    parsed = Prompt.parse(prompt)
+    if max_tokens < 1:
+        raise CaliNetError(f"`max_tokens` is {max_tokens}. Give 1 or more.")
+    loaded = load(model, tokenizer, device, dtype)
+    with showing_progress(progress), loaded.at_rest():
+        scorer = make_scorer(loaded.base, loaded.tokenizer)
+        if not scorer.supports(parsed):
+            raise CaliNetError(f"{loaded.name} reads from left to right. End the prompt with [Y], or ask a question.")
+        base_answer, answer = _without_and_with(loaded, lambda: scorer.answer([parsed], max_tokens)[0].text)
+    return Reply(prompt, answer, base_answer)
+
+
+def _without_and_with(loaded: Loaded, measure: Callable[[], T]) -> tuple[T | None, T]:
+    if loaded.adapted is None:
+        return None, measure()
+    with loaded.adapted.disable_adapter():
+        without = measure()
+    return without, measure()

@@ -1,0 +1,143 @@
+"""Contrastive knowledge assessment (CKA): is the object likelier under its relation than under wrong ones?"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring.base import Scorer
+
+ALPHA = 0.001
+CONTRASTS = ("relation", "object")
+RIVAL_OBJECTS = 3
+
+
+@dataclass(frozen=True)
+class FactAssessment:
+    """What a model makes of one fact.
+
+    Attributes:
+        prompt: The wording that was scored.
+        wordings: Where it came from: "library", "generic", "templates" or "prompt".
+        cka: The fact is false below 1. None when the fact could not be scored.
+        rank: The worst rank of any of the answer's tokens. By rank, a fact is known only at 1.
+        answer: The model's own answer.
+        correct: Whether that is the object.
+        problem: Why the fact could not be scored.
+    """
+
+    subject: str
+    relation: str
+    object: str
+    prompt: str
+    wordings: str
+    cka: float | None
+    rank: int | None
+    answer: str
+    correct: bool
+    problem: str | None = None
+
+    @property
+    def is_false(self) -> bool:
+        """CKA's verdict."""
+        return self.cka is not None and self.cka < 1
+
+
+def cka_score(positive: float, negatives: Iterable[float]) -> float:
+    """CKA from the log-probabilities of the right statement and of the wrong ones."""
+    right, wrong = math.exp(positive), fmean(map(math.exp, negatives))
+    score = (right + ALPHA) / (wrong + ALPHA)
+    return min(score, math.nextafter(1, 0)) if right < wrong else score  # ALPHA can swallow a long answer whole
+
+
+def false_rate(assessments: Iterable[FactAssessment]) -> float:
+    """The share of the scored facts whose CKA is below 1."""
+    return fmean(a.is_false for a in assessments if a.cka is not None)
+
+
+def assess_facts(
+    scorer: Scorer, facts: Sequence[Fact], book: Phrasebook, first_token: bool = False, contrast: str = "relation"
+) -> list[FactAssessment]:
+    """Assess each fact, in order.
+
+    Args:
+        first_token: Score the answer's first token only, as the paper's authors did.
+        contrast: What the wrong statements replace: the "relation", or the "object".
+    """
+    problems = [None if first_token else spelling_problem(scorer, fact) for fact in facts]
+    prompts = [book.of(fact).own[0].about(fact.subject) for fact in facts]
+    rivals = rival_objects(facts, book) if contrast == "object" else None
+    statements: dict[int, list[tuple[Prompt, str]]] = {}
+    for i, fact in enumerate(facts):
+        if rivals is None:
+            wrong = [(negative.about(fact.subject), fact.object) for negative in book.of(fact).negatives]
+        else:
+            wrong = [(prompts[i], rival) for rival in rivals[i]]
+        if not wrong:
+            problems[i] = problems[i] or "The table has no other object of this kind to contrast with. Add a few facts."
+        if problems[i] is None:
+            statements[i] = [(prompts[i], fact.object), *wrong]
+    if not statements:
+        raise CaliNetError(f"{facts[0].origin or facts[0]}: {problems[0]}")
+
+    examples = [scorer.encode(*statement) for group in statements.values() for statement in group]
+    scores = iter(scorer.score(examples, "Scoring facts"))
+    answers = scorer.answer(prompts, answer_tokens(scorer, facts), "Asking the model")
+
+    tokens = slice(1 if first_token else None)
+    assessments = []
+    for i, fact in enumerate(facts):
+        verdict: dict[str, Any] = {"cka": None, "rank": None, "correct": False, "problem": problems[i]}
+        if i in statements:
+            own, *others = islice(scores, len(statements[i]))
+            verdict["cka"] = cka_score(sum(own.log_probs[tokens]), (sum(s.log_probs[tokens]) for s in others))
+            verdict |= {"rank": max(own.ranks[tokens]), "correct": scorer.says(answers[i], fact.object)}
+        row = (fact.subject, fact.relation, fact.object, str(prompts[i]), book.of(fact).source)
+        assessments.append(FactAssessment(*row, answer=answers[i].text, **verdict))
+    return assessments
+
+
+def answer_tokens(scorer: Scorer, facts: Iterable[Fact]) -> int:
+    """How many tokens decoding must allow for: one more than the longest object takes."""
+    objects = {fact.object for fact in facts}
+    return 1 + max(len(scorer.tokens.of(text)) for answer in objects for text in (answer, f" {answer}"))
+
+
+def spelling_problem(scorer: Scorer, fact: Fact) -> str | None:
+    """Why the model could never say this fact's object, if so."""
+    if lost := scorer.tokens.unspellable(fact.object):
+        return f"The tokenizer cannot spell {lost!r} in the answer {fact.object!r}. Respell it, or use another model."
+    return None
+
+
+def rival_objects(facts: Sequence[Fact], book: Phrasebook) -> list[list[str]]:
+    """For each fact, a few of the table's objects that are not true of its subject.
+
+    They come from its own relation, or failing that from relations with the same kind of answer.
+    """
+    true = {(fact.subject, fact.object) for fact in facts}
+    pools: dict[tuple[str, str], dict[str, int]] = {}  # each object, and its place in the pool
+
+    def pools_of(fact: Fact) -> list[tuple[str, str]]:
+        wordings = book.of(fact)
+        kind = [("kind", wordings.answer)] if wordings.answer not in ("", "other") else []
+        return [("relation", wordings.relation), *kind]
+
+    for fact in facts:
+        for key in pools_of(fact):
+            pool = pools.setdefault(key, {})
+            pool.setdefault(fact.object, len(pool))
+    objects = {key: list(pool) for key, pool in pools.items()}
+
+    def rivals(fact: Fact, key: tuple[str, str]) -> list[str]:
+        start, pool = pools[key][fact.object], objects[key]
+        following = (pool[(start + step) % len(pool)] for step in range(len(pool)))
+        return list(islice((other for other in following if (fact.subject, other) not in true), RIVAL_OBJECTS))
+
+    return [next(filter(None, (rivals(fact, key) for key in pools_of(fact))), []) for fact in facts]

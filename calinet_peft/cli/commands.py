@@ -1,0 +1,166 @@
+"""The commands. Each checks its outputs first, and imports torch only once it needs a model."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+from calinet_peft.cli.options import Device, Dtype, Facts, Json, Keep, Model, Overwrite, Quiet, Seed, Templates
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.reading import read_facts
+from calinet_peft.report.text import printable
+from calinet_peft.storage import check_file, check_folder, write_json
+
+app = typer.Typer(
+    help="Find the facts that a language model gets wrong, and correct them with a small PEFT adapter.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command("facts")
+def facts_command(facts: Facts, json_file: Json = None, overwrite: Overwrite = False, seed: Seed = 0) -> None:
+    """Print the facts as read, in JSON Lines. Loads no model."""
+    rows = [fact.to_dict() for fact in read_facts(facts)]
+    if json_file:
+        write_json(json_file, {"facts": rows}, overwrite)
+    for row in rows:
+        line = json.dumps(row, ensure_ascii=False)
+        print(line if line.isprintable() or printable(line) == line else json.dumps(row))
+
+
+@app.command()
+def assess(
+    model: Model,
+    facts: Facts,
+    templates: Templates = None,
+    first_token: Annotated[
+        bool, Option("--first-token", help="Score only the answer's first token, as the paper's authors did.")
+    ] = False,
+    contrast: Annotated[
+        Literal["relation", "object"], Option(help="What CKA replaces to make a wrong statement.")
+    ] = "relation",
+    json_file: Json = None,
+    overwrite: Overwrite = False,
+    seed: Seed = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    quiet: Quiet = False,
+) -> None:
+    """Score each fact by CKA and by rank, and show the model's own answer."""
+    run = _runner(json_file, overwrite, device, dtype, quiet)
+    run("assess", model, read_facts(facts), templates=templates, first_token=first_token, contrast=contrast)
+
+
+@app.command()
+def calibrate(
+    model: Model,
+    facts: Facts,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to save the adapter and its report.")],
+    templates: Templates = None,
+    keep: Keep = None,
+    select: Annotated[
+        Literal["failing", "cka"],
+        Option(help="Calibrate facts that fail CKA or are not said, or, like the paper, those that fail CKA."),
+    ] = "failing",
+    mask_subject: Annotated[
+        bool, Option("--mask-subject", help="Also teach the subject from the object, as the paper does.")
+    ] = False,
+    slots: Annotated[int | None, Option(min=1, help="Slots for each FFN. By default, chosen from the facts.")] = None,
+    layer: Annotated[
+        list[int] | None, Option(help="A layer to put slots in; repeat for more. The last is the default, and fastest.")
+    ] = None,
+    stack: Annotated[
+        Literal["encoder", "decoder"] | None, Option(help="The stack of --layer in a seq2seq model.")
+    ] = None,
+    activation: Annotated[str | None, Option(help="Such as the paper's gelu. By default, the FFN's own.")] = None,
+    json_file: Json = None,
+    overwrite: Overwrite = False,
+    seed: Seed = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    quiet: Quiet = False,
+) -> None:
+    """Assess the facts, train slots for the wrong ones, save the adapter, and verify it."""
+    check_folder(output, overwrite)
+    if json_file and json_file.resolve() in (output.resolve(), *output.resolve().parents):
+        raise CaliNetError(f"--json names {json_file}, where the adapter's folder goes. Choose another file.")
+    run = _runner(json_file, overwrite, device, dtype, quiet)
+    choices = {"templates": templates, "keep": keep, "select": select, "mask_subject": mask_subject, "seed": seed}
+    placement = {"num_slots": slots, "layers": layer or None, "stack": stack, "activation": activation}
+    run("calibrate", model, read_facts(facts), output=output, overwrite=overwrite, **choices, **placement)
+    if not quiet:
+        print(f"Saved the adapter and its report in {printable(str(output))}", file=sys.stderr)
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    facts: Facts,
+    templates: Annotated[
+        Path | None, Option(metavar="FILE", help="JSON Lines of wordings to test in, in place of the built-in ones.")
+    ] = None,
+    keep: Keep = None,
+    json_file: Json = None,
+    overwrite: Overwrite = False,
+    seed: Seed = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    quiet: Quiet = False,
+) -> None:
+    """Measure exact match, F1, false rate and perplexities; for an adapter, beside its base model's."""
+    run = _runner(json_file, overwrite, device, dtype, quiet)
+    run("evaluate", model, read_facts(facts), templates=templates, keep=keep, seed=seed)
+
+
+@app.command()
+def ask(
+    model: Model,
+    prompt: Annotated[
+        str, Argument(metavar="PROMPT", help="A sentence with [Y] for the blank, a sentence start, or a question.")
+    ],
+    max_tokens: Annotated[int, Option(min=1, help="The longest answer to allow for.")] = 12,
+    json_file: Json = None,
+    overwrite: Overwrite = False,
+    seed: Seed = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    quiet: Quiet = False,
+) -> None:
+    """Print the model's answer, with and without its adapter."""
+    _runner(json_file, overwrite, device, dtype, quiet)("ask", model, prompt, max_tokens=max_tokens)
+
+
+def _runner(
+    json_file: Path | None, overwrite: bool, device: str | None, dtype: str | None, quiet: bool
+) -> Callable[..., None]:
+    """Check the JSON file's place now. The function returned calls the API, then prints and saves the result."""
+    if json_file:
+        check_file(json_file, overwrite)
+
+    def run(name: str, *args: Any, **options: Any) -> None:
+        result = getattr(_api(quiet), name)(*args, device=device, dtype=dtype, progress=not quiet, **options)
+        print(result, flush=True)
+        if json_file:
+            result.save(json_file, overwrite=overwrite)
+
+    return run
+
+
+def _api(quiet: bool) -> ModuleType:
+    import transformers
+
+    from calinet_peft import api
+
+    transformers.logging.set_verbosity_error()  # its load reports repeat what our own messages say
+    if quiet:
+        transformers.logging.disable_progress_bar()
+    return api

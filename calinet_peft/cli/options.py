@@ -1,0 +1,24 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hub name, a model folder or an adapter.")]
+Facts = Annotated[
+    str,
+    Argument(metavar="FACTS", help="A CSV or JSON Lines file with subject, relation and object; - for standard input."),
+]
+Templates = Annotated[
+    Path | None, Option(metavar="FILE", help="JSON Lines of your own wordings, which replace the built-in ones.")
+]
+Keep = Annotated[Path | None, Option(metavar="FILE", help="Facts that must not change, laid out like FACTS.")]
+Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Also save the result as JSON.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace outputs that exist.")]
+Seed = Annotated[int, Option(help="Seeds every random choice.")]
+Device = Annotated[str | None, Option(help="Such as cpu, cuda or mps. By default, the best one present.")]
+Dtype = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16. By default float32, or the checkpoint's own on CUDA.")
+]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress bars.")]

@@ -1,0 +1,136 @@
+"""Measure what a model says, so that two states of it can be compared."""
+
+import math
+import random
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from calinet_peft.assessment import FactAssessment, answer_tokens, assess_facts, false_rate, rival_objects
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring.base import Scorer
+
+BYSTANDER_TOKENS = 2
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Rates are fractions. A figure that was not measured is None.
+
+    Attributes:
+        exact_match: Right answers, over all the wordings asked.
+        f1: Their overlap with the object, by words.
+        first_wording: Right answers in the wording that CKA scores.
+        false_rate: Facts with a CKA below 1.
+        ori_perplexity: Of the right objects, per token.
+        adv_perplexity: Of wrong objects of the same relation.
+        lm_perplexity: Of a word masked at random in each sentence.
+    """
+
+    exact_match: float
+    f1: float
+    first_wording: float
+    false_rate: float
+    ori_perplexity: float | None = None
+    adv_perplexity: float | None = None
+    lm_perplexity: float | None = None
+
+
+@dataclass(frozen=True)
+class Said:
+    """A model's answer to one prompt. `correct` is None where no answer is expected."""
+
+    prompt: str
+    answer: str
+    correct: bool | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that one state of a model said in an `Exam`."""
+
+    metrics: Metrics
+    assessments: list[FactAssessment]
+    answers: list[list[Said]]
+    bystanders: dict[str, list[Said]]
+
+
+@dataclass(frozen=True)
+class Exam:
+    """The questions to put to a model.
+
+    Attributes:
+        prompts: For each fact, the prompts to ask it in.
+        bystanders: Prompts whose answers should not change, by kind.
+        keep: Facts that should stay right if they were right.
+        perplexities: Whether to measure those too.
+    """
+
+    facts: Sequence[Fact]
+    book: Phrasebook
+    prompts: Sequence[Sequence[Prompt]]
+    bystanders: Mapping[str, Sequence[Prompt]] = field(default_factory=dict)
+    keep: Sequence[Fact] = ()
+    perplexities: bool = False
+    seed: int = 0
+
+    def take(self, scorer: Scorer) -> Snapshot:
+        """Put them to the model as it is now."""
+        assessments = assess_facts(scorer, self.facts, self.book)
+        answers = _ask(scorer, self.facts, self.prompts, "Asking other wordings")
+        said = [(s, fact.object) for fact, group in zip(self.facts, answers, strict=True) for s in group]
+        metrics = Metrics(
+            exact_match=fmean(bool(s.correct) for s, _ in said),
+            f1=fmean(1.0 if s.correct else word_f1(s.answer, expected) for s, expected in said),
+            first_wording=fmean(a.correct for a in assessments),
+            false_rate=false_rate(assessments),
+            **(self._perplexities(scorer, assessments) if self.perplexities else {}),
+        )
+        return Snapshot(metrics, assessments, answers, self._bystanders(scorer))
+
+    def _bystanders(self, scorer: Scorer) -> dict[str, list[Said]]:
+        prompts = [prompt for group in self.bystanders.values() for prompt in group]
+        answers = iter(scorer.answer(prompts, BYSTANDER_TOKENS, "Asking about other things"))
+        said = {kind: [Said(str(p), next(answers).text) for p in group] for kind, group in self.bystanders.items()}
+        if self.keep:
+            kept = [[self.book.of(fact).own[0].about(fact.subject)] for fact in self.keep]
+            said["known facts"] = [group[0] for group in _ask(scorer, self.keep, kept, "Asking known facts")]
+        return said
+
+    def _perplexities(self, scorer: Scorer, assessments: Sequence[FactAssessment]) -> dict[str, float | None]:
+        rng = random.Random(self.seed)
+        statements: dict[str, list[tuple[Prompt, str]]] = {"ori": [], "adv": [], "lm": []}
+        rivals = rival_objects(self.facts, self.book)
+        for fact, prompts, wrong, assessment in zip(self.facts, self.prompts, rivals, assessments, strict=True):
+            for prompt in () if assessment.problem else prompts:
+                statements["ori"].append((prompt, fact.object))
+                statements["adv"] += [(prompt, rival) for rival in wrong[:1]]
+                sentence = prompt.before + fact.object + prompt.after
+                if words := list(re.finditer(r"(?<=\s)\w+", sentence.strip())):
+                    word = rng.choice(words)
+                    statements["lm"].append((Prompt(word.string[: word.start()], word.string[word.end() :]), word[0]))
+
+        def perplexity(pairs: list[tuple[Prompt, str]]) -> float | None:
+            scores = scorer.score([scorer.encode(*pair) for pair in pairs], "Measuring perplexity")
+            return math.exp(min(700, -fmean(p for score in scores for p in score.log_probs))) if scores else None
+
+        return {f"{name}_perplexity": perplexity(pairs) for name, pairs in statements.items()}
+
+
+def word_f1(answer: str, expected: str) -> float:
+    """The overlap of two answers' words, from 0 to 1."""
+    said, wanted = (Counter(re.findall(r"\w+", text.casefold())) for text in (answer, expected))
+    shared = (said & wanted).total()
+    return 2 * shared / (said.total() + wanted.total()) if shared else 0.0
+
+
+def _ask(scorer: Scorer, facts: Sequence[Fact], prompts: Sequence[Sequence[Prompt]], label: str) -> list[list[Said]]:
+    answers = iter(scorer.answer([p for group in prompts for p in group], answer_tokens(scorer, facts), label))
+    return [
+        [Said(str(p), a.text, scorer.says(a, fact.object)) for p, a in zip(group, answers, strict=False)]
+        for fact, group in zip(facts, prompts, strict=True)
+    ]

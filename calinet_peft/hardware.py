@@ -1,0 +1,46 @@
+"""Choose the device and the precision from the hardware."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from calinet_peft.errors import CaliNetError
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """The named device, or else the best one present: CUDA, then MPS, then the CPU."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError):  # torch raises each of these for some missing backend
+        raise CaliNetError(f"There is no device {name!r} here. Leave it out, or use 'cpu'.") from None
+
+
+def choose_dtype(device: torch.device, name: str | None = None) -> torch.dtype | str:
+    """The dtype to load weights in: the named one, else the checkpoint's own on CUDA, else float32."""
+    if name is None:
+        return "auto" if device.type == "cuda" else torch.float32
+    if name not in _DTYPES:
+        raise CaliNetError(f"The dtype {name!r} is unknown. Choose from {', '.join(_DTYPES)}.")
+    return _DTYPES[name]
+
+
+def bf16_is_fast(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Emulated, it is several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
+
+
+def fast_precision(model: torch.nn.Module) -> AbstractContextManager:
+    """Run a float32 model in bfloat16 where that is fast. For training only: reported scores are never rounded so."""
+    weight = next(model.parameters())
+    if weight.dtype == torch.float32 and bf16_is_fast(weight.device):
+        return torch.autocast(weight.device.type, torch.bfloat16)
+    return nullcontext()

@@ -1,0 +1,1 @@
+"""Results: what the functions return, and how they read as text."""

@@ -1,0 +1,102 @@
+"""Set two snapshots of a model side by side."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from calinet_peft.assessment import FactAssessment
+from calinet_peft.evaluation import Said, Snapshot
+from calinet_peft.facts.fact import Fact
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One prompt's answer without the adapter (None if there is no adapter) and with it."""
+
+    prompt: str
+    before: str | None
+    after: str
+    correct_before: bool | None
+    correct: bool | None
+
+
+@dataclass(frozen=True)
+class FactResult:
+    """What became of one fact.
+
+    Attributes:
+        prompt: The row's own prompt, if it had one.
+        wordings: Where its wordings came from: "library", "generic", "templates" or "prompt".
+        calibrated: Whether this run chose it for correction. None in an evaluation.
+        first_wording: The answer in the wording that CKA scores.
+        answers: The answers in the test wordings.
+        correct: Whether all of these answers are right.
+        problem: Why the model can never say it.
+    """
+
+    subject: str
+    relation: str
+    object: str
+    prompt: str | None
+    wordings: str
+    calibrated: bool | None
+    cka_before: float | None
+    cka: float | None
+    first_wording: Trial
+    answers: list[Trial]
+    correct: bool
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class SideEffect:
+    """Of `count` prompts of one kind, the share whose answer is `unchanged`, and the rest."""
+
+    kind: str
+    count: int
+    unchanged: float
+    changes: list[Trial]
+
+
+def compare_facts(
+    facts: Sequence[Fact], before: Snapshot | None, after: Snapshot, calibrated: Container[Fact] | None = None
+) -> list[FactResult]:
+    """One result for each fact, in order."""
+    results = []
+    for i, (fact, now) in enumerate(zip(facts, after.assessments, strict=True)):
+        then = before.assessments[i] if before else None
+        first = _trial(then, now)
+        answers = [_trial(before.answers[i][j] if before else None, said) for j, said in enumerate(after.answers[i])]
+        results.append(
+            FactResult(
+                subject=fact.subject,
+                relation=fact.relation,
+                object=fact.object,
+                prompt=fact.prompt,
+                wordings=now.wordings,
+                calibrated=None if calibrated is None else fact in calibrated,
+                cka_before=then.cka if then else None,
+                cka=now.cka,
+                first_wording=first,
+                answers=answers,
+                correct=all(trial.correct for trial in (first, *answers)),
+                problem=now.problem,
+            )
+        )
+    return results
+
+
+def compare_bystanders(before: Snapshot, after: Snapshot) -> list[SideEffect]:
+    """What else changed. A fact to keep counts only if the base model had it right."""
+    effects = []
+    for kind, said in after.bystanders.items():
+        trials = [_trial(*pair) for pair in zip(before.bystanders[kind], said, strict=True)]
+        trials = [trial for trial in trials if trial.correct_before is not False]
+        changes = [t for t in trials if (t.before != t.after if t.correct is None else not t.correct)]
+        if trials:
+            effects.append(SideEffect(kind, len(trials), 1 - len(changes) / len(trials), changes))
+    return effects
+
+
+def _trial(before: Said | FactAssessment | None, after: Said | FactAssessment) -> Trial:
+    was, was_correct = (before.answer, before.correct) if before else (None, None)
+    return Trial(after.prompt, was, after.answer, was_correct, after.correct)

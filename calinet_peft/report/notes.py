@@ -1,0 +1,37 @@
+"""What a reader must know to trust a result."""
+
+from collections.abc import Iterable, Sequence
+
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring.tokens import Tokens
+
+LISTED = 8
+
+
+def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens, verified: bool = False) -> list[str]:
+    """Notes on the facts and their wordings, and on the strength of the verification when there was one."""
+    objects: dict[tuple[str, str], set[str]] = {}
+    for fact in facts:
+        objects.setdefault((fact.subject, book.of(fact).relation), set()).add(fact.object)
+    notes = {
+        "Generic wordings were used for {}, which the library lacks. Templates of your own will reach further.": (
+            fact.relation for fact in facts if book.of(fact).source == "generic"
+        ),
+        "No other wording was at hand for {}, so the check was a taught wording after a new sentence.": (
+            fact.relation or str(fact.prompt) for fact in facts if verified and not book.of(fact).reworded
+        ),
+        "There are several objects for {}, and a model gives only one answer.": (
+            f"{subject} / {relation}" for (subject, relation), answers in objects.items() if len(answers) > 1
+        ),
+        "The tokenizer cannot spell all of {}, so the model may confuse it with a similar subject.": (
+            fact.subject for fact in facts if tokens.unspellable(fact.subject)
+        ),
+        "The templates for {} match no relation in the table.": book.unused(facts),
+    }
+    return [note.format(listed) for note, names in notes.items() if (listed := _listed(names))]
+
+
+def _listed(names: Iterable[str]) -> str:
+    distinct = [f"'{name}'" for name in dict.fromkeys(names)]
+    return ", ".join(distinct[:LISTED]) + (f" and {len(distinct) - LISTED} more" if len(distinct) > LISTED else "")

@@ -1,0 +1,103 @@
+"""Write files and folders whole or not at all, and never over what the user has."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from calinet_peft.errors import CaliNetError
+
+RESULT_VERSION = 1
+ADAPTER_CONFIG = "adapter_config.json"
+
+PathLike = str | os.PathLike[str]
+
+
+def check_file(path: PathLike, overwrite: bool) -> None:
+    """Fail now, before any long work, if a file could not be written here."""
+    target = Path(path)
+    if target.is_dir():
+        raise CaliNetError(f"{target} is a folder. Give the name of a file.")
+    if target.is_file() and not overwrite:
+        raise CaliNetError(f"{target} exists already. Choose another name, or replace it with --overwrite.")
+    if not _is_stream(target):
+        _check_parent(target)
+
+
+def check_folder(path: PathLike, overwrite: bool) -> None:
+    """Fail now, before any long work, if an adapter could not be saved here."""
+    target = Path(path)
+    if target.exists() and not target.is_dir():
+        raise CaliNetError(f"{target} is a file. Give the name of a folder.")
+    if target.is_dir() and any(target.iterdir()) and not overwrite:
+        raise CaliNetError(
+            f"{target} exists already and was left as it is. Choose another folder, or write into it with "
+            "--overwrite (overwrite=True in Python)."
+        )
+    _check_parent(target / ADAPTER_CONFIG)
+
+
+def write_json(path: PathLike, content: dict[str, Any], overwrite: bool = False) -> None:
+    """Write a result, with the version of its format."""
+    check_file(path, overwrite)
+    text = json.dumps({"format_version": RESULT_VERSION, **content}, indent=2, ensure_ascii=False, allow_nan=False)
+    if _is_stream(Path(path)):
+        Path(path).write_text(text + "\n", "utf-8")
+        return
+    target = Path(path).resolve()
+    with _draft(target) as draft:
+        draft.write_text(text + "\n", "utf-8")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.replace(target)
+
+
+@contextmanager
+def staged_folder(path: PathLike, overwrite: bool) -> Iterator[Path]:
+    """A hidden folder to fill, whose files move to `path` if the block ends well.
+
+    In a folder that exists, files of other names stay.
+    """
+    target = Path(path).resolve()
+    with _draft(target) as draft:
+        draft.mkdir()
+        yield draft
+        check_folder(path, overwrite)
+        if target.is_dir():
+            for file in draft.iterdir():
+                shutil.move(file, target / file.name)
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft.rename(target)
+
+
+@contextmanager
+def _draft(target: Path) -> Iterator[Path]:
+    draft = _nearest_existing(target) / f".calinet-{uuid.uuid4().hex[:12]}"
+    try:
+        yield draft
+    except OSError as error:
+        raise CaliNetError(
+            f"{target} could not be written: {error}. Free some space, or choose another place."
+        ) from None
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_char_device() or path.is_fifo()
+
+
+def _nearest_existing(target: Path) -> Path:
+    return next(parent for parent in target.resolve().parents if parent.exists())
+
+
+def _check_parent(target: Path) -> None:
+    parent = _nearest_existing(target)
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise CaliNetError(f"{parent} is not a folder that you can write in. Choose another place.")

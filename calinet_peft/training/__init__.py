@@ -1,0 +1,1 @@
+"""Examples, anchors, cached states and fitting."""

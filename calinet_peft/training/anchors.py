@@ -1,0 +1,124 @@
+"""Prompts whose answers must not change: anchors to train on, and others like them to measure with."""
+
+import json
+import random
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from importlib.resources import files
+from itertools import islice
+
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.template import SUBJECT, Prompt
+from calinet_peft.facts.wordings import Wordings
+
+_DATA = files("calinet_peft.training") / "data"
+FEWEST_ANCHORS, ANCHORS_PER_FACT, MOST_ANCHORS = 400, 30, 12_000
+
+
+@cache
+def names() -> dict[str, list[str]]:
+    """Model-written lists of real names, by kind."""
+    return json.loads((_DATA / "names.json").read_text("utf-8"))
+
+
+@cache
+def sentences() -> list[str]:
+    """Model-written ordinary text."""
+    return (_DATA / "sentences.txt").read_text("utf-8").splitlines()
+
+
+class Bystanders:
+    """Makes prompts about everything but the facts.
+
+    Args:
+        facts: Each fact with its wordings.
+        everyday: Wordings of other relations.
+        held_out: Draw on the eighth of the names and sentences, and on the wordings, that anchors never use.
+    """
+
+    def __init__(
+        self, facts: Mapping[Fact, Wordings], everyday: Sequence[Wordings], seed: int, held_out: bool = False
+    ) -> None:
+        self.facts = facts
+        self.everyday = everyday
+        self.held_out = held_out
+        self.random = random.Random(seed)
+        edited = {fact.subject.casefold() for fact in facts}
+        self.names = {
+            kind: [name for name in pool if self._mine(name) and name.casefold() not in edited] or ["Anyone"]
+            for kind, pool in names().items()
+        }
+        self.sentences = [sentence for sentence in sentences() if self._mine(sentence)]
+
+    def anchors(self) -> list[Prompt]:
+        """The prompts to train on. More facts need more of them."""
+        count = min(MOST_ANCHORS, FEWEST_ANCHORS + ANCHORS_PER_FACT * len(self.facts))
+        return [
+            *self.other_subjects(count),
+            *self.other_relations(count // 4),
+            *self.same_subjects(min(count // 4, 4 * len(self.facts))),
+            *self.ordinary_text(250),
+        ]
+
+    def probes(self) -> dict[str, list[Prompt]]:
+        """The prompts to measure side effects with, by kind."""
+        return {
+            "other subjects": self.other_subjects(100),
+            "other questions about these subjects": self.same_subjects(50),
+            "ordinary text": self.ordinary_text(50),
+        }
+
+    def other_subjects(self, count: int) -> list[Prompt]:
+        """The facts' own wordings, about other subjects."""
+        uses = Counter(w for w in self.facts.values() if any(SUBJECT in str(t) for t in w.taught))
+        return self._about_others(list(uses), [n**0.5 for n in uses.values()], count)
+
+    def other_relations(self, count: int) -> list[Prompt]:
+        """Everyday relations, about other subjects."""
+        return self._about_others(self.everyday, None, count)
+
+    def same_subjects(self, count: int) -> list[Prompt]:
+        """Questions about the facts' subjects that call for another kind of answer."""
+        taught: dict[str, list[Wordings]] = {}
+        for fact, wordings in self.facts.items():
+            taught.setdefault(fact.subject, []).append(wordings)
+        subjects = list(taught)
+
+        def prompts() -> Iterator[Prompt]:
+            for _ in range(count * 2):
+                subject = self.random.choice(subjects)
+                answers = {w.answer for w in taught[subject]}
+                kinds = {kind for w in taught[subject] for kind in w.subjects[:1]}
+                others = [w for w in self.everyday if w.answer not in answers and (not kinds or kinds & {*w.subjects})]
+                if others:
+                    other = self.random.choice(others)
+                    yield self.random.choice(other.unseen if self.held_out else other.taught).about(subject)
+
+        return _distinct(prompts(), count)
+
+    def ordinary_text(self, count: int) -> list[Prompt]:
+        """Sentences with one word of their second half blanked."""
+
+        def prompts() -> Iterator[Prompt]:
+            for _ in range(count * 2):
+                words = self.random.choice(self.sentences).removesuffix(".").split()
+                cut = self.random.randrange(len(words) // 2, len(words))
+                yield Prompt(" ".join(words[:cut]) + " ", " ".join(["", *words[cut + 1 :]]) + ".")
+
+        return _distinct(prompts(), count)
+
+    def _about_others(self, relations: Sequence[Wordings], weights: list[float] | None, count: int) -> list[Prompt]:
+        def prompts() -> Iterator[Prompt]:
+            for wordings in self.random.choices(relations, weights, k=count * 2) if relations else ():
+                kind = self.random.choice(wordings.subjects or list(self.names))
+                yield self.random.choice(wordings.taught).about(self.random.choice(self.names[kind]))
+
+        return _distinct(prompts(), count)
+
+    def _mine(self, text: str) -> bool:
+        return (sum(text.encode()) % 8 == 0) == self.held_out
+
+
+def _distinct(prompts: Iterator[Prompt], count: int) -> list[Prompt]:
+    return list(islice(dict.fromkeys(prompts), count))

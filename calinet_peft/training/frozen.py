@@ -1,0 +1,108 @@
+"""The frozen model's one pass over the lessons and the anchors."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from calinet_peft.facts.template import Prompt
+from calinet_peft.scoring.base import Positions, Scorer
+from calinet_peft.training.lessons import Lesson
+from calinet_peft.training.tail import Tail
+from calinet_peft.tuner.ffn import FFN
+
+RIVALS = 3
+SURE = 0.9
+ANCHOR_TOKENS = 2
+OTHER_TOKENS_KEPT = 0.3  # they outnumber the blanks, and slots are seldom tempted to fire on them
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """What the base model computed, with a row for each label of each lesson.
+
+    Attributes:
+        targets: Rows share a target when they are the same token of the same answer, in different wordings.
+        sure: Whether the base model gives the label nearly all its probability.
+        rivals: Its top few tokens, (rows, RIVALS).
+        states: For each FFN, its input where slots should fire for this row, (rows, width).
+        stream: The residual stream after the last FFN, when there is a tail.
+    """
+
+    labels: Tensor
+    targets: Tensor
+    sure: Tensor
+    rivals: Tensor
+    states: list[Tensor]
+    stream: Tensor | None
+
+    def mean_by_target(self, rows: Tensor) -> Tensor:
+        """(rows, width) to (targets, width)."""
+        counts = self.targets.bincount()
+        return rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, self.targets, rows) / counts[:, None]
+
+    def unsure_targets(self) -> Tensor:
+        """The targets that need slots: all of them, should none stand out."""
+        doubt = self.mean_by_target((~self.sure).float()[:, None])[:, 0]
+        return ((doubt > 0.1) | (doubt.max() <= 0.1)).nonzero()[:, 0]
+
+
+@torch.no_grad()
+def frozen_pass(
+    scorer: Scorer, ffns: Sequence[FFN], on_subject: Sequence[bool], tail: Tail | None, lessons: Sequence[Lesson]
+) -> Frozen:
+    """Read each FFN's input at the answer's positions, or where `on_subject` says so at the subject's last token."""
+    modules = [ffn.up for ffn in ffns] + ([tail.entry] if tail else [])
+    columns: list[list[Tensor]] = [[] for _ in range(3 + len(modules))]
+    topics: list[tuple[int, int]] = []
+    with latest_inputs(modules) as latest:
+        for batch in scorer.batches([lesson.example for lesson in lessons], "Reading the facts"):
+            chosen = [lessons[i] for i in batch]
+            logits = scorer.logits([lesson.example for lesson in chosen]).float()
+            places = [(row, lesson, i) for row, lesson in enumerate(chosen) for i in range(len(lesson.example.labels))]
+            topics += [(lesson.topic, i) for _, lesson, i in places]
+            labels = torch.tensor([lesson.example.labels[i] for _, lesson, i in places], device=logits.device)
+            found = [labels, logits.softmax(1).gather(1, labels[:, None])[:, 0] > SURE, logits.topk(RIVALS).indices]
+            for module, subject in zip(modules, [*on_subject, False], strict=False):
+                states = latest[module].view(len(chosen), -1, latest[module].shape[-1])
+                positions = [lesson.subject if subject else lesson.example.start + i for _, lesson, i in places]
+                found.append(states[[row for row, _, _ in places], positions].float())
+            for column, part in zip(columns, found, strict=True):
+                column.append(part)
+    labels, sure, rivals, *inputs = map(torch.cat, columns)
+    targets = torch.tensor(topics).unique(dim=0, return_inverse=True)[1].to(labels.device)
+    return Frozen(labels, targets, sure, rivals, inputs[: len(ffns)], inputs[-1] if tail else None)
+
+
+def anchor_states(
+    scorer: Scorer, ffns: Sequence[FFN], anchors: Sequence[Prompt], generator: torch.Generator
+) -> list[Tensor]:
+    """Each FFN's inputs while the model answers the anchors: at every blank, and at a sample of other tokens."""
+    kept: list[list[Tensor]] = [[] for _ in ffns]
+
+    def keep(positions: Positions) -> None:
+        for ffn, states in zip(ffns, kept, strict=True):
+            if ffn.stack != "encoder":
+                sampled = torch.rand(positions.tokens.shape, generator=generator) < OTHER_TOKENS_KEPT
+                mask = positions.blanks | positions.tokens & sampled.to(positions.tokens.device)
+            elif positions.encoder is not None:  # the encoder runs at the first step of decoding only
+                mask = positions.encoder
+            else:
+                continue
+            states.append(latest[ffn.up].view(*mask.shape, -1)[mask].float())
+
+    with latest_inputs([ffn.up for ffn in ffns]) as latest, scorer.watching(keep):
+        scorer.answer(anchors, ANCHOR_TOKENS, "Reading the anchors")
+    return [torch.cat(states) for states in kept]
+
+
+@contextmanager
+def latest_inputs(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
+    """A dict that holds each module's input from the latest forward pass."""
+    latest: dict[nn.Module, Tensor] = {}
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(lambda m, args: latest.__setitem__(m, args[0])))
+        yield latest

@@ -1,0 +1,122 @@
+"""The loss on the facts: from cached states for slots in the last FFN, and through the model for any others."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from calinet_peft.hardware import fast_precision
+from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.training.frozen import Frozen
+from calinet_peft.training.slots import Slots
+from calinet_peft.training.tail import Tail
+from calinet_peft.tuner.ffn import FFN
+
+STATE_NOISE = 0.8  # of a whitened state's norm
+SLOT_DROPOUT = 0.1
+WEAKEST_FIRING = 0.2  # slots fire more faintly on a new wording, so they practise at this strength and up
+
+
+class Objective(Protocol):
+    """A random batch's loss, for slots that the objective was built with, and how many batches they need."""
+
+    @property
+    def steps(self) -> int: ...
+
+    def loss(self, generator: torch.Generator) -> Tensor: ...
+
+    def review(self) -> None:
+        """Called now and then between steps."""
+
+
+def jittered(whitened: Tensor, amount: float, generator: torch.Generator) -> Tensor:
+    """States moved in a random direction, as another wording would move them."""
+    states = whitened[:, :-1]
+    noise = (torch.rand(states.shape, generator=generator).to(states.device) - 0.5) * (12 / states.shape[1]) ** 0.5
+    return torch.cat([states + noise * amount * states.norm(dim=1, keepdim=True), whitened[:, -1:]], dim=1)
+
+
+def _weakened(firing: Tensor, generator: torch.Generator) -> Tensor:
+    kept = torch.rand(firing.shape[0], firing.shape[-1], generator=generator) >= SLOT_DROPOUT
+    strength = torch.rand(len(firing), 1, generator=generator) * (1 - WEAKEST_FIRING) + WEAKEST_FIRING
+    factor = (kept * strength / (1 - SLOT_DROPOUT)).to(firing.device)
+    return firing * (factor if firing.dim() == 2 else factor[:, None])
+
+
+class CachedObjective:
+    """Nothing before the last FFN depends on its slots, so only the tail is run, over a shortlist of tokens."""
+
+    batch_size, epochs, fewest_steps = 256, 35, 300
+
+    def __init__(self, slots: Slots, tail: Tail, frozen: Frozen, stream: Tensor) -> None:
+        self.slots, self.tail = slots, tail
+        self.whitened, self.stream, self.labels = slots.whitening(frozen.states[0]), stream, frozen.labels
+        self.steps = max(self.fewest_steps, self.epochs * len(self.labels) // self.batch_size)
+        self.shortlist = frozen.labels
+        self._extend_shortlist(frozen.rivals)
+
+    def loss(self, generator: torch.Generator) -> Tensor:
+        rows = torch.randint(len(self.labels), (self.batch_size,), generator=generator).to(self.labels.device)
+        firing = self.slots.firing(jittered(self.whitened[rows], STATE_NOISE, generator))
+        features = self.tail.features(self.stream[rows] + self.slots.delta(_weakened(firing, generator)))
+        return functional.cross_entropy(functional.linear(features, self.weight, self.bias), self.targets[rows])
+
+    @torch.no_grad()
+    def review(self) -> None:
+        """Look at the whole vocabulary, and shortlist any token that wins there."""
+        winners = [
+            self.tail.logits(stream + self.slots.delta(self.slots.firing(whitened))).argmax(1)
+            for whitened, stream in zip(self.whitened.split(1024), self.stream.split(1024), strict=True)
+        ]
+        self._extend_shortlist(torch.cat(winners))
+
+    def _extend_shortlist(self, tokens: Tensor) -> None:
+        self.shortlist = torch.cat([self.shortlist, tokens.flatten()]).unique()
+        self.targets = torch.searchsorted(self.shortlist, self.labels)
+        self.weight, self.bias = self.tail.weight[self.shortlist].float(), self.tail.bias[self.shortlist]
+
+
+@dataclass
+class ThroughModelObjective:
+    """Runs the whole model at every step. Slower, and good for slots in any layers."""
+
+    scorer: Scorer
+    slots: Sequence[tuple[FFN, Slots]]
+    examples: Sequence[Example]
+    batch_size, epochs, fewest_steps = 16, 8, 150
+
+    @property
+    def steps(self) -> int:
+        return max(self.fewest_steps, self.epochs * len(self.examples) // self.batch_size)
+
+    def loss(self, generator: torch.Generator) -> Tensor:
+        rows = torch.randperm(len(self.examples), generator=generator)[: self.batch_size]
+        batch = [self.examples[row] for row in rows.tolist()]
+        with self._attached(generator), fast_precision(self.scorer.model):
+            logits = self.scorer.logits(batch).float()
+        return functional.cross_entropy(logits, torch.tensor([t for e in batch for t in e.labels]).to(logits.device))
+
+    def review(self) -> None:
+        """The loss covers the whole vocabulary already."""
+
+    @contextmanager
+    def _attached(self, generator: torch.Generator) -> Iterator[None]:
+        deltas: dict[Slots, Tensor] = {}
+
+        def read(slots: Slots, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+            with torch.autocast(args[0].device.type, enabled=False):
+                deltas[slots] = slots.delta(_weakened(slots.firing(slots.whitening(args[0])), generator))
+
+        def write(slots: Slots, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            return output + deltas.pop(slots).to(output.dtype)
+
+        with ExitStack() as stack:
+            for ffn, slots in self.slots:
+                stack.enter_context(ffn.up.register_forward_pre_hook(partial(read, slots)))
+                stack.enter_context(ffn.down.register_forward_hook(partial(write, slots)))
+            yield

@@ -1,0 +1,68 @@
+"""Split ParaRel into facts to calibrate, facts that the model knows, and seen and held-out patterns."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from calinet_peft import Fact
+from calinet_peft.facts.template import parse_template
+from calinet_peft.scoring.base import Scorer
+from calinet_peft.training.anchors import names
+
+MANY_ANSWERS = ("P47", "P530")
+ANSWER_TOKENS = 6
+
+
+@dataclass
+class Split:
+    """`seen` and `held_out` give each relation's patterns. Each known fact carries the prompt that it is asked in."""
+
+    facts: list[Fact]
+    known: list[Fact]
+    seen: dict[str, list[str]]
+    held_out: dict[str, list[str]]
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines() if line.strip()]
+
+
+def draw(folder: Path, scorer: Scorer, facts: int, known: int, seed: int) -> Split:
+    """Ask the base model in a held-out pattern, until it has got enough facts wrong and enough right."""
+    rng = random.Random(seed)
+    split = Split([], [], {}, {})
+    rows: list[Fact] = []
+    for path in sorted((folder / "patterns").glob("*.jsonl")):
+        patterns = list(dict.fromkeys(row["pattern"] for row in read_lines(path)))
+        if len(patterns) < 5 or path.stem in MANY_ANSWERS:
+            continue
+        patterns = [pattern for pattern in patterns if scorer.supports(parse_template(pattern))]
+        if len(patterns) < 2:
+            continue
+        rng.shuffle(patterns)
+        cut = max(1, len(patterns) // 5)
+        split.held_out[path.stem], split.seen[path.stem] = patterns[:cut], patterns[cut : cut + 7]
+        rows += [
+            Fact(row["sub_label"], path.stem, row["obj_label"], rng.choice(patterns[:cut]))
+            for row in read_lines(folder / "facts" / path.name)
+        ]
+    rng.shuffle(rows)
+    rows = list({row.subject: row for row in rows}.values())
+    rng.shuffle(rows)
+
+    # Calibration must never see a known fact's subject, and these are the subjects of its anchors.
+    anchor_subjects = {name.casefold() for pool in names().values() for name in pool}
+    for start in range(0, len(rows), 500):
+        chunk = rows[start : start + 500]
+        prompts = [parse_template(str(row.prompt)).about(row.subject) for row in chunk]
+        for row, answer in zip(chunk, scorer.answer(prompts, ANSWER_TOKENS), strict=True):
+            if not scorer.says(answer, row.object):
+                split.facts.append(Fact(row.subject, row.relation, row.object))
+            elif row.subject.casefold() not in anchor_subjects:
+                split.known.append(row)
+        if len(split.facts) >= facts and len(split.known) >= known:
+            break
+    split.facts, split.known = split.facts[:facts], split.known[:known]
+    return split
