@@ -100,6 +100,9 @@ class SkipColumns(nn.Module):
         self.base_layer = base_layer
         self.columns = columns
 
+    def get_base_layer(self) -> nn.Module:
+        return self.base_layer
+
     def forward(self, inner: Tensor) -> Tensor:
         if inner.shape[-1] == self.columns:
             return self.base_layer(inner)
