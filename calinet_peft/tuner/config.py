@@ -1,5 +1,6 @@
 """The adapter's configuration, which is also the header of its stored format."""
 
+import re
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -63,6 +64,8 @@ class CaliNetConfig(PeftConfig):
         self._require("stack", self.stack in (None, "encoder", "decoder"), "'encoder' or 'decoder'")
         self._require("dropout", isinstance(self.dropout, int | float) and 0 <= self.dropout < 1, "from 0 to below 1")
         self._require("target_modules", self.target_modules not in ("", []), "at least one name")
+        if isinstance(self.target_modules, str):
+            self._require("target_modules", _compiles(self.target_modules), "a valid regular expression, or a list")
         fixed_activations = sorted(set(ACT2CLS) - {"prelu", "xielu"})  # those two have weights of their own
         self._require("activation", self.activation in (None, *fixed_activations), ", ".join(fixed_activations))
         if self.target_modules is not None and (self.layers is not None or self.stack is not None):
@@ -72,3 +75,11 @@ class CaliNetConfig(PeftConfig):
         if not valid:
             value: Any = getattr(self, name)
             raise CaliNetError(f"`{name}` is {value!r}. Give {expected}.")
+
+
+def _compiles(pattern: str) -> bool:
+    try:
+        re.compile(pattern)
+    except re.error:
+        return False
+    return True
