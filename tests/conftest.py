@@ -1,0 +1,63 @@
+import csv
+import os
+import subprocess
+import sys
+from functools import cache
+
+import huggingface_hub
+import hypothesis
+import pytest
+import torch
+
+import tiny
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, monkeypatch):
+    """Tests on tiny models use no network, and compute alike on any processor: one thread, and float32."""
+    if request.node.get_closest_marker("checkpoint"):
+        yield
+        return
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("calinet_peft.hardware.bf16_is_fast", lambda device: False)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A function from a family to the folder of its saved model, which tests share and must leave unchanged."""
+    return cache(lambda family: tiny.save(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def facts_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("facts") / "facts.csv"
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(tiny.FACTS[0]))
+        writer.writeheader()
+        writer.writerows(tiny.FACTS)
+    return path
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run a fresh interpreter outside the checkout, and return what it printed. It must succeed."""
+
+    def run(*args, **environment):
+        done = subprocess.run(
+            [sys.executable, *map(str, args)],
+            cwd=tmp_path,
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"} | environment,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from calinet_peft.hardware import bf16_is_fast, choose_dtype
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "fast"),
+    [({"amx_bf16": True}, True), ({"avx512_bf16": True}, True), ({"avx2": True, "amx_bf16": False}, False)],
+)
+def test_bfloat16_is_fast_only_where_the_processor_multiplies_it(capabilities, fast, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
+    assert bf16_is_fast(CPU) is fast
+
+
+def test_a_torch_that_cannot_tell_trains_in_float32(monkeypatch):
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    assert not bf16_is_fast(CPU)
+
+
+def test_weights_load_in_float32_except_on_cuda_or_when_told():
+    assert choose_dtype(CPU) == choose_dtype(torch.device("mps")) == torch.float32
+    assert choose_dtype(torch.device("cuda")) == "auto"
+    assert choose_dtype(CPU, "bfloat16") == torch.bfloat16
