@@ -1,0 +1,73 @@
+import pytest
+
+from calinet_peft import CaliNetError, Fact
+from calinet_peft.facts.library import built_in_relations
+from calinet_peft.facts.template_files import read_templates
+from calinet_peft.facts.wordings import Phrasebook
+
+CAPITAL = Fact("Zorvia", "capital", "Port Royal")
+
+
+def book(templates=None, causal=False):
+    return Phrasebook(read_templates(templates) if templates else {}, lambda t: t.ends_in_blank or not causal)
+
+
+def texts(templates):
+    return [str(template) for template in templates]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_every_relation_holds_wordings_out_of_training(causal):
+    for name in [*(relation.name for relation in built_in_relations()), "on-call owner", "escalates to"]:
+        wordings = book(causal=causal).of(Fact("Zorvia", name, "x"))
+        assert wordings.reworded
+        assert wordings.unseen
+        assert not set(wordings.unseen) & set(wordings.taught)
+        assert wordings.own[0] in wordings.taught
+        assert not causal or all(t.ends_in_blank for t in (*wordings.own, *wordings.negatives))
+
+
+@pytest.mark.parametrize("relation", ["capital", "on-call owner"])
+@pytest.mark.parametrize("count", range(1, 7))
+def test_the_users_wordings_are_never_both_taught_and_unseen(relation, count):
+    given = [f"Wording {n} of [X] is [Y]." for n in range(count)]
+    wordings = book({relation: given}).of(Fact("Zorvia", relation, "x"))
+    assert texts(wordings.own) == texts(wordings.test) == given
+    assert wordings.unseen
+    assert wordings.taught
+    assert not set(wordings.unseen) & set(wordings.taught)
+
+
+def test_a_library_wording_that_the_user_teaches_is_not_unseen():
+    held_out = texts(book().of(CAPITAL).unseen)
+    assert not set(texts(book({"capital": held_out}).of(CAPITAL).unseen)) & set(held_out)
+
+
+def test_templates_replace_the_library_under_any_of_its_names():
+    rows = [{"relation": "P36", "templates": ["[X] is ruled from [Y]."], "negatives": ["[X] fought [Y]."]}]
+    wordings = book(rows).of(CAPITAL)
+    assert wordings.source == "templates"
+    assert (texts(wordings.taught), texts(wordings.negatives)) == (["[X] is ruled from [Y]."], ["[X] fought [Y]."])
+
+
+def test_negatives_are_optional():
+    assert book({"capital": ["[X] is ruled from [Y]."]}).of(CAPITAL).negatives == book().of(CAPITAL).negatives
+
+
+def test_a_rows_prompt_overrides_templates():
+    fact = Fact("Zorvia", "capital", "Port Royal", prompt="Zorvia is run out of")
+    wordings = book({"capital": ["[X] is ruled from [Y]."]}).of(fact)
+    assert (wordings.source, texts(wordings.own)) == ("prompt", ["[X] is run out of [Y]."])
+
+
+def test_the_source_says_when_wordings_are_generic():
+    assert [book().of(Fact("Z", name, "x")).source for name in ("P36", "on-call owner")] == ["library", "generic"]
+
+
+def test_wordings_that_a_causal_model_cannot_use_are_refused():
+    with pytest.raises(CaliNetError, match="left to right"):
+        book({"capital": ["[Y] is the capital of [X]."]}, causal=True).of(CAPITAL)
+
+
+def test_a_misspelt_relation_is_noticed():
+    assert book({"capitl": ["[X] is ruled from [Y]."]}).unused([CAPITAL]) == ["capitl"]

@@ -1,0 +1,178 @@
+"""The scorers, against plain transformers."""
+
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tiny
+from calinet_peft import CaliNetError
+from calinet_peft.facts.template import Prompt
+from calinet_peft.scoring import make_scorer
+
+ALL = (*tiny.FAMILIES, tiny.CHAT)
+CAPITAL = Prompt.parse("The capital of Zorvia is [Y].")
+QUESTION = Prompt.parse("What is the capital of Zorvia?")
+PROMPTS = [CAPITAL, Prompt.parse("Bex speaks"), QUESTION, Prompt.parse("As its mascot, in 1987, Hudd United had [Y].")]
+OBJECTS = ["Port Royal", "Welsh", "Naypyidaw", "otter"]
+
+scorer_of = cache(tiny.scorer)
+
+
+def as_the_family_writes(family, answer):
+    """The source, and the text that holds the answer, in the family's own markup."""
+    start = "The capital of Zorvia is"
+    if family in tiny.MASKED:
+        return None, f"{start} {answer}."
+    return {
+        "t5": (f"{start} <extra_id_0>.", f"<extra_id_0> {answer}"),
+        "flan-t5": (start, answer),
+        "bart": (f"{start}<mask>.", f"{start} {answer}"),
+    }.get(family, (None, f"{start} {answer}"))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@torch.no_grad()
+def test_scores_equal_a_plain_forward_pass(family):
+    model, tokenizer, scorer = tiny.model(family), tiny.tokenizer(family), scorer_of(family)
+    source, text = as_the_family_writes(family, "Naypyidaw")
+    encoded = tokenizer(text, return_tensors="pt")
+    first = text.index("Naypyidaw")
+    places = list(range(encoded.char_to_token(first), encoded.char_to_token(first + 8) + 1))
+    ids = encoded.input_ids
+    if not tokenizer.decode(ids[0, places[0] - 1]).strip():
+        places.insert(0, places[0] - 1)  # the space before the word is a token of its own
+
+    if source:
+        logits = model(input_ids=tokenizer(source, return_tensors="pt").input_ids, labels=ids).logits[0, places]
+    elif family in tiny.MASKED:
+        logits = model(ids.index_fill(1, torch.tensor(places), tokenizer.mask_token_id)).logits[0, places]
+    else:
+        logits = model(ids).logits[0, [place - 1 for place in places]]
+    rows = list(zip(logits.log_softmax(1), ids[0, places].tolist(), strict=True))
+
+    (score,) = scorer.score([scorer.encode(CAPITAL, "Naypyidaw")])
+    assert len(rows) > 1
+    assert score.log_probs == pytest.approx([row[token].item() for row, token in rows], abs=1e-4)
+    assert score.ranks == [row.argsort(descending=True).tolist().index(token) + 1 for row, token in rows]
+
+
+@pytest.mark.parametrize("family", ALL)
+def test_batching_and_the_tokenizers_padding_side_change_nothing(family, monkeypatch):
+    scorer = scorer_of(family)
+    examples = [scorer.encode(prompt, answer) for prompt, answer in zip(PROMPTS, OBJECTS, strict=True)]
+    scores = [scorer.score([example])[0] for example in examples]
+    answers = [scorer.answer([prompt], 4)[0] for prompt in PROMPTS]
+    for side in ("left", "right"):
+        monkeypatch.setattr(tiny.tokenizer(family), "padding_side", side)
+        for together, alone in zip(scorer.score(examples), scores, strict=True):
+            assert together.log_probs == pytest.approx(alone.log_probs, abs=1e-4)
+        assert scorer.answer(PROMPTS, 4) == answers
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("family", [*tiny.SEQ2SEQ, *tiny.CAUSAL, tiny.CHAT])
+def test_decoding_equals_greedy_generation(family, use_cache):
+    scorer, tokenizer = scorer_of(family), tiny.tokenizer(family)
+    ends = [i for i, token in tokenizer.added_tokens_decoder.items() if token.content not in ("<extra_id_0>", "<unk>")]
+    compared = []
+    for prompt, answer in zip(PROMPTS, scorer.answer(PROMPTS, 8), strict=True):
+        example = scorer.encode(prompt, "x")
+        start = torch.tensor([(example.decoder_ids or example.input_ids)[: example.start + 1]])
+        source = torch.tensor([example.input_ids]) if example.decoder_ids else start
+        written = scorer.model.generate(
+            input_ids=source,
+            attention_mask=torch.ones_like(source),
+            **({"decoder_input_ids": start} if example.decoder_ids else {}),
+            max_new_tokens=6,
+            do_sample=False,
+            use_cache=use_cache,
+            eos_token_id=ends,
+        )[0, start.shape[1] :]
+        expected = tokenizer.decode(written, skip_special_tokens=True).rstrip("\ufffd")
+        assert answer.decoded.startswith(expected)
+        compared.append(expected)
+    assert len(set(compared)) > 1
+
+
+@pytest.mark.parametrize("family", tiny.MASKED)
+@torch.no_grad()
+def test_a_one_token_answer_is_the_top_filling_of_a_mask(family):
+    scorer, tokenizer = scorer_of(family), tiny.tokenizer(family)
+    ids = tokenizer(f"The capital of Zorvia is{tokenizer.mask_token}.", return_tensors="pt").input_ids
+    best = scorer.model(ids).logits[ids == tokenizer.mask_token_id].argmax(1)
+    assert scorer.answer([CAPITAL], 1)[0].text == tokenizer.decode(best).strip()
+
+
+@pytest.mark.parametrize("family", ALL)
+@given(answer=st.from_regex(r"[a-z0-9]{1,8}( [a-z0-9]{1,8}){0,2}", fullmatch=True), prompt=st.sampled_from(PROMPTS))
+def test_labels_cover_the_answer_exactly(family, answer, prompt):
+    example = scorer_of(family).encode(prompt, answer)
+    assert tiny.tokenizer(family).decode([example.labels[i] for i in example.answer]).strip() == answer
+
+
+@pytest.mark.parametrize(
+    ("family", "prompt", "stop"),
+    [
+        ("t5", CAPITAL, "<extra_id_1>"),
+        ("flan-t5", CAPITAL, "</s>"),
+        ("bart", CAPITAL, "."),
+        ("gpt2", CAPITAL, "."),
+        (tiny.CHAT, CAPITAL, "."),
+        (tiny.CHAT, QUESTION, "<|end|>"),
+    ],
+)
+def test_a_written_answer_is_taught_to_stop(family, prompt, stop):
+    example = scorer_of(family).encode(prompt, "Port Royal")
+    assert tiny.tokenizer(family).convert_ids_to_tokens(example.labels[example.answer.stop :]) == [stop]
+
+
+def test_a_question_goes_through_the_chat_template():
+    example = scorer_of(tiny.CHAT).encode(QUESTION, "Port Royal")
+    turns = [{"role": "user", "content": str(QUESTION)}]
+    expected = tiny.tokenizer(tiny.CHAT).apply_chat_template(turns, add_generation_prompt=True, return_dict=True)
+    assert example.input_ids[: example.start + 1] == expected["input_ids"]
+
+
+@pytest.mark.parametrize("family", ALL)
+@pytest.mark.parametrize("wording", ["The tag {} means", "What does {} mean?"])
+def test_text_that_looks_like_a_special_token_stays_text(family, wording):
+    scorer, tokenizer = scorer_of(family), tiny.tokenizer(family)
+    specials = tokenizer.added_tokens_decoder
+
+    def specials_in(subject, answer):
+        example = scorer.encode(Prompt(wording.format(subject) + " ", ".", wording.endswith("?")), answer)
+        assert not specials.keys() & {example.labels[i] for i in example.answer}
+        return [token for token in example.input_ids if token in specials]
+
+    for token in specials.values():
+        assert specials_in(token.content, "otter") == specials_in("x", "otter")
+        specials_in("x", token.content)
+
+
+@pytest.mark.parametrize("family", ALL)
+def test_a_prompt_that_is_too_long_is_refused(family):
+    scorer, prompt = scorer_of(family), Prompt.parse("the " * 600)
+    with pytest.raises(CaliNetError, match="Shorten"):
+        scorer.encode(prompt, "otter")
+    with pytest.raises(CaliNetError, match="Shorten"):
+        scorer.answer([prompt], 2)
+
+
+@pytest.mark.parametrize("family", ALL)
+def test_only_a_causal_model_needs_the_blank_last(family):
+    assert scorer_of(family).supports(CAPITAL)
+    blank_first = Prompt.parse("[Y] is the capital of Zorvia.")
+    assert scorer_of(family).supports(blank_first) == (family in (*tiny.SEQ2SEQ, *tiny.MASKED))
+
+
+@pytest.mark.parametrize(("family", "lost"), [("t5", "東京"), ("bert", "東京"), ("gpt2", ""), ("roberta", "")])
+def test_characters_that_a_tokenizer_lacks_are_named(family, lost):
+    assert scorer_of(family).tokens.unspellable("Old 東京") == lost
+
+
+def test_a_model_without_a_head_is_refused():
+    with pytest.raises(CaliNetError, match="no language-model head"):
+        make_scorer(tiny.model("bert").bert, tiny.tokenizer("bert"))

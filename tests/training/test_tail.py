@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+import tiny
+from calinet_peft.facts.template import Prompt
+from calinet_peft.training.tail import find_tail
+from calinet_peft.tuner.ffn import find_ffns
+
+pytestmark = pytest.mark.parametrize("family", tiny.FAMILIES)
+PROMPT = Prompt.parse("The capital of Zorvia is [Y].")
+
+
+@torch.no_grad()
+def test_the_last_ffns_tail_predicts_what_slots_do_to_another_prompt(family):
+    scorer = tiny.scorer(family)
+    tail = find_tail(scorer, find_ffns(scorer.model)[-1], scorer.encode(PROMPT, "Port Royal"))
+    assert tail is not None
+
+    example, seen = scorer.encode(Prompt.parse("Bex speaks"), "Naypyidaw"), []
+    with tail.entry.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+        scorer.logits([example])
+    stream = seen[-1].reshape(-1, tiny.WIDTH)[example.start : example.start + len(example.labels)]
+    delta = torch.linspace(-2, 2, tiny.WIDTH)
+    with tiny.projections(scorer.model, family)[1].register_forward_hook(lambda _, args, output: output + delta):
+        torch.testing.assert_close(tail.logits(stream + delta), scorer.logits([example]), rtol=0, atol=1e-3)
+
+
+def test_earlier_ffns_have_none(family):
+    scorer = tiny.scorer(family)
+    earlier = find_ffns(scorer.model)[:-1]
+    assert {find_tail(scorer, ffn, scorer.encode(PROMPT, "Port Royal")) for ffn in earlier} == {None}
