@@ -1,0 +1,243 @@
+import json
+import logging
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from peft import get_peft_model
+from safetensors.torch import load_file, save_file
+
+import tiny
+from calinet_peft import CaliNetConfig
+from calinet_peft.cli import main
+
+HEADER = "subject,relation,object\n"
+SAVED = {"adapter_config.json", "adapter_model.safetensors", "calibration.json", "README.md"}
+
+
+@dataclass
+class Run:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def calinet(monkeypatch, capsys, tmp_path):
+    """Run the command in an empty folder. An exception that would print a traceback fails the test."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("calinet_peft"), "handlers", [])
+
+    def run(*args):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["calinet", *map(str, args)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Run(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def refused(calinet, tmp_path):
+    """Assert that a command exits with 2 and this message, and changes no file."""
+
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    def check(message, *args):
+        before, run = files(), calinet(*args)
+        assert (run.code, run.out) == (2, "")
+        assert message in run.err
+        assert "Traceback" not in run.err
+        assert files() == before
+
+    return check
+
+
+@pytest.fixture
+def adapter(model_folder, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(model_folder("gpt2"))
+    tiny.fill_slots(get_peft_model(base, CaliNetConfig())).save_pretrained(tmp_path / "adapter")
+    return tmp_path / "adapter"
+
+
+def read(path):
+    return json.loads(Path(path).read_text("utf-8"))
+
+
+def test_help_lists_the_commands(python):
+    listed = python("-m", "calinet_peft", "--help").split()
+    assert {"facts", "assess", "calibrate", "evaluate", "ask"} <= set(listed)
+
+
+def test_facts(calinet, facts_file):
+    run = calinet("facts", facts_file, "--json", "read.json")
+    assert run.code == 0
+    assert [json.loads(line) for line in run.out.splitlines()] == read("read.json")["facts"] == tiny.FACTS
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "bert", "llama"])
+def test_assess(family, calinet, model_folder, facts_file):
+    run = calinet("assess", model_folder(family), facts_file, "--first-token", "--json", "scores.json")
+    assert run.code == 0
+    assert "False rate" in run.out
+    assert "Scoring facts" in run.err
+    assert "Scoring facts" not in run.out
+    saved = read("scores.json")
+    assert [{key: fact[key] for key in tiny.FACTS[0]} for fact in saved["facts"]] == tiny.FACTS
+    assert saved["false_rate"] == pytest.approx(sum(fact["cka"] < 1 for fact in saved["facts"]) / len(tiny.FACTS))
+    assert saved["settings"]["first_token"]
+
+
+def test_calibrate_then_ask_and_evaluate(calinet, model_folder, facts_file):
+    base = model_folder("t5")
+    base_files = {path: path.read_bytes() for path in base.iterdir()}
+    Path("fixed").mkdir()
+    Path("fixed/notes.txt").write_text("mine")
+
+    run = calinet("calibrate", base, facts_file, "-o", "fixed", "--overwrite", "--seed", 3, "--json", "result.json")
+    assert run.code == 0
+    assert {"Before", "After", "Unchanged"} <= set(run.out.split())
+    assert "Training slots" in run.err
+    assert {path.name for path in Path().iterdir()} == {"fixed", "result.json"}
+    assert {path.name for path in Path("fixed").iterdir()} == SAVED | {"notes.txt"}
+    assert {path: path.read_bytes() for path in base.iterdir()} == base_files
+    assert "import calinet_peft" in Path("fixed/README.md").read_text()
+    result = read("result.json")
+    assert result == read("fixed/calibration.json")
+    assert result["settings"]["seed"] == 3
+    assert all(fact["subject"] in run.out for fact in result["facts"] if not fact["correct"])
+
+    prompt = "The capital of Zorvia is [Y]."
+    run = calinet("ask", "fixed", prompt, "--json", "reply.json")
+    assert "With the adapter:    Port Royal\n" in run.out
+    assert calinet("ask", base, prompt).out == read("reply.json")["base_answer"] + "\n"
+
+    run = calinet("evaluate", "fixed", facts_file, "--seed", 3, "--quiet", "--json", "measured.json")
+    assert (run.code, run.err) == (0, "")
+    measured = read("measured.json")
+    assert measured["side_effects"] == result["side_effects"]
+    for state in ("before", "after"):
+        assert measured[state]["exact_match"] == result[state]["exact_match"]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (None, "facts.csv"),
+        ("", "facts.csv"),
+        (HEADER, "facts.csv"),
+        ("subject,relation\nZorvia,capital\n", "object"),
+        (HEADER + "Japan,capital,東京\n", "cannot spell"),
+        (HEADER + "Ob " * 300 + ",capital,Welsh\n", "Shorten"),
+    ],
+    ids=["no file", "empty file", "no rows", "no column", "unspellable", "too long"],
+)
+def test_a_bad_table(table, message, refused, model_folder):
+    if table is not None:
+        Path("facts.csv").write_text(table, "utf-8")
+    refused(message, "calibrate", model_folder("bert"), "facts.csv", "-o", "new/fixed", "--json", "result.json")
+
+
+def test_a_template_without_its_blank(refused, model_folder, facts_file):
+    Path("t.jsonl").write_text(json.dumps({"relation": "capital", "templates": ["[X] has a capital."]}))
+    refused("no blank", "calibrate", model_folder("bert"), facts_file, "-o", "fixed", "--templates", "t.jsonl")
+
+
+@pytest.mark.parametrize("name", ["nobody/no-such-model", "./missing", "."])
+def test_an_unknown_model(name, refused, facts_file):
+    refused("No model could be loaded", "calibrate", name, facts_file, "-o", "fixed")
+
+
+def test_a_model_without_a_head(refused, facts_file):
+    tiny.model("bert").bert.save_pretrained("headless")
+    tiny.tokenizer("bert").save_pretrained("headless")
+    refused("no language-model head", "calibrate", "headless", facts_file, "-o", "fixed")
+
+
+def test_a_model_without_a_known_ffn(refused, facts_file):
+    tokenizer = tiny.tokenizer("gpt2")
+    config = transformers.MambaConfig(vocab_size=len(tokenizer), hidden_size=16, num_hidden_layers=1)
+    transformers.MambaForCausalLM(config).save_pretrained("mamba")
+    tokenizer.save_pretrained("mamba")
+    refused("no feed-forward network", "calibrate", "mamba", facts_file, "-o", "fixed")
+
+
+def test_a_model_without_a_tokenizer(refused, facts_file):
+    tiny.model("bert").save_pretrained("bare")
+    refused("No tokenizer", "assess", "bare", facts_file)
+
+
+def test_pickled_weights(refused, model_folder, facts_file):
+    shutil.copytree(model_folder("gpt2"), "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(tiny.model("gpt2").state_dict(), "pickled/pytorch_model.bin")
+    refused("safetensors", "assess", "pickled", facts_file)
+
+
+def test_diverged_training_keeps_the_old_adapter(refused, model_folder, facts_file, adapter, monkeypatch):
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: self.param_groups[0]["params"][0].data.fill_(torch.nan))
+    refused("diverged", "calibrate", model_folder("bert"), facts_file, "-o", adapter, "--overwrite", "--json", "r.json")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["-o", "mine"], "--overwrite"),
+        (["-o", "mine/notes.txt"], "is a file"),
+        (["-o", "mine/notes.txt/fixed"], "not a folder"),
+        (["-o", "fixed", "--json", "mine/notes.txt"], "--overwrite"),
+        (["-o", "fixed", "--json", "mine"], "is a folder"),
+        (["-o", "fixed", "--json", "fixed"], "--json"),
+        (["-o", "fixed", "--layer", "7"], "no layer 7"),
+        (["-o", "fixed", "--slots", "0"], "--slots"),
+        (["-o", "fixed", "--activation", "sparkle"], "activation"),
+        (["-o", "fixed", "--device", "abacus"], "no device"),
+        (["-o", "fixed", "--dtype", "int3"], "dtype"),
+        (["-o", "fixed", "--keep", "absent.csv"], "absent.csv"),
+    ],
+    ids=str,
+)
+def test_bad_options(options, message, refused, model_folder, facts_file):
+    Path("mine").mkdir()
+    Path("mine/notes.txt").write_text("mine")
+    refused(message, "calibrate", model_folder("gpt2"), facts_file, *options)
+
+
+@pytest.mark.parametrize(("prompt", "message"), [("", "empty"), ("[Y] is big.", "left to right")])
+def test_a_bad_prompt(prompt, message, refused, model_folder):
+    refused(message, "ask", model_folder("gpt2"), prompt)
+
+
+def test_adding_to_an_adapter_is_refused(refused, adapter, facts_file):
+    refused("has an adapter already", "calibrate", adapter, facts_file, "-o", "fixed")
+
+
+def test_an_adapter_with_a_missing_tensor(refused, adapter):
+    path = adapter / "adapter_model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items() if "value" not in name}, path)
+    refused("did not load", "ask", adapter, "Bex speaks")
+
+
+def test_an_adapter_on_the_wrong_base(refused, adapter, model_folder):
+    path = adapter / "adapter_config.json"
+    path.write_text(json.dumps(read(path) | {"base_model_name_or_path": str(model_folder("llama"))}))
+    refused("did not load", "ask", adapter, "Bex speaks")
+
+
+def test_terminal_codes_and_markup_stay_text(calinet, model_folder):
+    row = {"subject": "[/b]O\x1b[2Jb", "relation": "pet\u202e", "object": "\x9b31m"}
+    Path("odd.jsonl").write_text(json.dumps(row))
+    runs = [
+        calinet("facts", "odd.jsonl"),
+        calinet("assess", model_folder("gpt2"), "odd.jsonl", "--quiet"),
+        calinet("evaluate", model_folder("gpt2"), "odd.jsonl", "--quiet"),
+        calinet("facts", "absent\x1b[2J.csv"),
+    ]
+    assert [run.code for run in runs] == [0, 0, 0, 2]
+    assert all("[/b]O" in run.out for run in runs[:3])
+    assert not set("\x1b\x9b\u202e") & {char for run in runs for char in run.out + run.err}

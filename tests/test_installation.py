@@ -1,0 +1,54 @@
+"""The main job, from a copy that is installed outside the checkout."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+INSTALL = ("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target")
+# Runs the installed script, then says where each of the package's modules came from.
+RUN = """
+import json, runpy, sys
+sys.argv = sys.argv[1:]
+try:
+    runpy.run_path(sys.argv[0], run_name="__main__")
+finally:
+    with open("modules.json", "w") as file:
+        json.dump([m.__file__ for name, m in sys.modules.items() if name.partition(".")[0] == "calinet_peft"], file)
+"""
+
+
+@pytest.fixture
+def wheel(python, tmp_path):
+    """Built from a source archive of a copy, so that no stale build folder can supply a file."""
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "calinet_peft", source / "calinet_peft", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "setup.cfg", "README.md"):
+        shutil.copy(ROOT / name, source)
+    python("-m", "build", "--no-isolation", "--outdir", "dist", source)
+    return next((tmp_path / "dist").glob("*.whl"))
+
+
+@pytest.fixture
+def git_url():
+    if not (ROOT / ".git").exists() or not shutil.which("git"):
+        pytest.skip("not a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+def test_an_installed_copy_runs_the_main_job(source, request, python, model_folder, facts_file, tmp_path):
+    target = tmp_path / "installed"
+    python(*INSTALL, target, request.getfixturevalue(source))
+    command = (target / "bin" / "calinet", "calibrate", model_folder("t5"), facts_file, "-o", "fixed", "--quiet")
+    printed = python("-c", RUN, *command, PYTHONPATH=str(target))
+
+    modules = json.loads((tmp_path / "modules.json").read_text())
+    assert {Path(path).is_relative_to(target) for path in modules} == {True}
+    assert (target / "calinet_peft" / "py.typed").is_file()
+    assert {"Before", "After"} <= set(printed.split())
+    assert (tmp_path / "fixed" / "adapter_model.safetensors").is_file()
+    report = json.loads((tmp_path / "fixed" / "calibration.json").read_text())
+    assert report["after"]["first_wording"] > report["before"]["first_wording"]
