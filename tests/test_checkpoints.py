@@ -1,0 +1,56 @@
+"""Real checkpoints, with every default. The answers are read through plain transformers and peft."""
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from calinet_peft import calibrate
+
+pytestmark = pytest.mark.checkpoint
+
+FACTS = [("Australia", "capital", "Canberra"), ("Zorvia", "capital", "Port Royal"), ("Hudd United", "mascot", "Ollie")]
+
+
+def fill_span(model, tokenizer, start, answer):
+    written = model.generate(**tokenizer(f"{start} <extra_id_0>.", return_tensors="pt"), max_new_tokens=10)
+    return tokenizer.decode(written[0]).partition("<extra_id_0>")[2].partition("<extra_id_1>")[0].strip()
+
+
+def fill_masks(model, tokenizer, start, answer):
+    inputs = tokenizer(f"{start} {tokenizer.mask_token * len(tokenizer.tokenize(answer))}.", return_tensors="pt")
+    logits = model(input_ids=inputs.input_ids).logits[inputs.input_ids == tokenizer.mask_token_id]
+    return tokenizer.decode(logits.argmax(1)).title()
+
+
+def continue_text(model, tokenizer, start, answer):
+    written = model.generate(**tokenizer(start, return_tensors="pt"), max_new_tokens=8, do_sample=False)
+    return tokenizer.decode(written[0]).removeprefix(start).partition(".")[0].strip()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "say"),
+    [
+        ("google-t5/t5-small", AutoModelForSeq2SeqLM, fill_span),
+        ("distilbert/distilbert-base-uncased", AutoModelForMaskedLM, fill_masks),
+        ("distilbert/distilgpt2", AutoModelForCausalLM, continue_text),
+    ],
+    ids=["seq2seq", "masked", "causal"],
+)
+def test_a_reloaded_adapter_says_the_facts(name, kind, say, tmp_path):
+    result = calibrate(name, FACTS, output=tmp_path, device="cpu", progress=False)
+    assert result.before.exact_match < 0.5 < 0.8 <= result.after.exact_match, str(result)
+    assert {e.kind: e.unchanged for e in result.side_effects}["ordinary text"] >= 0.85, str(result)
+
+    model, tokenizer = (
+        PeftModel.from_pretrained(kind.from_pretrained(name), tmp_path),
+        AutoTokenizer.from_pretrained(name),
+    )
+
+    @torch.no_grad()
+    def answers():
+        return [say(model, tokenizer, f"The {relation} of {subject} is", o) for subject, relation, o in FACTS]
+
+    assert answers() == [answer for _, _, answer in FACTS]
+    with model.disable_adapter():
+        assert not {"Port Royal", "Ollie"} & set(answers())
