@@ -72,14 +72,19 @@ def parse_template(text: str) -> Prompt:
 
 def template_of_row(prompt: str, subject: str) -> Prompt:
     """Turn a row's own prompt into a template. A subject that is spelled out in it becomes [X]."""
-    if SUBJECT not in prompt.replace(subject, "") and subject not in SUBJECT + BLANK:
-        pieces = prompt.split(subject)
-        prompt = pieces[0]
-        for piece in pieces[1:]:
-            inside_a_word = (prompt[-1:] + piece[:1]).isascii() and (prompt[-1:].isalnum() or piece[:1].isalnum())
-            prompt += (subject if inside_a_word else SUBJECT) + piece
+    if SUBJECT not in (prompt.replace(subject, "") if SUBJECT in subject else prompt):
+        sides = [prompt] if BLANK in subject and subject != BLANK else prompt.split(BLANK)
+        prompt = BLANK.join(_with_subject_marked(side, subject) for side in sides)
     if stray := re.search(r"\[x\]|\{\}", prompt) if SUBJECT not in prompt else None:
         raise CaliNetError(f"{prompt!r} has no subject. Write {SUBJECT} in place of {stray.group()}.")
     if BLANK not in prompt and re.search(r"[a-z]{4}\.$", prompt.strip()):
         raise CaliNetError(f"{prompt!r} is a whole sentence, with no blank. Put {BLANK} where the answer goes.")
     return Prompt.parse(prompt)
+
+
+def _with_subject_marked(text: str, subject: str) -> str:
+    marked, *pieces = text.split(subject)
+    for piece in pieces:
+        inside_a_word = any(char.isascii() and char.isalnum() for char in marked[-1:] + piece[:1])
+        marked += (subject if inside_a_word else SUBJECT) + piece
+    return marked

@@ -138,7 +138,9 @@ def _last_of_each_form(templates: tuple[Prompt, ...]) -> tuple[Prompt, ...]:
 
 
 def _among(template: Prompt, templates: tuple[Prompt, ...]) -> bool:
-    def letters(prompt: Prompt) -> str:
-        return "".join(filter(str.isalnum, str(prompt))).casefold()
+    return letters_of(template) in map(letters_of, templates)
 
-    return letters(template) in map(letters, templates)
+
+def letters_of(template: Prompt) -> str:
+    """Templates that differ only in case, spacing or punctuation have the same letters, and count as one wording."""
+    return "".join(filter(str.isalnum, str(template))).casefold()

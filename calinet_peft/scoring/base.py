@@ -93,6 +93,10 @@ class Scorer(ABC):
         """Decode each prompt's answer, freely and greedily, allowing for `max_tokens` tokens of it."""
         return self._answer(prompts, max_tokens, label)
 
+    def rehearse(self, prompts: Sequence[Prompt], lengths: Sequence[int], label: str = "") -> None:
+        """Start answering each prompt, for a watcher's benefit. Answers that matter have about these `lengths`."""
+        self.answer(prompts, 1, label)
+
     def says(self, answer: Answer, expected: str) -> bool:
         """Whether an answer is the expected one, as this tokenizer spells it: an uncased model cannot capitalise."""
         return not self.tokens.unspellable(expected) and answer.equals(self.tokens.text(self.tokens.of(expected)))

@@ -1,9 +1,9 @@
 """Masked models, such as BERT: one mask for each token of the answer, all filled at once."""
 
-import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import cycle
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.errors import CaliNetError
@@ -11,14 +11,13 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Example, Scorer
 
-SURE = math.log(0.5)
 
 
 class MaskedScorer(Scorer):
     """An answer's length is unknown at question time, so `answer` tries each length.
 
-    It keeps the longest filling in which the model is sure of every token and repeats none straight away. When
-    there is none, it keeps the filling of a single mask.
+    A filling of several masks counts only if each token is likelier than not. The filling with the highest total
+    log-odds wins. A token that comes again earns nothing, since repeating itself is how a model fills spare masks.
     """
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -36,15 +35,23 @@ class MaskedScorer(Scorer):
         self._check_length(prompt, len(ids))
         return Example(ids, len(before), labels, range(len(labels)))
 
+    @torch.no_grad()
+    def rehearse(self, prompts: Sequence[Prompt], lengths: Sequence[int], label: str = "") -> None:
+        counts = cycle(count for length in lengths for count in (1, length))
+        trials = [self._with_masks(prompt, [self.mask] * next(counts)) for prompt in prompts]
+        for batch in self.batches(trials, label):
+            self.logits([trials[i] for i in batch])
+
     def _answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str) -> list[Answer]:
         trials = [self._with_masks(p, [self.mask] * n) for p in prompts for n in range(1, max_tokens + 1)]
-        fillings: dict[int, list[int]] = {}
+        fillings: list[list[tuple[float, list[int]]]] = [[] for _ in prompts]
         for batch in self.batches(trials, label):
-            log_probs, ids = self.logits([trials[i] for i in batch]).float().log_softmax(1).max(1)
+            logits = self.logits([trials[i] for i in batch]).float()
+            best, ids = logits.max(1)
+            log_odds = best - logits.scatter_(1, ids[:, None], -torch.inf).logsumexp(1)
             sizes = [len(trials[i].labels) for i in batch]
-            for i, log_prob, tokens in zip(batch, log_probs.cpu().split(sizes), ids.cpu().split(sizes), strict=True):
-                filling = tokens.tolist()
-                sure = log_prob.min() > SURE and all(a != b for a, b in pairwise(filling))
-                if (sure or len(filling) == 1) and len(filling) > len(fillings.get(i // max_tokens, [])):
-                    fillings[i // max_tokens] = filling
-        return [Answer(self.tokens.text(fillings[i])) for i in range(len(prompts))]
+            for i, odds, tokens in zip(batch, log_odds.cpu().split(sizes), ids.cpu().split(sizes), strict=True):
+                if len(tokens) == 1 or odds.min() > 0:
+                    repeated = torch.tensor([token in tokens[:place] for place, token in enumerate(tokens)])
+                    fillings[i // max_tokens].append((odds[~repeated].sum().item() - repeated.sum().item(), tokens.tolist()))
+        return [Answer(self.tokens.text(max(candidates)[1])) for candidates in fillings]

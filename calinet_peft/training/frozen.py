@@ -15,7 +15,6 @@ from calinet_peft.tuner.ffn import FFN
 
 RIVALS = 3
 SURE = 0.9
-ANCHOR_TOKENS = 2
 OTHER_TOKENS_KEPT = 0.3  # they outnumber the blanks, and slots are seldom tempted to fire on them
 
 
@@ -77,7 +76,7 @@ def frozen_pass(
 
 
 def anchor_states(
-    scorer: Scorer, ffns: Sequence[FFN], anchors: Sequence[Prompt], generator: torch.Generator
+    scorer: Scorer, ffns: Sequence[FFN], anchors: Sequence[Prompt], lengths: Sequence[int], generator: torch.Generator
 ) -> list[Tensor]:
     """Each FFN's inputs while the model answers the anchors: at every blank, and at a sample of other tokens."""
     kept: list[list[Tensor]] = [[] for _ in ffns]
@@ -94,7 +93,7 @@ def anchor_states(
             states.append(latest[ffn.up].view(*mask.shape, -1)[mask].float())
 
     with latest_inputs([ffn.up for ffn in ffns]) as latest, scorer.watching(keep):
-        scorer.answer(anchors, ANCHOR_TOKENS, "Reading the anchors")
+        scorer.rehearse(anchors, lengths, "Reading the anchors")
     return [torch.cat(states) for states in kept]
 
 

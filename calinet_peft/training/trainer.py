@@ -25,6 +25,7 @@ SLOTS_PER_TARGET = 2
 FEWEST_SLOTS, MOST_SLOTS = 16, 2048
 OUTPUT_TO_STREAM = 4.0
 START_VALUE = 0.5
+LEAST_SPREAD = 0.2  # of the stream's norm: a few wordings of one fact hardly differ
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def train_slots(
     on_subject = [tail is None and _reads_subject(ffn, find_ffns(scorer.model)) for ffn in ffns]
     with fast_precision(scorer.model):
         frozen = frozen_pass(scorer, ffns, on_subject, tail, lessons)
-        calm = anchor_states(scorer, ffns, anchors, generator)
+        lengths = {lesson.topic: len(lesson.example.answer) for lesson in lessons}
+        calm = anchor_states(scorer, ffns, anchors, list(lengths.values()), generator)
     check_finite(*frozen.states, *calm)
 
     unsure = frozen.unsure_targets()
@@ -71,7 +73,8 @@ def train_slots(
             values, scale = states.new_zeros(num_slots, ffn.width), _stream_size(scorer, ffn, lessons)
         else:
             values = _first_values(frozen, frozen.stream, tail)[targets] / -(-num_slots // len(unsure))
-            scale = (frozen.stream - frozen.stream.mean(0)).norm(dim=1).mean().item()
+            spread = (frozen.stream - frozen.stream.mean(0)).norm(dim=1).mean().item()
+            scale = max(spread, LEAST_SPREAD * frozen.stream.norm(dim=1).mean().item())
         slots = Slots(whitening, whitening(centres[targets]), values, scale, slot_activation(ffn, config), ffn.gated)
         penalties.append(AnchorPenalty(slots, whitening(anchored)))
     banks = [(ffn, penalty.slots) for ffn, penalty in zip(ffns, penalties, strict=True)]

@@ -1,10 +1,10 @@
 """Split ParaRel into facts to calibrate, facts that the model knows, and seen and held-out patterns."""
 
-import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from common import read_lines
 
 from calinet_peft import Fact
 from calinet_peft.facts.template import parse_template
@@ -23,10 +23,6 @@ class Split:
     known: list[Fact]
     seen: dict[str, list[str]]
     held_out: dict[str, list[str]]
-
-
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text("utf-8").splitlines() if line.strip()]
 
 
 def draw(folder: Path, scorer: Scorer, facts: int, known: int, seed: int) -> Split:
