@@ -106,8 +106,8 @@ def calibrate(
             # A fact that is right is taught too, so that it stays right. Any other must simply stay as it is.
             taught = {fact: wordings[fact] for fact, verdict in verdicts.items() if fact in chosen or verdict.correct}
             untouched = [*inputs.keep, *(fact for fact in verdicts if fact not in taught)]
-            anchors = Bystanders(wordings, book.everyday(), seed).anchors()
-            anchors += [template.about(fact.subject) for fact in untouched for template in book.of(fact).taught]
+            named = [template.about(fact.subject) for fact in untouched for template in book.of(fact).taught]
+            anchors = Bystanders(wordings, book.everyday(), seed).anchors(named)
             trained = train_slots(scorer, config, num_slots, make_lessons(scorer, taught, mask_subject), anchors, seed)
         else:
             notes.append("No fact needed calibration, so this adapter changes nothing.")

@@ -11,13 +11,15 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Example, Scorer
 
+LENGTH_BONUS, STUTTER_PENALTY = 2.0, 12.0
 
 
 class MaskedScorer(Scorer):
     """An answer's length is unknown at question time, so `answer` tries each length.
 
-    A filling of several masks counts only if each token is likelier than not. The filling with the highest total
-    log-odds wins. A token that comes again earns nothing, since repeating itself is how a model fills spare masks.
+    A filling of several masks counts only if each token is likelier than not. The highest mean log-odds wins,
+    with a bonus for length, since part of an answer is as sure as all of it, and a penalty for repeated tokens,
+    since stuttering is how a model fills spare masks.
     """
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -52,6 +54,14 @@ class MaskedScorer(Scorer):
             sizes = [len(trials[i].labels) for i in batch]
             for i, odds, tokens in zip(batch, log_odds.cpu().split(sizes), ids.cpu().split(sizes), strict=True):
                 if len(tokens) == 1 or odds.min() > 0:
-                    repeated = torch.tensor([token in tokens[:place] for place, token in enumerate(tokens)])
-                    fillings[i // max_tokens].append((odds[~repeated].sum().item() - repeated.sum().item(), tokens.tolist()))
+                    filling = tokens.tolist()
+                    fillings[i // max_tokens].append((odds.mean().item() + self._shapeliness(filling), filling))
         return [Answer(self.tokens.text(max(candidates)[1])) for candidates in fillings]
+
+    def _shapeliness(self, filling: list[int]) -> float:
+        """Initials and full stops may come again further on, as in "J. K. Rowling"."""
+        stutters = sum(
+            token in filling[:place] and (token == filling[place - 1] or len(self.tokens.text([token]).strip()) > 1)
+            for place, token in enumerate(filling)
+        )
+        return LENGTH_BONUS * len(filling) - STUTTER_PENALTY * stutters

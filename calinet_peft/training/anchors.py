@@ -4,6 +4,7 @@ import json
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from itertools import islice
@@ -13,7 +14,15 @@ from calinet_peft.facts.template import SUBJECT, Prompt
 from calinet_peft.facts.wordings import Wordings
 
 _DATA = files("calinet_peft.training") / "data"
-FEWEST_ANCHORS, ANCHORS_PER_FACT, MOST_ANCHORS = 400, 30, 12_000
+FEWEST_ANCHORS, ANCHORS_PER_FACT, MOST_ANCHORS = 600, 32, 12_000
+
+
+@dataclass(frozen=True)
+class Anchors:
+    """`broad` prompts are about other things. `close` ones are fewer and more at risk, so they count for more."""
+
+    broad: Sequence[Prompt]
+    close: Sequence[Prompt]
 
 
 @cache
@@ -51,15 +60,14 @@ class Bystanders:
         }
         self.sentences = [sentence for sentence in sentences() if self._mine(sentence)]
 
-    def anchors(self) -> list[Prompt]:
-        """The prompts to train on. More facts need more of them."""
-        count = min(MOST_ANCHORS, FEWEST_ANCHORS + ANCHORS_PER_FACT * len(self.facts))
-        return [
-            *self.other_subjects(count),
-            *self.other_relations(count // 4),
-            *self.same_subjects(min(count // 4, 4 * len(self.facts))),
-            *self.ordinary_text(250),
-        ]
+    def anchors(self, named: Sequence[Prompt] = ()) -> Anchors:
+        """The prompts to train on, with any that the user `named`. More facts need more of them."""
+        count = min(MOST_ANCHORS, max(FEWEST_ANCHORS, ANCHORS_PER_FACT * len(self.facts)))
+        subjects = len({fact.subject for fact in self.facts})
+        return Anchors(
+            broad=[*self.other_subjects(count), *self.other_relations(count // 5), *self.ordinary_text(250)],
+            close=[*self.same_subjects(min(16 * subjects, 300 + 2 * subjects)), *named],
+        )
 
     def probes(self) -> dict[str, list[Prompt]]:
         """The prompts to measure side effects with, by kind."""

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Positions, Scorer
+from calinet_peft.training.anchors import Anchors
 from calinet_peft.training.lessons import Lesson
 from calinet_peft.training.tail import Tail
 from calinet_peft.tuner.ffn import FFN
 
 RIVALS = 3
 SURE = 0.9
+CLOSE_WEIGHT = 3
 OTHER_TOKENS_KEPT = 0.3  # they outnumber the blanks, and slots are seldom tempted to fire on them
 
 
@@ -76,7 +77,7 @@ def frozen_pass(
 
 
 def anchor_states(
-    scorer: Scorer, ffns: Sequence[FFN], anchors: Sequence[Prompt], lengths: Sequence[int], generator: torch.Generator
+    scorer: Scorer, ffns: Sequence[FFN], anchors: Anchors, lessons: Sequence[Lesson], generator: torch.Generator
 ) -> list[Tensor]:
     """Each FFN's inputs while the model answers the anchors: at every blank, and at a sample of other tokens."""
     kept: list[list[Tensor]] = [[] for _ in ffns]
@@ -92,8 +93,12 @@ def anchor_states(
                 continue
             states.append(latest[ffn.up].view(*mask.shape, -1)[mask].float())
 
+    lengths = list({lesson.topic: len(lesson.example.answer) for lesson in lessons}.values())
     with latest_inputs([ffn.up for ffn in ffns]) as latest, scorer.watching(keep):
-        scorer.rehearse(anchors, lengths, "Reading the anchors")
+        scorer.rehearse(anchors.close, lengths, "Reading close anchors")
+        for states in kept:
+            states *= CLOSE_WEIGHT
+        scorer.rehearse(anchors.broad, lengths, "Reading other anchors")
     return [torch.cat(states) for states in kept]
 
 

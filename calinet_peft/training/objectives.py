@@ -57,6 +57,7 @@ class CachedObjective:
         self.slots, self.tail = slots, tail
         self.whitened, self.stream, self.labels = slots.whitening(frozen.states[0]), stream, frozen.labels
         self.steps = max(self.fewest_steps, self.epochs * len(self.labels) // self.batch_size)
+        self.contested = torch.isin(frozen.targets, frozen.unsure_targets()).nonzero()[:, 0]
         self.shortlist = frozen.labels
         self._extend_shortlist(frozen.rivals)
 
@@ -71,7 +72,7 @@ class CachedObjective:
         """Look at the whole vocabulary, and shortlist any token that wins there."""
         winners = [
             self.tail.logits(stream + self.slots.delta(self.slots.firing(whitened))).argmax(1)
-            for whitened, stream in zip(self.whitened.split(1024), self.stream.split(1024), strict=True)
+            for whitened, stream in ((self.whitened[rows], self.stream[rows]) for rows in self.contested.split(512))
         ]
         self._extend_shortlist(torch.cat(winners))
 

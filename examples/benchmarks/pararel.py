@@ -73,7 +73,8 @@ def main() -> None:
     seconds = time.perf_counter() - start
 
     print(evaluate(result.model, split.facts, tokenizer=loaded.tokenizer, templates=split.held_out, keep=split.known))
-    print(f"\n{result.settings['num_slots']} slots in {seconds:.0f} s, {seconds / floor:.1f} times the floor of {floor:.0f} s")
+    print(f"\nCalibration took {seconds:.0f} s, {seconds / floor:.1f} times the floor of {floor:.0f} s")
+    print(f"{result.settings['num_slots']} slots, {result.settings['steps']} steps")
     print(f"{result.settings['dtype']}, {machine()}")
 
 

@@ -34,12 +34,16 @@ def main() -> None:
         if found := re.fullmatch(f"{re.escape(head)}(.+){re.escape(tail)}", row["fact"]):
             facts.append(Fact(found[1], row["relation"], row["answer"]))
             published.append(float(row["score"]))
-    templates = [{"relation": r, "templates": [row["template"]], "negatives": row["wrong"]} for r, row in relations.items()]
+    templates = [
+        {"relation": r, "templates": [row["template"]], "negatives": row["wrong"]} for r, row in relations.items()
+    ]
 
     result = assess("google-t5/t5-base", facts, templates=templates, first_token=True)
     gaps = [abs((ours.cka or 0) / theirs - 1) for ours, theirs in zip(result.facts, published, strict=True)]
     print(f"{len(facts)} of {len(rows)} sampled rows fit their relation's template")
-    print(f"{sum(gap <= 0.01 for gap in gaps)} are within 1% of the published score; the largest gap is {max(gaps):.3%}")
+    print(
+        f"{sum(gap <= 0.01 for gap in gaps)} are within 1% of the published score; the largest gap is {max(gaps):.3%}"
+    )
     for fact, gap in zip(facts, gaps, strict=True):
         if gap > 0.01:
             print(f"  {fact}: {gap:.1%}")
