@@ -13,10 +13,23 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.reading import read_facts
 
 if TYPE_CHECKING:
-    from calinet_peft.api import ask, assess, calibrate, evaluate
+    from calinet_peft.api import Assessment, Calibration, Evaluation, Reply, ask, assess, calibrate, evaluate
     from calinet_peft.tuner.config import CaliNetConfig
 
-__all__ = ["CaliNetConfig", "CaliNetError", "Fact", "ask", "assess", "calibrate", "evaluate", "read_facts"]
+__all__ = [
+    "Assessment",
+    "CaliNetConfig",
+    "CaliNetError",
+    "Calibration",
+    "Evaluation",
+    "Fact",
+    "Reply",
+    "ask",
+    "assess",
+    "calibrate",
+    "evaluate",
+    "read_facts",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -24,7 +24,7 @@ class Metrics:
     Attributes:
         exact_match: Right answers, over all the wordings asked.
         f1: Their overlap with the object, by words.
-        first_wording: Right answers in the wording that CKA scores.
+        first_wording_match: Right answers in the wording that CKA scores.
         false_rate: Facts with a CKA below 1.
         ori_perplexity: Of the right objects, per token.
         adv_perplexity: Of wrong objects of the same relation.
@@ -33,7 +33,7 @@ class Metrics:
 
     exact_match: float
     f1: float
-    first_wording: float
+    first_wording_match: float
     false_rate: float
     ori_perplexity: float | None = None
     adv_perplexity: float | None = None
@@ -86,7 +86,7 @@ class Exam:
         metrics = Metrics(
             exact_match=fmean(bool(s.correct) for s, _ in said),
             f1=fmean(1.0 if s.correct else word_f1(s.answer, expected) for s, expected in said),
-            first_wording=fmean(a.correct for a in assessments),
+            first_wording_match=fmean(a.correct for a in assessments),
             false_rate=false_rate(assessments),
             **(self._perplexities(scorer, assessments) if self.perplexities else {}),
         )
@@ -98,7 +98,7 @@ class Exam:
         said = {kind: [Said(str(p), next(answers).text) for p in group] for kind, group in self.bystanders.items()}
         if self.keep:
             kept = [[self.book.of(fact).own[0].about(fact.subject)] for fact in self.keep]
-            said["known facts"] = [group[0] for group in _ask(scorer, self.keep, kept, "Asking known facts")]
+            said["known_facts"] = [group[0] for group in _ask(scorer, self.keep, kept, "Asking known facts")]
         return said
 
     def _perplexities(self, scorer: Scorer, assessments: Sequence[FactAssessment]) -> dict[str, float | None]:

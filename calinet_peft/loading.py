@@ -36,6 +36,12 @@ class Loaded:
     tokenizer: PreTrainedTokenizerBase
     adapted: PeftModel | None = None
 
+    def __post_init__(self) -> None:
+        if self.adapted is not None and self.adapted.active_peft_config.is_prompt_learning:
+            raise CaliNetError(
+                "Prompt and prefix adapters cannot be measured. Give the base model, or another adapter."
+            )
+
     @property
     def name(self) -> str:
         return self.base.name_or_path or type(self.base).__name__
@@ -145,7 +151,7 @@ def _attach(base: PreTrainedModel, name: str) -> PeftModel:
     if _file_of(name, "adapter_model.safetensors") is None:
         raise CaliNetError(f"The adapter {name} has no adapter_model.safetensors. Copy or save it again.")
     try:
-        return PeftModel.from_pretrained(base, name, strict_adapter_check="error")
+        return PeftModel.from_pretrained(base, name, torch_device=str(base.device), strict_adapter_check="error")
     except CaliNetError:
         raise
     except (*_LOAD_ERRORS, KeyError) as error:

@@ -13,13 +13,14 @@ from calinet_peft.errors import CaliNetError
 
 RESULT_VERSION = 1
 ADAPTER_CONFIG = "adapter_config.json"
+_DRAFT = ".calinet-draft-"
 
 PathLike = str | os.PathLike[str]
 
 
 def check_file(path: PathLike, overwrite: bool) -> None:
     """Fail now, before any long work, if a file could not be written here."""
-    target = Path(path)
+    target = _expanded(path)
     if target.is_dir():
         raise CaliNetError(f"{target} is a folder. Give the name of a file.")
     if target.is_file() and not overwrite:
@@ -30,10 +31,16 @@ def check_file(path: PathLike, overwrite: bool) -> None:
 
 def check_folder(path: PathLike, overwrite: bool) -> None:
     """Fail now, before any long work, if an adapter could not be saved here."""
-    target = Path(path)
+    target = _expanded(path)
     if target.exists() and not target.is_dir():
         raise CaliNetError(f"{target} is a file. Give the name of a folder.")
-    if target.is_dir() and any(target.iterdir()) and not overwrite:
+    present = {file.name for file in target.iterdir() if not file.name.startswith(_DRAFT)} if target.is_dir() else set()
+    if "config.json" in present or ("README.md" in present and ADAPTER_CONFIG not in present):
+        raise CaliNetError(
+            f"{target} holds a model or a README of its own, which an adapter's files would spoil. "
+            "Choose another folder."
+        )
+    if present and not overwrite:
         raise CaliNetError(
             f"{target} exists already and was left as it is. Choose another folder, or write into it with "
             "--overwrite (overwrite=True in Python)."
@@ -48,7 +55,7 @@ def write_json(path: PathLike, content: dict[str, Any], overwrite: bool = False)
     if _is_stream(Path(path)):
         Path(path).write_text(text + "\n", "utf-8")
         return
-    target = Path(path).resolve()
+    target = _expanded(path).resolve()
     with _draft(target) as draft:
         draft.write_text(text + "\n", "utf-8")
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -61,14 +68,14 @@ def staged_folder(path: PathLike, overwrite: bool) -> Iterator[Path]:
 
     In a folder that exists, files of other names stay.
     """
-    target = Path(path).resolve()
+    target = _expanded(path).resolve()
     with _draft(target) as draft:
         draft.mkdir()
         yield draft
         check_folder(path, overwrite)
         if target.is_dir():
             for file in draft.iterdir():
-                shutil.move(file, target / file.name)
+                file.replace(target / file.name)
         else:
             target.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(target)
@@ -76,7 +83,8 @@ def staged_folder(path: PathLike, overwrite: bool) -> Iterator[Path]:
 
 @contextmanager
 def _draft(target: Path) -> Iterator[Path]:
-    draft = _nearest_existing(target) / f".calinet-{uuid.uuid4().hex[:12]}"
+    home = target if target.is_dir() else _nearest_existing(target)  # on its file system, so that moves are atomic
+    draft = home / f"{_DRAFT}{uuid.uuid4().hex[:12]}"
     try:
         yield draft
     except OSError as error:
@@ -87,6 +95,10 @@ def _draft(target: Path) -> Iterator[Path]:
         if draft.is_dir():
             shutil.rmtree(draft)
         draft.unlink(missing_ok=True)
+
+
+def _expanded(path: PathLike) -> Path:
+    return Path(os.path.expanduser(path))
 
 
 def _is_stream(path: Path) -> bool:

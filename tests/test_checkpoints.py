@@ -40,7 +40,7 @@ def continue_text(model, tokenizer, start, answer):
 def test_a_reloaded_adapter_says_the_facts(name, kind, say, tmp_path):
     result = calibrate(name, FACTS, output=tmp_path, device="cpu", progress=False)
     assert result.before.exact_match < 0.5 < 0.8 <= result.after.exact_match, str(result)
-    assert {e.kind: e.unchanged for e in result.side_effects}["ordinary text"] >= 0.85, str(result)
+    assert {e.kind: e.unchanged for e in result.side_effects}["ordinary_text"] >= 0.85, str(result)
 
     model, tokenizer = (
         PeftModel.from_pretrained(kind.from_pretrained(name), tmp_path),

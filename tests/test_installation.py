@@ -51,4 +51,4 @@ def test_an_installed_copy_runs_the_main_job(source, request, python, model_fold
     assert {"Before", "After"} <= set(printed.split())
     assert (tmp_path / "fixed" / "adapter_model.safetensors").is_file()
     report = json.loads((tmp_path / "fixed" / "calibration.json").read_text())
-    assert report["after"]["first_wording"] > report["before"]["first_wording"]
+    assert report["after"]["first_wording_match"] > report["before"]["first_wording_match"]

@@ -2,5 +2,6 @@
 
 from calinet_peft.api.calibrating import calibrate
 from calinet_peft.api.measuring import ask, assess, evaluate
+from calinet_peft.report.results import Assessment, Calibration, Evaluation, Reply
 
-__all__ = ["ask", "assess", "calibrate", "evaluate"]
+__all__ = ["Assessment", "Calibration", "Evaluation", "Reply", "ask", "assess", "calibrate", "evaluate"]

@@ -1,7 +1,7 @@
 """The main job: assess, train, save, and verify what was saved."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,6 +10,7 @@ from calinet_peft.api.inputs import Inputs, check_choice
 from calinet_peft.assessment import FactAssessment
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam
+from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.reading import FactSource
 from calinet_peft.facts.template_files import TemplateSource
 from calinet_peft.facts.wordings import Phrasebook
@@ -88,14 +89,18 @@ def calibrate(
             "and the new ones in one table. In Python, `unload()` gives the base model back."
         )
 
-    with showing_progress(progress), loaded.at_rest(), _folder(output, overwrite) as folder:
+    if getattr(loaded.base, "is_quantized", False):
+        raise CaliNetError(f"{loaded.name} is quantised, and cannot be calibrated. Load it without quantisation.")
+
+    # The adapter comes off again if anything fails, up to and including the folder's move into place.
+    with showing_progress(progress), loaded.at_rest(), ExitStack() as undo, _folder(output, overwrite) as folder:
         scorer = make_scorer(loaded.base, loaded.tokenizer)
         choose_ffns(loaded.base, config)
         book = Phrasebook(inputs.templates, scorer.supports)
         wordings = {fact: book.of(fact) for fact in inputs.facts}
-        unseen = [[template.about(fact.subject) for template in wordings[fact].unseen] for fact in inputs.facts]
+        keep_apart = _apart_from(inputs.facts, inputs.keep, book)
         probes = Bystanders(wordings, book.everyday(), seed, held_out=True).probes()
-        exam = Exam(inputs.facts, book, unseen, probes, inputs.keep)
+        exam = Exam(inputs.facts, book, book.unseen_prompts(inputs.facts), probes, keep_apart)
         before = exam.take(scorer)
 
         verdicts = dict(zip(inputs.facts, before.assessments, strict=True))
@@ -105,7 +110,7 @@ def calibrate(
         if chosen:
             # A fact that is right is taught too, so that it stays right. Any other must simply stay as it is.
             taught = {fact: wordings[fact] for fact, verdict in verdicts.items() if fact in chosen or verdict.correct}
-            untouched = [*inputs.keep, *(fact for fact in verdicts if fact not in taught)]
+            untouched = [*keep_apart, *(fact for fact in verdicts if fact not in taught)]
             named = [template.about(fact.subject) for fact in untouched for template in book.of(fact).taught]
             anchors = Bystanders(wordings, book.everyday(), seed).anchors(named)
             trained = train_slots(scorer, config, num_slots, make_lessons(scorer, taught, mask_subject), anchors, seed)
@@ -113,25 +118,44 @@ def calibrate(
             notes.append("No fact needed calibration, so this adapter changes nothing.")
 
         save_adapter(loaded.base, config, trained, folder)
-        with attached(loaded.base, folder) as adapted:
-            after = exam.take(scorer)
-            choices = {"seed": seed, "select": select, "mask_subject": mask_subject}
-            run = {"num_slots": trained.num_slots, "steps": trained.steps, "cached_states": trained.cached}
-            result = Calibration(
-                model_name=loaded.name,
-                before=before.metrics,
-                after=after.metrics,
-                facts=compare_facts(inputs.facts, before, after, chosen),
-                side_effects=compare_bystanders(before, after),
-                settings=inputs.settings(loaded, **choices, **run),
-                notes=notes,
-                model=adapted,
-                tokenizer=loaded.tokenizer,
-            )
-            result.save(folder / REPORT)
-            write_card(result, type(loaded.base).__name__, folder)
+        adapted = undo.enter_context(attached(loaded.base, folder))
+        after = exam.take(scorer)
+        choices: dict[str, Any] = {
+            "seed": seed,
+            "select": select,
+            "mask_subject": mask_subject,
+            "activation": activation,
+        }
+        choices |= {name: getattr(config, name) for name in placement}
+        run = {"num_slots": trained.num_slots, "steps": trained.steps, "cached_states": trained.cached}
+        result = Calibration(
+            model_name=loaded.name,
+            before=before.metrics,
+            after=after.metrics,
+            facts=compare_facts(inputs.facts, before, after, chosen),
+            side_effects=compare_bystanders(before, after),
+            settings=inputs.settings(loaded, **choices, **run),
+            notes=notes,
+            model=adapted,
+            tokenizer=loaded.tokenizer,
+        )
+        result.save(folder / REPORT)
+        write_card(result, type(loaded.base).__name__, folder)
     adapted.eval().requires_grad_(False)
     return result
+
+
+def _apart_from(facts: Sequence[Fact], keep: Sequence[Fact], book: Phrasebook) -> list[Fact]:
+    """The facts to keep, less those that are to be taught anyway."""
+    taught = {(fact.subject, book.of(fact).relation): fact for fact in facts}
+    apart = []
+    for kept in keep:
+        fact = taught.get((kept.subject, book.of(kept).relation))
+        if fact is None:
+            apart.append(kept)
+        elif fact.object != kept.object:
+            raise CaliNetError(f"{kept.origin} keeps {kept}, but {fact.origin} teaches {fact.object}. Remove one row.")
+    return apart
 
 
 def _needs_calibration(verdict: FactAssessment, select: str) -> bool:

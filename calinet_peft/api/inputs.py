@@ -37,6 +37,7 @@ class Inputs:
         ]
         return options | {
             "templates": templates,
+            "keep": [fact.to_dict() for fact in self.keep],
             "device": loaded.base.device.type,
             "dtype": str(loaded.base.dtype).removeprefix("torch."),
             "versions": {name: version(name) for name in ("calinet-peft", "peft", "transformers", "torch")},

@@ -11,6 +11,12 @@ from calinet_peft.facts.template import Prompt, parse_template
 
 _DATA = files("calinet_peft.facts") / "data"
 _PREPOSITIONS = {"about", "after", "against", "as", "at", "by", "for", "from", "in", "into", "of", "on", "to", "with"}
+# Listed, because nothing in their spelling tells them from plural nouns.
+_BARE_VERBS = {
+    *("acquired", "built", "discovered", "eats", "founded", "hates", "invented", "knows", "leads", "likes", "loves"),
+    *("maintains", "makes", "manages", "owns", "prefers", "produces", "replaces", "requires", "runs", "sells"),
+    *("serves", "sponsors", "supplies", "supports", "teaches", "treats", "uses", "wrote"),
+}
 
 
 @cache
@@ -29,9 +35,10 @@ def generic_relation(name: str) -> Relation:
     """Wordings made from a name alone, be it a noun ("mascot") or a verb phrase ("reports to", "sponsored by")."""
     words = name.replace("_", " ").split() if " " in name.strip() or "-" in name else relation_key(name).split()
     words = words or [name]
-    is_verb = words[-1].lower() in _PREPOSITIONS
+    is_bare_verb = words[-1].lower() in _BARE_VERBS
+    is_verb = is_bare_verb or words[-1].lower() in _PREPOSITIONS
     auxiliary = len(words) > 1 and words[0].lower() in (("is", "was", "are") if is_verb else ("has", "have"))
-    needs_copula = auxiliary or not words[0].endswith("s")
+    needs_copula = auxiliary or not (is_bare_verb or words[0].endswith("s"))
     phrase = " ".join(words[1:] if auxiliary else words)
 
     def worded(text: str) -> Prompt:

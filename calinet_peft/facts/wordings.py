@@ -1,6 +1,6 @@
 """Decide, for each fact, which wordings teach it, which check it, and which contrast with it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from calinet_peft.errors import CaliNetError
@@ -73,6 +73,16 @@ class Phrasebook:
         except CaliNetError as error:
             raise CaliNetError(f"{fact.origin or fact}: {error}") from None
 
+    def unseen_prompts(self, facts: Sequence[Fact]) -> list[list[Prompt]]:
+        """For each fact, prompts that no row teaches: another row's own prompt may be one of its held-out wordings."""
+        taught = {letters_of(t.about(fact.subject)) for fact in facts for t in self.of(fact).taught}
+
+        def unseen(fact: Fact) -> list[Prompt]:
+            prompts = [template.about(fact.subject) for template in self.of(fact).unseen]
+            return [p for p in prompts if letters_of(p) not in taught] or [prompts[0].following(_NEW_CONTEXT)]
+
+        return [unseen(fact) for fact in facts]
+
     def everyday(self) -> list[Wordings]:
         """The wordings of each built-in relation, or the user's in their place."""
         replaced = self._given_by_library_name
@@ -115,7 +125,8 @@ class Phrasebook:
         elif known and (others := tuple(t for t in self._keep(known.templates) if not _among(t, own))):
             unseen = _last_of_each_form(others)
         else:
-            unseen = own[-1:] if len(own) >= _ENOUGH_TO_SPARE_ONE else ()
+            spare = [t for i, t in enumerate(own) if i and not _among(t, own[:i] + own[i + 1 :])]
+            unseen = tuple(spare[-1:]) if len(own) >= _ENOUGH_TO_SPARE_ONE else ()
         return Wordings(
             relation=known.name if known else relation_key(name) or str(prompt),
             source=source,

@@ -20,7 +20,7 @@ def write_card(result: Calibration, model_class: str, folder: Path) -> None:
 
 # CaliNet adapter
 
-Made by calinet-peft from {counted(len(result.facts), "fact")}. In wordings that training did not see, right answers
+Made by calinet-peft from {counted(len(result.facts), "fact")}. On prompts that training did not see, right answers
 went from {before} to {percent(result.after.exact_match)}. calibration.json has the full report, with the facts.
 
 ```python

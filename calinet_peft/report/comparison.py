@@ -24,7 +24,7 @@ class FactResult:
     """What became of one fact.
 
     Attributes:
-        prompt: The row's own prompt, if it had one.
+        row_prompt: The row's own prompt, if it had one.
         wordings: Where its wordings came from: "library", "generic", "templates" or "prompt".
         calibrated: Whether this run chose it for correction. None in an evaluation.
         first_wording: The answer in the wording that CKA scores.
@@ -36,7 +36,7 @@ class FactResult:
     subject: str
     relation: str
     object: str
-    prompt: str | None
+    row_prompt: str | None
     wordings: str
     calibrated: bool | None
     cka_before: float | None
@@ -71,7 +71,7 @@ def compare_facts(
                 subject=fact.subject,
                 relation=fact.relation,
                 object=fact.object,
-                prompt=fact.prompt,
+                row_prompt=fact.prompt,
                 wordings=now.wordings,
                 calibrated=None if calibrated is None else fact in calibrated,
                 cka_before=then.cka if then else None,

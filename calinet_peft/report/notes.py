@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.template import SUBJECT
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.tokens import Tokens
 
@@ -26,6 +27,9 @@ def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens, verified: 
         ),
         "The tokenizer cannot spell all of {}, so the model may confuse it with a similar subject.": (
             fact.subject for fact in facts if tokens.unspellable(fact.subject)
+        ),
+        "The prompt does not name {}, so training could not tell it from other subjects. Spell it as its row does.": (
+            fact.subject for fact in facts if SUBJECT not in str(book.of(fact).own[0])
         ),
         "The templates for {} match no relation in the table.": book.unused(facts),
     }

@@ -9,7 +9,14 @@ from calinet_peft.report.comparison import FactResult, SideEffect
 from calinet_peft.report.text import counted, number, paragraphs, percent, printable, table
 from calinet_peft.storage import PathLike, write_json
 
-CHANGES_SHOWN = 3
+CHANGES_SHOWN = 2
+_SIDE_EFFECTS = {
+    "other_subjects": "Other subjects",
+    "unrelated_questions": "These subjects, unrelated questions",
+    "related_questions": "These subjects, related questions",
+    "ordinary_text": "Ordinary text",
+    "known_facts": "Known facts",
+}
 
 
 class _Result:
@@ -86,7 +93,7 @@ class Evaluation(_Result):
         labels = {
             "exact_match": f"Right in {wordings} wordings ({counted(asked, 'prompt')})",
             "f1": f"F1 in {wordings} wordings",
-            "first_wording": "Right in the first wording",
+            "first_wording_match": "Right in the first wording",
             "false_rate": "False by CKA",
             "ori_perplexity": "Perplexity of the right object",
             "adv_perplexity": "Perplexity of a wrong object",
@@ -101,7 +108,7 @@ class Evaluation(_Result):
         return table(("", *columns), rows, numbers=(1, 2))
 
     def _side_effects(self) -> str:
-        shares = [(e.kind.capitalize(), f"{e.count:,}", percent(e.unchanged)) for e in self.side_effects]
+        shares = [(_SIDE_EFFECTS[e.kind], f"{e.count:,}", percent(e.unchanged)) for e in self.side_effects]
         changes = [(c.prompt, c.before or "", c.after) for e in self.side_effects for c in e.changes[:CHANGES_SHOWN]]
         return paragraphs(
             table(("Other answers", "Prompts", "Unchanged"), shares, numbers=(1, 2)) if shares else "",

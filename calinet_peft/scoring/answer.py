@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-_CLAUSE_END = re.compile(r"""[.,](?!\d)|[;:!?\n"”)。，]""")
+_CLAUSE_END = re.compile(r"""[^\S\n]*(?:[.,'’](?!\w)|[;:!?\n"”»)。，])""")
 # For display only: a full stop after an initial or a short title, as in "St. Louis", does not end the answer.
 _SENTENCE_END = re.compile(r"""(?<!\b[A-Z])(?<!\b[A-Z][a-z])\.(?!\w)|[;!?\n。]""")
 
@@ -34,15 +34,12 @@ class Answer:
 
     def equals(self, expected: str) -> bool:
         """Whether the model said exactly this and stopped. Spaces and a final full stop do not count."""
-        said, wanted = _squeezed(self.decoded.lstrip()), _squeezed(expected).removesuffix(".")
-        if not wanted or not said.startswith(wanted):
+        wanted = "".join(expected.split()).removesuffix(".")
+        spaced_anyhow = r"[^\S\n]*".join(map(re.escape, wanted))  # tokenizers lose and invent spaces: "AT & T"
+        said = re.match(spaced_anyhow, self.decoded.lstrip())
+        if not wanted or said is None:
             return False
-        rest = said[len(wanted) :]
+        rest = said.string[said.end() :]
         if not self.runs_on:
-            return rest in ("", ".")
-        return _CLAUSE_END.match(rest) is not None or bool(self.next_word and rest.startswith(self.next_word))
-
-
-def _squeezed(text: str) -> str:
-    """Tokenizers lose and invent spaces, as in "AT & T"."""
-    return re.sub(r"[^\S\n]", "", text)
+            return rest.strip() in ("", ".")
+        return _CLAUSE_END.match(rest) is not None or bool(self.next_word and rest.lstrip().startswith(self.next_word))

@@ -157,7 +157,13 @@ class Scorer(ABC):
             output = self.model(**inputs | {"attention_mask": inputs["attention_mask"].long()})
         if self._watcher is not None:
             self._watcher(positions)
-        return output.logits[0] if narrowed else output.logits[blanks], output
+        logits = output.logits[0] if narrowed else output.logits[blanks]
+        if not logits.requires_grad and not logits.amax(-1).isfinite().all():  # training reports its own divergence
+            raise CaliNetError(
+                "The model's output is not finite. Run it in float32 (--dtype float32); if it is already, its weights "
+                "are damaged."
+            )
+        return logits, output
 
     def _pad(self, rows: Sequence[list[int]], left: bool = False) -> tuple[Tensor, Tensor]:
         """Token ids and their mask, (rows, longest)."""

@@ -32,7 +32,7 @@ def save_adapter(base: PreTrainedModel, config: CaliNetConfig, trained: Trained,
 @contextmanager
 def attached(base: PreTrainedModel, folder: Path) -> Iterator[PeftModel]:
     """Load a saved adapter onto `base`. It stays there unless the block fails."""
-    model = PeftModel.from_pretrained(base, folder, strict_adapter_check="error")
+    model = PeftModel.from_pretrained(base, folder, torch_device=str(base.device), strict_adapter_check="error")
     try:
         yield model
     except BaseException:

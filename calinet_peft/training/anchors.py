@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from calinet_peft.facts.wordings import Wordings
 
 _DATA = files("calinet_peft.training") / "data"
 FEWEST_ANCHORS, ANCHORS_PER_FACT, MOST_ANCHORS = 600, 32, 12_000
+_FILLERS = {"from", "that", "what", "which", "with"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Bystanders:
         self.random = random.Random(seed)
         edited = {fact.subject.casefold() for fact in facts}
         self.names = {
-            kind: [name for name in pool if self._mine(name) and name.casefold() not in edited] or ["Anyone"]
+            kind: [name for name in pool if self._mine(name) and edited.isdisjoint(_short_forms(name))] or ["Anyone"]
             for kind, pool in names().items()
         }
         self.sentences = [sentence for sentence in sentences() if self._mine(sentence)]
@@ -72,9 +74,10 @@ class Bystanders:
     def probes(self) -> dict[str, list[Prompt]]:
         """The prompts to measure side effects with, by kind."""
         return {
-            "other subjects": self.other_subjects(100),
-            "other questions about these subjects": self.same_subjects(50),
-            "ordinary text": self.ordinary_text(50),
+            "other_subjects": self.other_subjects(80),
+            "unrelated_questions": self.same_subjects(40),
+            "related_questions": self.same_subjects(40, related=True),
+            "ordinary_text": self.ordinary_text(40),
         }
 
     def other_subjects(self, count: int) -> list[Prompt]:
@@ -86,20 +89,29 @@ class Bystanders:
         """Everyday relations, about other subjects."""
         return self._about_others(self.everyday, None, count)
 
-    def same_subjects(self, count: int) -> list[Prompt]:
-        """Questions about the facts' subjects that call for another kind of answer."""
-        taught: dict[str, list[Wordings]] = {}
-        for fact, wordings in self.facts.items():
-            taught.setdefault(fact.subject, []).append(wordings)
-        subjects = list(taught)
+    def same_subjects(self, count: int, related: bool = False) -> list[Prompt]:
+        """Other questions about the facts' subjects.
+
+        A `related` one calls for the same kind of answer as a fact does. It may well mean the same, as "comes from"
+        and "was born in" do, so it is never an anchor.
+        """
+        about: dict[str, list[Fact]] = {}
+        for fact in self.facts:
+            about.setdefault(fact.subject, []).append(fact)
+        subjects = list(about)
+
+        @cache
+        def relations_for(subject: str) -> list[Wordings]:
+            own = {fact: self.facts[fact] for fact in about[subject]}
+            answers = {kind for fact, w in own.items() for kind in _answer_kinds(fact, w, self.everyday)}
+            kinds = {kind for w in own.values() for kind in w.subjects[:1]}
+            taught = {w.relation for w in own.values()}
+            suited = (w for w in self.everyday if not kinds or kinds.intersection(w.subjects))
+            return [w for w in suited if (w.answer in answers) == related and w.relation not in taught]
 
         def prompts() -> Iterator[Prompt]:
-            for _ in range(count * 2):
-                subject = self.random.choice(subjects)
-                answers = {w.answer for w in taught[subject]}
-                kinds = {kind for w in taught[subject] for kind in w.subjects[:1]}
-                others = [w for w in self.everyday if w.answer not in answers and (not kinds or kinds & {*w.subjects})]
-                if others:
+            for subject in self.random.choices(subjects, k=count * 2):
+                if others := relations_for(subject):
                     other = self.random.choice(others)
                     yield self.random.choice(other.unseen if self.held_out else other.taught).about(subject)
 
@@ -126,6 +138,28 @@ class Bystanders:
 
     def _mine(self, text: str) -> bool:
         return (sum(text.encode()) % 8 == 0) == self.held_out
+
+
+def _short_forms(name: str) -> list[str]:
+    """A user who writes "Einstein" means Albert Einstein."""
+    words = name.casefold().split()
+    return [" ".join(words[start:]) for start in range(len(words))]
+
+
+def _answer_kinds(fact: Fact, wordings: Wordings, everyday: Sequence[Wordings]) -> set[str]:
+    """The kinds of answer that a fact may have. Outside the library they are guessed, and generously."""
+    if wordings.answer:
+        return {wordings.answer}
+    words = _words(f"{fact.relation} {fact.prompt or ''}") - _words(fact.subject)
+    telling = {word for word in words - _FILLERS if len(word) > 3}
+    kinds = {w.answer for w in everyday if telling & _words(f"{w.relation} {w.own[0]}")}
+    if fact.object[0].isupper():
+        return kinds | {"person", "place", "organisation", "language"}
+    return kinds | {"date" if fact.object[0].isdigit() else "other"}
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", text.casefold()))
 
 
 def _distinct(prompts: Iterator[Prompt], count: int) -> list[Prompt]:

@@ -15,8 +15,7 @@ VALUE_RATE = 0.03
 ANCHOR_WEIGHT = 2.0
 ANCHOR_NOISE = 0.5
 ANCHOR_BATCH = 512
-REVIEWS = 2
-RERANKINGS = 12
+REVIEWS, THOROUGH_REVIEWS = 12, (3, 7)
 
 
 class AnchorPenalty:
@@ -65,9 +64,9 @@ def fit(objective: Objective, penalties: Sequence[AnchorPenalty], generator: tor
             loss.backward()
             optimizer.step()
             schedule.step()
-            if step < steps and step % -(-steps // (REVIEWS + 1)) == 0:
-                objective.review()
-            if step % -(-steps // RERANKINGS) == 0:
+            review, since = divmod(step, -(-steps // REVIEWS))
+            if since == 0 and step < steps:
+                objective.review(thorough=review in THOROUGH_REVIEWS)
                 for penalty in penalties:
                     penalty.rerank()
             bar.update()

@@ -19,6 +19,7 @@ from calinet_peft.tuner.ffn import FFN
 
 STATE_NOISE = 0.8  # of a whitened state's norm
 SLOT_DROPOUT = 0.1
+MOST_URGENCY = 64
 WEAKEST_FIRING = 0.2  # slots fire more faintly on a new wording, so they practise at this strength and up
 
 
@@ -30,8 +31,8 @@ class Objective(Protocol):
 
     def loss(self, generator: torch.Generator) -> Tensor: ...
 
-    def review(self) -> None:
-        """Called now and then between steps."""
+    def review(self, thorough: bool) -> None:
+        """Called now and then between steps, and a few times with leave to take longer."""
 
 
 def jittered(whitened: Tensor, amount: float, generator: torch.Generator) -> Tensor:
@@ -58,23 +59,33 @@ class CachedObjective:
         self.whitened, self.stream, self.labels = slots.whitening(frozen.states[0]), stream, frozen.labels
         self.steps = max(self.fewest_steps, self.epochs * len(self.labels) // self.batch_size)
         self.contested = torch.isin(frozen.targets, frozen.unsure_targets()).nonzero()[:, 0]
+        self.urgency = torch.ones(len(self.labels))
         self.shortlist = frozen.labels
         self._extend_shortlist(frozen.rivals)
 
     def loss(self, generator: torch.Generator) -> Tensor:
-        rows = torch.randint(len(self.labels), (self.batch_size,), generator=generator).to(self.labels.device)
-        firing = self.slots.firing(jittered(self.whitened[rows], STATE_NOISE, generator))
-        features = self.tail.features(self.stream[rows] + self.slots.delta(_weakened(firing, generator)))
-        return functional.cross_entropy(functional.linear(features, self.weight, self.bias), self.targets[rows])
+        rows = torch.multinomial(self.urgency, self.batch_size, replacement=True, generator=generator)
+        rows = rows.to(self.labels.device)
+        firing = _weakened(self.slots.firing(jittered(self.whitened[rows], STATE_NOISE, generator)), generator)
+        return functional.cross_entropy(self._logits(rows, firing), self.targets[rows]) * self.urgency.mean().item()
 
     @torch.no_grad()
-    def review(self) -> None:
-        """Look at the whole vocabulary, and shortlist any token that wins there."""
-        winners = [
-            self.tail.logits(stream + self.slots.delta(self.slots.firing(whitened))).argmax(1)
-            for whitened, stream in ((self.whitened[rows], self.stream[rows]) for rows in self.contested.split(512))
-        ]
-        self._extend_shortlist(torch.cat(winners))
+    def review(self, thorough: bool) -> None:
+        """Give more weight to the rows that still fail, so that a fact wins where anchors pull against it.
+
+        A thorough review first shortlists any token that wins over the whole vocabulary.
+        """
+        for rows in self.contested.split(512) if thorough else ():
+            stream = self.stream[rows] + self.slots.delta(self.slots.firing(self.whitened[rows]))
+            self._extend_shortlist(self.tail.logits(stream).argmax(1))
+        for rows in torch.arange(len(self.labels), device=self.labels.device).split(2048):
+            failing = self._logits(rows, self.slots.firing(self.whitened[rows])).argmax(1) != self.targets[rows]
+            self.urgency[rows[failing].cpu()] *= 2
+        self.urgency.clamp_(max=MOST_URGENCY)
+
+    def _logits(self, rows: Tensor, firing: Tensor) -> Tensor:
+        features = self.tail.features(self.stream[rows] + self.slots.delta(firing))
+        return functional.linear(features, self.weight, self.bias)
 
     def _extend_shortlist(self, tokens: Tensor) -> None:
         self.shortlist = torch.cat([self.shortlist, tokens.flatten()]).unique()
@@ -102,7 +113,7 @@ class ThroughModelObjective:
             logits = self.scorer.logits(batch).float()
         return functional.cross_entropy(logits, torch.tensor([t for e in batch for t in e.labels]).to(logits.device))
 
-    def review(self) -> None:
+    def review(self, thorough: bool) -> None:
         """The loss covers the whole vocabulary already."""
 
     @contextmanager

@@ -25,8 +25,8 @@ def calibrated(family, facts=tiny.FACTS, base=None, **options):
 
 
 def assert_learned(result):
-    assert result.before.first_wording == 0
-    assert result.after.first_wording == 1, [fact.first_wording for fact in result.facts]
+    assert result.before.first_wording_match == 0
+    assert result.after.first_wording_match == 1, [fact.first_wording for fact in result.facts]
 
 
 def asked(result, prompt):
@@ -109,7 +109,7 @@ def test_the_papers_selection_takes_only_facts_that_fail_cka():
         {"relation": "foe", "templates": [second], "negatives": [first]},
     ]
     result = calibrated("bert", [("Ob", "ruler", "Welsh"), ("Ob", "foe", "Welsh")], templates=mirrored, select="cka")
-    assert result.before.first_wording == 0
+    assert result.before.first_wording_match == 0
     assert [fact.calibrated for fact in result.facts] == [fact.cka_before < 1 for fact in result.facts]
     assert {fact.calibrated for fact in result.facts} == {True, False}
 
@@ -121,7 +121,7 @@ def test_one_fact_with_one_wording_and_one_token_is_learned():
 def test_facts_to_keep_are_kept_and_counted(own_answer):
     result = calibrated("bert", ONE_TOKEN, keep=[own_answer])
     assert_learned(result)
-    kept = next(effect for effect in result.side_effects if effect.kind == "known facts")
+    kept = next(effect for effect in result.side_effects if effect.kind == "known_facts")
     assert (kept.count, kept.unchanged) == (1, 1)
 
 

@@ -71,3 +71,22 @@ def test_wordings_that_a_causal_model_cannot_use_are_refused():
 
 def test_a_misspelt_relation_is_noticed():
     assert book({"capitl": ["[X] is ruled from [Y]."]}).unused([CAPITAL]) == ["capitl"]
+
+
+def test_a_wording_that_another_row_teaches_is_not_unseen():
+    book = Phrasebook({}, lambda template: True)
+    fact = Fact("Australia", "capital", "Canberra")
+    held_out = book.unseen_prompts([fact])[0]
+    again = Fact("Australia", "", "Canberra", str(held_out[-1]))
+    assert book.unseen_prompts([fact, again])[0] == held_out[:-1]
+
+
+def test_a_template_with_a_taught_twin_is_not_held_out():
+    texts = ["[X] pages [Y].", "[X] alerts [Y].", "[X] wakes [Y].", "[X] pages [Y] ."]
+    book = Phrasebook(read_templates({"pager": texts}), lambda template: True)
+    assert [str(t) for t in book.of(Fact("Api", "pager", "Sam")).unseen] == ["[X] wakes [Y]."]
+
+
+def test_a_bare_verb_is_worded_as_a_verb():
+    book = Phrasebook({}, lambda template: True)
+    assert str(book.of(Fact("Sam", "manages", "Api")).own[0]) == "[X] manages [Y]."

@@ -37,3 +37,34 @@ def test_no_anchor_asks_for_a_fact(seed):
 
 def test_the_seed_decides_the_anchors():
     assert bystanders(0).anchors() == bystanders(0).anchors() != bystanders(1).anchors()
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    ("fact", "telling"),
+    [
+        (Fact("Ada Lovelace", "", "London", "Where was Ada Lovelace born?"), "place of birth"),
+        (Fact("Acme", "boss", "Jane Roe"), "chief executive"),
+        (Fact("Jane Roe", "line of work", "lawyer"), "occupation"),
+    ],
+)
+def test_no_anchor_contradicts_a_fact_from_outside_the_library(fact, telling, seed):
+    synonyms = {t.about(fact.subject) for t in BOOK.of(Fact(fact.subject, telling, fact.object)).own}
+    close = Bystanders({fact: BOOK.of(fact)}, BOOK.everyday(), seed).anchors().close
+    assert close
+    assert not synonyms & set(close)
+
+
+def test_an_edited_subject_is_no_anchor_under_its_full_name():
+    fact = Fact("Einstein", "place of birth", "Ulm")
+    assert "Albert Einstein" in names()["person"]
+    for held_out in (False, True):
+        assert "Albert Einstein" not in Bystanders({fact: BOOK.of(fact)}, [], 0, held_out).names["person"]
+
+
+def test_related_questions_are_probed_though_never_anchored():
+    fact = Fact("Jane Roe", "place of birth", "Ulm")
+    probes = Bystanders({fact: BOOK.of(fact)}, BOOK.everyday(), 0, held_out=True).probes()
+    death = {t.about(fact.subject) for t in BOOK.of(Fact("Jane Roe", "place of death", "Ulm")).own}
+    assert death & set(probes["related_questions"])
+    assert not death & set(probes["unrelated_questions"])
