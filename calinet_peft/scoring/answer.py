@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-_CLAUSE_END = re.compile(r"""[^\S\n]*(?:[.,'’](?!\w)|[;:!?\n"”»)。，])""")
+_CLAUSE_END = re.compile(r"""[^\S\n]*(?:['’](?!\w)|[.,;:!?\n"”»)。，])""")
 # For display only: a full stop after an initial or a short title, as in "St. Louis", does not end the answer.
 _SENTENCE_END = re.compile(r"""(?<!\b[A-Z])(?<!\b[A-Z][a-z])\.(?!\w)|[;!?\n。]""")
 
@@ -42,4 +42,6 @@ class Answer:
         rest = said.string[said.end() :]
         if not self.runs_on:
             return rest.strip() in ("", ".")
+        if wanted[-1].isdigit() and re.match(r"[.,]\d", rest):
+            return False
         return _CLAUSE_END.match(rest) is not None or bool(self.next_word and rest.lstrip().startswith(self.next_word))

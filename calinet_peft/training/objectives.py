@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from calinet_peft.hardware import fast_precision
 from calinet_peft.scoring.base import Example, Scorer
-from calinet_peft.training.frozen import Frozen
+from calinet_peft.training.frozen import RIVALS, Frozen
 from calinet_peft.training.slots import Slots
 from calinet_peft.training.tail import Tail
 from calinet_peft.tuner.ffn import FFN
@@ -73,11 +73,11 @@ class CachedObjective:
     def review(self, thorough: bool) -> None:
         """Give more weight to the rows that still fail, so that a fact wins where anchors pull against it.
 
-        A thorough review first shortlists any token that wins over the whole vocabulary.
+        A thorough review first shortlists the tokens that now lead over the whole vocabulary.
         """
         for rows in self.contested.split(512) if thorough else ():
             stream = self.stream[rows] + self.slots.delta(self.slots.firing(self.whitened[rows]))
-            self._extend_shortlist(self.tail.logits(stream).argmax(1))
+            self._extend_shortlist(self.tail.logits(stream).topk(RIVALS).indices)
         for rows in torch.arange(len(self.labels), device=self.labels.device).split(2048):
             failing = self._logits(rows, self.slots.firing(self.whitened[rows])).argmax(1) != self.targets[rows]
             self.urgency[rows[failing].cpu()] *= 2

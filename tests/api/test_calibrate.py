@@ -199,3 +199,8 @@ def test_an_interrupt_after_training_saves_nothing_and_leaves_the_model_clean(tm
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(CaliNetError, match=message):
         calibrated("gpt2", **options)
+
+
+def test_facts_win_over_anchors_when_their_subjects_look_alike():
+    facts = [(f"Zorvia {i}", "capital", word) for i, word in enumerate(["Welsh", "otter", "Port", "Royal"] * 3)]
+    assert calibrated("bert", facts, templates={"capital": TEMPLATES["capital"]}).after.first_wording_match > 0.9

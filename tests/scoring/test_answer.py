@@ -23,7 +23,7 @@ from calinet_peft.scoring.answer import Answer
         (Answer(" Canberra. 2 million", runs_on=True), "Canberra", True),
         (Answer(" Kyoto, 1889", runs_on=True), "Kyoto", True),
         (Answer("Tux'.", runs_on=True), "Tux", True),
-        (Answer(" Node.js.", runs_on=True), "Node", False),
+        (Answer(" 1889. 2 more", runs_on=True), "1889", True),
         (Answer(" Paris's mayor", runs_on=True), "Paris", False),
         (Answer(" Parisian.", runs_on=True), "Paris", False),
         (Answer(" New York City.", runs_on=True), "New York", False),
