@@ -1,5 +1,6 @@
 """The commands. Each checks its outputs first, and imports torch only once it needs a model."""
 
+import gc
 import json
 import sys
 from collections.abc import Callable
@@ -156,10 +157,13 @@ def _runner(
 
 
 def _api(quiet: bool) -> ModuleType:
+    gc.disable()  # these imports make only objects that stay, so collecting among them is wasted time
     import transformers
 
     from calinet_peft import api
 
+    gc.freeze()
+    gc.enable()
     transformers.logging.set_verbosity_error()  # its load reports repeat what our own messages say
     if quiet:
         transformers.logging.disable_progress_bar()

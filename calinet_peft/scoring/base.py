@@ -105,7 +105,8 @@ class Scorer(ABC):
     def score(self, examples: Sequence[Example], label: str = "") -> list[Score]:
         """How likely each answer is, token by token."""
         scores: dict[int, Score] = {}
-        for batch in self.batches(examples, label):
+        # Answers differ in length as much as prompts do, and few examples share both: small batches pad less.
+        for batch in self.batches(examples, label, BATCH_TOKENS // 2):
             chosen = [examples[i] for i in batch]
             logits = self.logits(chosen).float()
             labels = torch.tensor([token for e in chosen for token in e.labels], device=logits.device)
@@ -131,9 +132,10 @@ class Scorer(ABC):
         uncached = {"use_cache": False} if self.model.can_generate() else {}
         return self._forward(inputs | uncached, Positions(blanks, tokens, encoder))[0]
 
-    def batches(self, examples: Sequence[Example], label: str = "") -> Iterator[list[int]]:
-        """The examples' indices, in batches of like length."""
-        return batches_by_length([len(e.input_ids) + len(e.decoder_ids) + len(e.labels) for e in examples], label)
+    def batches(self, examples: Sequence[Example], label: str = "", budget: int = BATCH_TOKENS) -> Iterator[list[int]]:
+        """The examples' indices, in batches of like length and of about `budget` tokens."""
+        lengths = [len(e.input_ids) + len(e.decoder_ids) + len(e.labels) for e in examples]
+        return batches_by_length(lengths, label, budget=budget)
 
     @contextmanager
     def watching(self, watcher: Callable[[Positions], None]) -> Iterator[None]:
@@ -184,12 +186,14 @@ class Scorer(ABC):
             )
 
 
-def batches_by_length(lengths: Sequence[int], label: str, groups: Sequence[int] | None = None) -> Iterator[list[int]]:
+def batches_by_length(
+    lengths: Sequence[int], label: str, groups: Sequence[int] | None = None, budget: int = BATCH_TOKENS
+) -> Iterator[list[int]]:
     """Indices in batches that need little padding, behind a progress bar. A batch never mixes `groups`."""
     group = groups or [0] * len(lengths)
     batches: list[list[int]] = []
     for i in sorted(range(len(lengths)), key=lambda i: (group[i], lengths[i])):
-        if not batches or group[batches[-1][0]] != group[i] or (len(batches[-1]) + 1) * lengths[i] > BATCH_TOKENS:
+        if not batches or group[batches[-1][0]] != group[i] or (len(batches[-1]) + 1) * lengths[i] > budget:
             batches.append([])
         batches[-1].append(i)
     with progress_bar(label, len(lengths)) as bar:
