@@ -40,6 +40,11 @@ def count_known(names: Sequence[str]) -> int:
     return sum(bool(positions) for positions in _candidates(names).values())
 
 
+def has_column(names: Sequence[str], part: str) -> bool:
+    """Whether one of these names can only mean this part of a fact."""
+    return any(column_key(name) in _NAMES[part] for name in names)
+
+
 def find_columns(names: Sequence[str]) -> dict[str, int]:
     """The position of "subject", of "object", and of "relation" or "prompt" or both."""
     candidates = _candidates(names)

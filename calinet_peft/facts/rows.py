@@ -6,6 +6,7 @@ import re
 import reprlib
 import unicodedata
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -31,6 +32,15 @@ class Row(NamedTuple):
     place: str
     names: tuple[str, ...]
     cells: tuple[object, ...]
+
+
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    """Begin the message of any `CaliNetError` with the place that caused it."""
+    try:
+        yield
+    except CaliNetError as error:
+        raise CaliNetError(f"{place}: {error}") from None
 
 
 def numbered(values: Iterable[object]) -> Iterator[Record]:
