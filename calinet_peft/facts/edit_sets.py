@@ -102,7 +102,7 @@ def fact_of_record(row: Row) -> Fact:
     for key, text in (("subject", subject), (keys.prompt, prompt), (keys.new, target)):
         if not text:
             raise CaliNetError(f"The record has no {key!r}. Complete the record, or remove it.")
-    if _ROME_SUBJECT in prompt.replace(subject, ""):
+    if _ROME_SUBJECT in prompt and (keys is _ROME or _ROME_SUBJECT not in subject):
         prompt = _filled(prompt, subject)
     subject = _as_spelt_in(prompt, subject)
     if _holds_questions(record):
