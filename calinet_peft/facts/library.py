@@ -31,6 +31,12 @@ def find_relation(name: str) -> Relation | None:
     return _index().get(relation_key(name))
 
 
+def canonical_name(name: str) -> str:
+    """One name for a relation, however it is spelt: the library's, or else its `relation_key`."""
+    known = find_relation(name)
+    return known.name if known else relation_key(name)
+
+
 def generic_relation(name: str) -> Relation:
     """Wordings made from a name alone, be it a noun ("mascot") or a verb phrase ("reports to", "sponsored by")."""
     words = name.replace("_", " ").split() if " " in name.strip() or "-" in name else relation_key(name).split()
@@ -60,6 +66,7 @@ def _relation(row: dict[str, Any]) -> Relation:
         aliases=(row["wikidata"], *row["aliases"]),
         subjects=tuple(row["subjects"]),
         answer=row["answer"],
+        many=row.get("many", False),
     )
 
 

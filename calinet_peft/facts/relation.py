@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from dataclasses import dataclass
+from typing import Any
 
 from calinet_peft.facts.template import Prompt
 
@@ -14,10 +15,12 @@ class Relation:
     Attributes:
         name: Its plain name.
         templates: Wordings that mean the relation. CKA scores the first one that the model can use.
+            Empty when a user's row sets only `many`.
         negatives: Wordings that ask for the same kind of object, but mean something else.
         aliases: Other names for it, its Wikidata id among them.
         subjects: The kinds of thing that it is about, such as "person". Empty when unknown.
         answer: The kind of thing that its objects are, such as "place". Empty when unknown.
+        many: Whether a subject may have several objects, as a country has neighbours.
     """
 
     name: str
@@ -26,6 +29,13 @@ class Relation:
     aliases: tuple[str, ...] = ()
     subjects: tuple[str, ...] = ()
     answer: str = ""
+    many: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        """The row of a templates file that gives a user's relation again."""
+        wordings = {"templates": self.templates, "negatives": self.negatives}
+        texts = {key: list(map(str, templates)) for key, templates in wordings.items() if templates}
+        return {"relation": self.name, **texts, "many": self.many}
 
 
 def relation_key(name: str) -> str:

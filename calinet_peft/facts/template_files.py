@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.columns import column_key, is_misspelling
 from calinet_peft.facts.json_records import read_records
+from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.relation import Relation, relation_key
-from calinet_peft.facts.rows import Record, cell_text, numbered, within_limit
+from calinet_peft.facts.rows import Record, at, cell_text, numbered, within_limit
 from calinet_peft.facts.template import Prompt, parse_template
 from calinet_peft.facts.text import read_text
 
@@ -17,7 +18,7 @@ TemplateSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Sequence[str]]
 """A path ("-" is standard input), rows as a file would hold them, or {relation: [templates]}."""
 
 _WORDING_KEYS = ("templates", "negatives")
-_KEYS = ("relation", *_WORDING_KEYS)
+_KEYS = ("relation", "many", *_WORDING_KEYS)
 _EXAMPLE = '{"relation": "capital", "templates": ["The capital of [X] is [Y]."]}'
 
 
@@ -26,7 +27,8 @@ def read_templates(source: TemplateSource) -> dict[str, Relation]:
 
     Args:
         source: The path of a JSON Lines or JSON file whose rows hold "relation", "templates" and optionally
-            "negatives"; an iterable of such dicts; or a mapping from each relation to its templates.
+            "negatives" and "many"; an iterable of such dicts; or a mapping from each relation to its templates.
+            A row that gives "many" needs no templates. One that does not gets the library's `many`.
 
     Raises:
         CaliNetError: The file is empty, a relation comes twice or has no templates, or a template is malformed.
@@ -34,10 +36,8 @@ def read_templates(source: TemplateSource) -> dict[str, Relation]:
     relations: dict[str, Relation] = {}
     places: dict[str, str] = {}
     for place, row in _records(source):
-        try:
+        with at(place):
             relation = _to_relation(row)
-        except CaliNetError as error:
-            raise CaliNetError(f"{place}: {error}") from None
         key = relation_key(relation.name)
         if key in relations:
             raise CaliNetError(
@@ -56,7 +56,7 @@ def _records(source: TemplateSource) -> Iterable[Record]:
             raise CaliNetError(f"{file.name} is empty: it has no templates. Write a line such as {_EXAMPLE}")
         return records
     if isinstance(source, Mapping):
-        if "relation" in source and "templates" in source:  # one row, not two relations
+        if "relation" in source and ("templates" in source or "many" in source):  # one row, not two relations
             return numbered([source])
         return [Record(f"templates[{name!r}]", {"relation": name, "templates": source[name]}) for name in source]
     if isinstance(source, bytes) or hasattr(source, "read") or not isinstance(source, Iterable):
@@ -72,13 +72,26 @@ def _to_relation(row: object) -> Relation:
     if not relation_key(name):
         raise CaliNetError(f"The row names no relation; its keys are {reprlib.repr(list(row))}. Write it as {_EXAMPLE}")
     templates = _parse_all(fields.get("templates"), "templates")
-    if not templates:
+    many = _parse_many(fields.get("many"))
+    if not templates and many is None:
         raise CaliNetError(f"The relation {name!r} has no templates. Give at least one, as in {_EXAMPLE}")
-    return Relation(name, templates, _parse_all(fields.get("negatives"), "negatives"))
+    if many is None:
+        known = find_relation(name)
+        many = known is not None and known.many
+    return Relation(name, templates, _parse_all(fields.get("negatives"), "negatives"), many=many)
+
+
+def _parse_many(value: object) -> bool | None:
+    if value is None:
+        return None
+    text = str(value).strip().lower()
+    if text not in ("true", "false"):
+        raise CaliNetError(f"The key 'many' is {reprlib.repr(value)}. Write true or false.")
+    return text == "true"
 
 
 def _known_fields(row: Mapping[Any, object]) -> dict[str, object]:
-    """Other keys are ignored, unless they seem to hold wordings that the user meant us to read."""
+    """Other keys are ignored, unless the user seems to have meant one that we read."""
     fields: dict[str, object] = {}
     for name, value in row.items():
         key = column_key(str(name))
@@ -94,6 +107,8 @@ def _known_fields(row: Mapping[Any, object]) -> dict[str, object]:
 def _meant_key(key: str, value: object) -> str | None:
     if key.startswith("neg") and isinstance(value, list | tuple):  # "neg", "negative_templates"
         return "negatives"
+    if isinstance(value, bool) and is_misspelling(key, "many"):
+        return "many"
     return next((word for word in _WORDING_KEYS if is_misspelling(key, word)), None)
 
 

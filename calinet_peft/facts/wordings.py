@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.library import built_in_relations, find_relation, generic_relation
+from calinet_peft.facts.library import built_in_relations, canonical_name, find_relation, generic_relation
 from calinet_peft.facts.relation import Relation, relation_key
 from calinet_peft.facts.template import Prompt, parse_template, template_of_row
 
@@ -29,6 +29,7 @@ class Wordings:
         negatives: What CKA contrasts the first wording with.
         subjects: The kinds of thing that the relation is about, if known.
         answer: The kind of thing that its objects are, if known.
+        many: Whether a subject may have several objects in this relation.
     """
 
     relation: str
@@ -39,6 +40,7 @@ class Wordings:
     negatives: tuple[Prompt, ...]
     subjects: tuple[str, ...] = ()
     answer: str = ""
+    many: bool = False
 
     @property
     def taught(self) -> tuple[Prompt, ...]:
@@ -61,7 +63,10 @@ class Phrasebook:
 
     def __init__(self, given: Mapping[str, Relation], usable: Callable[[Prompt], bool]) -> None:
         self._given = given
-        self._given_by_library_name = {found.name: r for key, r in given.items() if (found := find_relation(key))}
+        built_in = [(found, r) for key, r in given.items() if (found := find_relation(key))]
+        self._given_by_library_name = {found.name: r for found, r in built_in}
+        self._given_by_library_name |= {found.name: r for found, r in built_in if r.templates}
+        self._many_by_library_name = {found.name: r.many for found, r in built_in if r.many != found.many}
         self._usable = usable
         self._made: dict[tuple[str, Prompt | None], Wordings] = {}
 
@@ -72,6 +77,13 @@ class Phrasebook:
             return self._of(fact.relation, prompt)
         except CaliNetError as error:
             raise CaliNetError(f"{fact.origin or fact}: {error}") from None
+
+    def allows_many(self, relation: str) -> bool:
+        """Whether a subject may have several objects in a relation: as the user says, else as the library does."""
+        if known := find_relation(relation):
+            return self._many_by_library_name.get(known.name, known.many)
+        given = self._given.get(relation_key(relation))
+        return given is not None and given.many
 
     def unseen_prompts(self, facts: Sequence[Fact]) -> list[list[Prompt]]:
         """For each fact, prompts that no row teaches: another row's own prompt may be one of its held-out wordings."""
@@ -85,7 +97,7 @@ class Phrasebook:
 
     def everyday(self) -> list[Wordings]:
         """The wordings of each built-in relation, or the user's in their place."""
-        replaced = self._given_by_library_name
+        replaced = {name: r for name, r in self._given_by_library_name.items() if r.templates}
         return [
             self._of(relation.name, None)
             for relation in built_in_relations()
@@ -104,13 +116,15 @@ class Phrasebook:
 
     def _make(self, name: str, prompt: Prompt | None) -> Wordings:
         known = find_relation(name)
-        given = self._given.get(relation_key(name)) or (self._given_by_library_name.get(known.name) if known else None)
+        given = self._given.get(relation_key(name))
+        if known and not (given and given.templates):
+            given = self._given_by_library_name.get(known.name)
         ours = known or (generic_relation(name) if name else Relation("", (), _UNRELATED))
         negatives = self._keep(given.negatives if given else ()) or self._keep(ours.negatives)
 
         if prompt is not None:
             source, own = "prompt", self._keep((prompt,))
-        elif given is not None:
+        elif given and given.templates:
             source, own = "templates", self._keep(given.templates)
         else:
             source, own = "library" if known else "generic", self._keep(ours.templates)
@@ -128,7 +142,7 @@ class Phrasebook:
             spare = [t for i, t in enumerate(own) if i and not _among(t, own[:i] + own[i + 1 :])]
             unseen = tuple(spare[-1:]) if len(own) >= _ENOUGH_TO_SPARE_ONE else ()
         return Wordings(
-            relation=known.name if known else relation_key(name) or str(prompt),
+            relation=canonical_name(name) or str(prompt),
             source=source,
             own=own,
             unseen=unseen or (own[0].following(_NEW_CONTEXT),),
@@ -136,6 +150,7 @@ class Phrasebook:
             negatives=negatives,
             subjects=ours.subjects,
             answer=ours.answer,
+            many=self.allows_many(name),
         )
 
     def _keep(self, templates: tuple[Prompt, ...]) -> tuple[Prompt, ...]:

@@ -70,6 +70,8 @@ def test_a_mapping(templates):
         ({"relation": "a", "templates": [BORN], "negtives": [BORN]}, "looks like 'negatives'"),
         ({"relation": "a", "templates": [BORN], "negative_templates": [BORN]}, "looks like 'negatives'"),
         ({"relation": "a", "templates": [BORN], "Templates": [BORN]}, "comes twice"),
+        ({"relation": "a", "many": "often"}, "Write true or false"),
+        ({"relation": "a", "templates": [BORN], "manny": True}, "looks like 'many'"),
         (BORN, "is not a relation with its templates"),
     ],
 )
@@ -109,3 +111,22 @@ def test_round_trip(read, pairs):
     rows = [{"relation": f"P{number}", "templates": pair[0], "negatives": pair[1]} for number, pair in enumerate(pairs)]
     relations = read("\n".join(json.dumps(row, ensure_ascii=False) for row in rows)).values()
     assert [(list(map(str, found.templates)), list(map(str, found.negatives))) for found in relations] == pairs
+    assert list(read_templates([found.to_dict() for found in relations]).values()) == list(relations)
+
+
+@pytest.mark.parametrize(
+    ("row", "many"),
+    [
+        ({"relation": "mascot", "many": True}, True),
+        ({"relation": "mascot", "Many": "True"}, True),
+        ({"relation": "P47", "many": False, "negatives": [BORN]}, False),
+        ({"relation": "P47", "templates": [BORN]}, True),
+        ({"relation": "P47", "templates": ["Who is near [X]? [Y]"], "many": None}, True),
+        (ROW, False),
+    ],
+)
+def test_many_is_the_rows_or_else_the_librarys_and_is_written_back(read, row, many):
+    relations = read_templates([row])
+    [relation] = relations.values()
+    assert relation.many is many
+    assert read(json.dumps(relation.to_dict())) == read_templates(relation.to_dict()) == relations

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from calinet_peft import CaliNetError, Fact
@@ -90,3 +92,22 @@ def test_a_template_with_a_taught_twin_is_not_held_out():
 def test_a_bare_verb_is_worded_as_a_verb():
     book = Phrasebook({}, lambda template: True)
     assert str(book.of(Fact("Sam", "manages", "Api")).own[0]) == "[X] manages [Y]."
+
+
+def test_the_library_says_which_relations_allow_many():
+    names = ("shares border with", "P106", "capital", "birthplace", "mascot")
+    assert [book().of(Fact("Z", name, "x")).many for name in names] == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize("relation", ["capital", "mascot"])
+def test_many_alone_keeps_our_wordings(relation):
+    marked, fact = book([{"relation": relation, "many": True}]), Fact("Zorvia", relation, "x")
+    assert marked.of(fact) == replace(book().of(fact), many=True)
+    assert len(marked.everyday()) == len(built_in_relations())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_many_and_templates_may_come_under_different_names(order):
+    rows = [{"relation": "capital", "many": True}, {"relation": "P36", "templates": ["[X] is ruled from [Y]."]}]
+    wordings = book(rows[::order]).of(CAPITAL)
+    assert (wordings.many, wordings.source) == (True, "templates")
