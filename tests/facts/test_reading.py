@@ -272,7 +272,7 @@ def test_the_file_limit(tmp_path):
 def test_the_readers_import_nothing_heavy():
     program = """
 import sys
-import calinet_peft.facts.reading, calinet_peft.facts.template_files
+import calinet_peft.facts.reading, calinet_peft.facts.revision, calinet_peft.facts.template_files
 assert not {"torch", "pandas", "datasets", "numpy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

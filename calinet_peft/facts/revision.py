@@ -1,0 +1,141 @@
+"""Facts that contradict each other, and what an adapter holds after facts are added, changed or withdrawn."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.template import Prompt, template_of_row
+from calinet_peft.facts.topics import Topic, topics_of
+from calinet_peft.facts.wordings import Phrasebook
+
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Revision:
+    """The outcome of changing an adapter's facts.
+
+    Attributes:
+        facts: All that the adapter should now hold: the earlier facts that stay, then `added`.
+        added: The new rows, in input order, less those that repeat an earlier fact.
+        replaced: The earlier facts that go because a new row gives another object.
+        withdrawn: The earlier facts that go because they were withdrawn.
+    """
+
+    facts: list[Fact]
+    added: list[Fact]
+    replaced: list[Fact]
+    withdrawn: list[Fact]
+
+
+def conflicts(facts: Sequence[Fact], book: Phrasebook) -> list[list[Fact]]:
+    """Each group of rows that gives several objects where only one is allowed, in input order."""
+    topics = topics_of(facts, book)
+    groups: dict[Topic, list[Fact]] = {}
+    for fact in facts:
+        groups.setdefault(topics[fact], []).append(fact)
+    return [rows for topic, rows in groups.items() if not topic.many and len({row.object for row in rows}) > 1]
+
+
+def check_conflicts(facts: Sequence[Fact], book: Phrasebook) -> None:
+    """Raise a `CaliNetError` that describes the first conflict, if there is one."""
+    groups = conflicts(facts, book)
+    if not groups:
+        return
+    first = groups[0][0]
+    second = next(row for row in groups[0] if row.object != first.object)
+    relation = next((row.relation for row in groups[0] if row.relation), "")
+    marking = json.dumps({"relation": relation or "NAME", "many": True}, ensure_ascii=False)
+    more = {1: "", 2: " There is 1 more conflict."}.get(len(groups), f" There are {len(groups) - 1:,} more conflicts.")
+    raise CaliNetError(
+        f"Two rows conflict on {first.subject} / {relation or first.prompt}: "
+        f"{first.origin or 'one'} gives {first.object!r}, and {second.origin or 'another'} gives {second.object!r}."
+        f"{more} Remove a row. If both are right, {'mark the relation' if relation else 'name a relation and mark it'} "
+        f'"many", with the line {marking} in --templates.'
+    )
+
+
+def revise(earlier: Sequence[Fact], new: Sequence[Fact], withdraw: Sequence[Fact], book: Phrasebook) -> Revision:
+    """Apply new rows and withdrawals to an adapter's facts. Conflicts within `new` are left to `check_conflicts`.
+
+    Args:
+        earlier: What the adapter holds.
+        new: Each replaces the earlier facts that it conflicts with.
+        withdraw: Each removes the earlier facts with its subject, relation (or prompt) and object.
+        book: Says which relations allow many objects.
+
+    Raises:
+        CaliNetError: A row to withdraw matches no earlier fact, or is also among `new`.
+    """
+    topics = topics_of([*earlier, *new, *withdraw], book)
+    _check_withdrawals(earlier, new, withdraw, topics)
+    unwanted = {(topics[fact], fact.object) for fact in withdraw}
+    objects = _objects(new, topics)
+    kept, replaced, withdrawn = [], [], []
+    for fact in earlier:
+        topic = topics[fact]
+        if (topic, fact.object) in unwanted:
+            withdrawn.append(fact)
+        elif not topic.many and any(other != fact.object for other in objects.get(topic, ())):
+            replaced.append(fact)
+        else:
+            kept.append(fact)
+    held = {_identity(fact, topics) for fact in kept}
+    added = [fact for fact in new if not held or _identity(fact, topics) not in held]
+    return Revision(kept + added, added, replaced, withdrawn)
+
+
+def right_answers(facts: Sequence[Fact], book: Phrasebook) -> dict[Fact, tuple[str, ...]]:
+    """For each fact its own object, then the table's others for its subject if the relation allows many."""
+    topics = topics_of(facts, book)
+    objects = {topic: tuple(found) for topic, found in _objects(facts, topics).items() if topic.many}
+    return {
+        fact: (fact.object, *(other for other in objects.get(topic, ()) if other != fact.object))
+        for fact, topic in topics.items()
+    }
+
+
+def _objects(facts: Sequence[Fact], topics: Mapping[Fact, Topic]) -> dict[Topic, dict[str, Fact]]:
+    """For each topic its objects in input order, each with the first row that gives it."""
+    objects: dict[Topic, dict[str, Fact]] = {}
+    for fact in facts:
+        objects.setdefault(topics[fact], {}).setdefault(fact.object, fact)
+    return objects
+
+
+def _identity(fact: Fact, topics: Mapping[Fact, Topic]) -> tuple[Topic, bool, str, Prompt | None]:
+    """The same for rows that differ only in how they spell the relation or mark the subject."""
+    template = template_of_row(fact.prompt, fact.subject) if fact.prompt else None
+    return topics[fact], bool(fact.relation), fact.object, template
+
+
+def _check_withdrawals(
+    earlier: Sequence[Fact], new: Sequence[Fact], withdraw: Sequence[Fact], topics: Mapping[Fact, Topic]
+) -> None:
+    if not withdraw:
+        return
+    held, taught = _objects(earlier, topics), _objects(new, topics)
+    for fact in withdraw:
+        place = f"{fact.origin}: " if fact.origin else ""
+        if twin := taught.get(topics[fact], {}).get(fact.object):
+            raise CaliNetError(
+                f"{place}Cannot withdraw {fact}, because {twin.origin or 'a new row'} teaches it. "
+                f"{_holdings(earlier, fact, topics)} Remove one of the two rows."
+            )
+        if fact.object not in held.get(topics[fact], {}):
+            raise CaliNetError(
+                f"{place}Cannot withdraw {fact}, because the adapter does not hold it. "
+                f"{_holdings(earlier, fact, topics)} Correct the row, or remove it."
+            )
+
+
+def _holdings(earlier: Sequence[Fact], asked: Fact, topics: Mapping[Fact, Topic]) -> str:
+    """A sentence on what the adapter holds about a row's subject, with the facts on its topic first."""
+    about = dict.fromkeys(fact for fact in earlier if fact.subject == asked.subject)
+    if not about:
+        return f"The adapter holds nothing about {asked.subject!r}."
+    listed = sorted(about, key=lambda fact: topics[fact] != topics[asked])[:_MOST_LISTED]
+    more = f"; and {len(about) - len(listed):,} more" if len(about) > len(listed) else ""
+    return f"About {asked.subject!r} the adapter holds: {'; '.join(map(str, listed))}{more}."

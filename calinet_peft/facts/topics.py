@@ -1,0 +1,47 @@
+"""Which rows ask the same thing about the same subject."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.library import canonical_name
+from calinet_peft.facts.template import template_of_row
+from calinet_peft.facts.wordings import Phrasebook, letters_of
+
+
+class Topic(NamedTuple):
+    """What a row asks. Rows with one topic must agree, unless it allows many objects.
+
+    Attributes:
+        subject: As spelt.
+        relation: Its canonical name, or empty.
+        letters: Those of the prompt, where there is no relation.
+        many: Whether the relation allows many objects.
+    """
+
+    subject: str
+    relation: str
+    letters: str
+    many: bool
+
+
+def topics_of(facts: Iterable[Fact], book: Phrasebook) -> dict[Fact, Topic]:
+    """The topic of each fact. A prompt alone takes the relation of the first row with that subject and prompt."""
+    name_of, allows_many = cache(canonical_name), cache(book.allows_many)
+    letters = {fact: _letters(fact) for fact in facts}
+    relations: dict[tuple[str, str], str] = {}
+    for fact, asked in letters.items():
+        if fact.prompt and name_of(fact.relation):
+            relations.setdefault((fact.subject, asked), fact.relation)
+
+    def topic(fact: Fact, asked: str) -> Topic:
+        relation = fact.relation or relations.get((fact.subject, asked), "")
+        name = name_of(relation)
+        return Topic(fact.subject, name, "" if name else asked, allows_many(relation))
+
+    return {fact: topic(fact, asked) for fact, asked in letters.items()}
+
+
+def _letters(fact: Fact) -> str:
+    return letters_of(template_of_row(fact.prompt, fact.subject)) if fact.prompt else ""
