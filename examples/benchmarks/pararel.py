@@ -1,27 +1,33 @@
-"""Calibrate ParaRel facts with default settings, and measure unseen wordings and known facts kept.
+"""Calibrate ParaRel facts, and measure unseen wordings and known facts kept.
 
-    python examples/benchmarks/pararel.py PARAREL --facts 100 --seed 1
+    python examples/benchmarks/pararel.py PARAREL --wikitext wiki.test.raw --facts 100
 
 PARAREL holds patterns/P*.jsonl and facts/P*.jsonl, which are graphs_json and trex_lms_vocab in
 github.com/yanaiela/pararel.
 """
 
 import argparse
-import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 
-from common import machine
+from common import first
+from comparison import Task, argument_parser, compare, positive
+from editors import State
+from marking import Marks, own_prompt
 from pararel_split import Split, draw
 
-from calinet_peft import calibrate, evaluate
+from calinet_peft import Evaluation, Fact, evaluate
+from calinet_peft.assessment import answer_tokens
+from calinet_peft.evaluation import word_f1
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.template import parse_template
 from calinet_peft.facts.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook, letters_of
-from calinet_peft.hardware import fast_precision
-from calinet_peft.loading import load
-from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Scorer
+
+UNSEEN, F1, KEPT = "Unseen wordings", "F1", "Known kept"
 
 
 def without_leaks(split: Split, scorer: Scorer) -> dict[str, list[str]]:
@@ -40,42 +46,62 @@ def without_leaks(split: Split, scorer: Scorer) -> dict[str, list[str]]:
     return templates
 
 
-def floor_seconds(split: Split, templates: dict[str, list[str]], scorer: Scorer) -> float:
-    """One batched forward pass over the facts in their training wordings."""
-    examples = [
-        scorer.encode(parse_template(pattern).about(fact.subject), fact.object)
-        for fact in split.facts
-        for pattern in templates[fact.relation]
-    ]
-    start = time.perf_counter()
-    with fast_precision(scorer.model):
-        scorer.score(examples)
-    return time.perf_counter() - start
+def score(scorer: Scorer, split: Split, unedited: bool = False) -> Marks:
+    """The table's rates. An `unedited` model is asked only what the draw did not ask it."""
+    right, f1 = held_out_marks(scorer, split, split.facts, unedited)
+    return Marks({UNSEEN: fmean(right), F1: fmean(f1), KEPT: 1.0 if unedited else kept(scorer, split.known)})
+
+
+def held_out_marks(
+    scorer: Scorer, split: Split, facts: Sequence[Fact], unedited: bool = False
+) -> tuple[list[bool], list[float]]:
+    """Exact match and F1 for each of these facts in each of its held-out patterns."""
+    asked = [(parse_template(p).about(f.subject), f.object) for f in facts for p in split.held_out[f.relation]]
+    ask = partial(split.base_answers.ask, scorer) if unedited else scorer.answer
+    answers = ask([prompt for prompt, _ in asked], answer_tokens(scorer, split.facts))
+    pairs = [(answer, expected) for answer, (_, expected) in zip(answers, asked, strict=True)]
+    right = [scorer.says(*pair) for pair in pairs]
+    return right, [1.0 if mark else word_f1(a.text, e) for mark, (a, e) in zip(right, pairs, strict=True)]
+
+
+def kept(scorer: Scorer, known: Sequence[Fact]) -> float:
+    """The share of known facts that are still right, in the patterns that they were known in."""
+    answers = scorer.answer([own_prompt(fact) for fact in known], answer_tokens(scorer, known))
+    return fmean(scorer.says(answer, fact.object) for answer, fact in zip(answers, known, strict=True))
+
+
+def pararel_parser(description: str | None, facts: int) -> argparse.ArgumentParser:
+    """The options of every benchmark on ParaRel."""
+    parser = argument_parser(description, "PARAREL", "google-t5/t5-base", facts)
+    parser.add_argument("--known", type=positive, default=500, help="Default: %(default)s.")
+    parser.add_argument("--cache", type=Path, metavar="DIR", help="Keep the base model's answers here between runs.")
+    return parser
+
+
+def split_of(args: argparse.Namespace, base: Scorer) -> Split:
+    """The draw that those options ask for."""
+    split = draw(args.data, base, args.facts, args.known, args.seed, args.cache)
+    split.facts, split.known = first(args.facts, split.facts), first(args.known, split.known)
+    return split
+
+
+def _evaluation(split: Split, state: State) -> Evaluation:
+    tokenizer = state.scorer.tokens.tokenizer
+    return evaluate(state.model, split.facts, tokenizer=tokenizer, templates=split.held_out, progress=False)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, metavar="PARAREL")
-    parser.add_argument("--model", default="google-t5/t5-base")
-    parser.add_argument("--facts", type=int, default=100)
-    parser.add_argument("--known", type=int, default=500)
-    parser.add_argument("--seed", type=int, default=1, help="The defaults were tuned on seed 0.")
+    parser = pararel_parser(__doc__, facts=100)
+    parser.add_argument("--evaluate", action="store_true", help="Add CKA and the paper's perplexities for our editors.")
     args = parser.parse_args()
 
-    loaded = load(args.model)
-    scorer = make_scorer(loaded.base, loaded.tokenizer)
-    split = draw(args.data, scorer, args.facts, args.known, args.seed)
-    templates = without_leaks(split, scorer)
-    floor = floor_seconds(split, templates, scorer)
+    def prepare(base: Scorer) -> Task:
+        split = split_of(args, base)
+        details = partial(_evaluation, split) if args.evaluate else None
+        unedited = score(base, split, unedited=True)
+        return Task(split.facts, without_leaks(split, base), partial(score, split=split), unedited, details)
 
-    start = time.perf_counter()
-    result = calibrate(loaded.base, split.facts, tokenizer=loaded.tokenizer, templates=templates, seed=args.seed)
-    seconds = time.perf_counter() - start
-
-    print(evaluate(result.model, split.facts, tokenizer=loaded.tokenizer, templates=split.held_out, keep=split.known))
-    print(f"\nCalibration took {seconds:.0f} s, {seconds / floor:.1f} times the floor of {floor:.0f} s")
-    print(f"{result.settings['num_slots']} slots, {result.settings['steps']} steps")
-    print(f"{result.settings['dtype']}, {machine()}")
+    compare(args, prepare)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 """Split ParaRel into facts to calibrate, facts that the model knows, and seen and held-out patterns."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from base_answers import BaseAnswers, cache_file
 from common import read_lines
 
 from calinet_peft import Fact
+from calinet_peft.assessment import answer_tokens
 from calinet_peft.facts.template import parse_template
 from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.masked import MaskedScorer
 from calinet_peft.training.anchors import names
 
 MANY_ANSWERS = ("P47", "P530")
@@ -23,12 +26,16 @@ class Split:
     known: list[Fact]
     seen: dict[str, list[str]]
     held_out: dict[str, list[str]]
+    base_answers: BaseAnswers = field(default_factory=BaseAnswers, compare=False, repr=False)
 
 
-def draw(folder: Path, scorer: Scorer, facts: int, known: int, seed: int) -> Split:
-    """Ask the base model in a held-out pattern, until it has got enough facts wrong and enough right."""
+def draw(folder: Path, scorer: Scorer, facts: int, known: int, seed: int, cache: Path | None = None) -> Split:
+    """Ask the base model in a held-out pattern, until it has got enough facts wrong and enough right.
+
+    A `cache` folder keeps its answers, so that draws of any size with this model and seed share the work.
+    """
     rng = random.Random(seed)
-    split = Split([], [], {}, {})
+    split = Split([], [], {}, {}, BaseAnswers(cache_file(cache, scorer, seed) if cache else None))
     rows: list[Fact] = []
     for path in sorted((folder / "patterns").glob("*.jsonl")):
         patterns = list(dict.fromkeys(row["pattern"] for row in read_lines(path)))
@@ -50,10 +57,12 @@ def draw(folder: Path, scorer: Scorer, facts: int, known: int, seed: int) -> Spl
 
     # Calibration must never see a known fact's subject, and these are the subjects of its anchors.
     anchor_subjects = {name.casefold() for pool in names().values() for name in pool}
+    # A masked model makes a pass for every length that it is allowed.
+    max_tokens = answer_tokens(scorer, rows) if isinstance(scorer, MaskedScorer) else ANSWER_TOKENS
     for start in range(0, len(rows), 500):
         chunk = rows[start : start + 500]
         prompts = [parse_template(str(row.prompt)).about(row.subject) for row in chunk]
-        for row, answer in zip(chunk, scorer.answer(prompts, ANSWER_TOKENS), strict=True):
+        for row, answer in zip(chunk, split.base_answers.ask(scorer, prompts, max_tokens), strict=True):
             if not scorer.says(answer, row.object):
                 split.facts.append(Fact(row.subject, row.relation, row.object))
             elif row.subject.casefold() not in anchor_subjects:

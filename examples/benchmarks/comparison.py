@@ -1,0 +1,121 @@
+"""Run each editor on one task, and print a row for each."""
+
+import argparse
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import wikitext
+from baselines import Schedule
+from common import TUNING_SEED, machine
+from editors import EDITORS, RECIPES, State, Templates, edit, floor_seconds, pristine
+from marking import Marks
+
+from calinet_peft import Fact
+from calinet_peft.hardware import bf16_is_fast
+from calinet_peft.scoring.base import Scorer
+
+WIKITEXT, SECONDS, FLOORS = "WikiText ratio", "Seconds", "Floors"
+_FORMATS = {WIKITEXT: ".4f", SECONDS: ".0f", FLOORS: ".1f"}
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the editors are given, and how a model is marked.
+
+    Attributes:
+        base: The unedited model's marks.
+        details: A longer report on one of our adapters, to print under its row.
+    """
+
+    facts: Sequence[Fact]
+    templates: Templates
+    score: Callable[[Scorer], Marks]
+    base: Marks
+    details: Callable[[State], object] | None = None
+
+
+class Table:
+    """Prints each row as soon as it is known. A column is a rate unless it is a cost."""
+
+    def __init__(self, rates: Sequence[str]) -> None:
+        self.columns = [*rates, *_FORMATS]
+        self._print("Editor", self.columns, "")
+
+    def row(self, name: str, figures: Mapping[str, float], note: str = "") -> None:
+        cells = [format(figures[c], _FORMATS.get(c, ".1%")) if c in figures else "-" for c in self.columns]
+        self._print(name, cells, note)
+
+    def _print(self, name: str, cells: Sequence[str], note: str) -> None:
+        padded = (cell.rjust(max(6, len(column))) for cell, column in zip(cells, self.columns, strict=True))
+        print("  ".join([name.ljust(11), *padded, note]).rstrip(), flush=True)
+
+
+def argument_parser(description: str | None, data: str, model: str, facts: int) -> argparse.ArgumentParser:
+    """The options of every editing benchmark, with this one's name for its data and its defaults."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=_existing, metavar=data)
+    parser.add_argument("--wikitext", type=_existing, required=True, metavar="FILE", help="WikiText-2's wiki.test.raw.")
+    parser.add_argument("--wikitext-tokens", type=positive, default=wikitext.TOKENS, metavar="N")
+    parser.add_argument("--model", default=model, help="Default: %(default)s.")
+    parser.add_argument("--facts", type=positive, default=facts, help="Default: %(default)s.")
+    parser.add_argument("--seed", type=int, default=1, help=f"The defaults were tuned on seed {TUNING_SEED}.")
+    parser.add_argument("--editors", nargs="+", choices=EDITORS, default=["default"])
+    parser.add_argument("--lora-rate", type=float, default=Schedule.lora_rate, help="Default: %(default)s.")
+    parser.add_argument("--full-rate", type=float, default=Schedule.full_rate, help="Default: %(default)s.")
+    parser.add_argument("--epochs", type=positive, default=Schedule.epochs, help="The baselines' cap: %(default)s.")
+    return parser
+
+
+def schedule_of(args: argparse.Namespace) -> Schedule:
+    return Schedule(args.lora_rate, args.full_rate, args.epochs)
+
+
+def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task]) -> None:
+    """Print the table for the task that `prepare` makes with the base model."""
+    state = pristine(args.model)
+    task = prepare(state.scorer)
+    passages = wikitext.draw(args.wikitext, state.scorer, args.wikitext_tokens)
+    perplexity = wikitext.perplexity(state.scorer, passages)
+    floor = floor_seconds(state.scorer, task.facts, task.templates)
+
+    unedited = task.base.against(task.base)
+    table = Table(list(unedited))
+    table.row("unedited", unedited | {WIKITEXT: 1.0}, f"perplexity {perplexity:.2f}")
+    for number, editor in enumerate(args.editors):
+        if number:
+            del state
+            state = reloaded(args.model)
+        state = edit(editor, state, task.facts, task.templates, args.seed, schedule_of(args))
+        ratio = wikitext.perplexity(state.scorer, passages) / perplexity
+        costs = {WIKITEXT: ratio, SECONDS: state.seconds, FLOORS: state.seconds / floor}
+        table.row(editor, task.score(state.scorer).against(task.base) | costs, state.note)
+        if task.details and editor in RECIPES:
+            print(f"\n{task.details(state)}\n", flush=True)
+    print(footer(args, state, floor))
+
+
+def reloaded(model: str) -> State:
+    """A pristine model, loaded only once the last one is freed, so that peak memory is that of one."""
+    gc.collect()
+    return pristine(model)
+
+
+def footer(args: argparse.Namespace, state: State, floor: float) -> str:
+    """What was run, and on what."""
+    model = state.scorer.model
+    dtype = str(model.dtype).removeprefix("torch.") + (", trained in bfloat16" if bf16_is_fast(model.device) else "")
+    return f"\n{args.model}, {args.facts} facts, seed {args.seed}, floor {floor:.1f} s\n{dtype}, {machine()}"
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("give 1 or more")
+    return int(text)
+
+
+def _existing(text: str) -> Path:
+    if not Path(text).exists():
+        raise argparse.ArgumentTypeError(f"there is no {text}")
+    return Path(text)

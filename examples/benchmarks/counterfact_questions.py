@@ -1,0 +1,51 @@
+"""Other questions about CounterFact's subjects, made from the prompts of its other records.
+
+The flat layout names no relations. A record's neighbour is asked about the same relation, though, and often in another
+template. So templates count as one relation when any chain of records and their neighbours links them.
+"""
+
+import random
+from collections.abc import Sequence
+
+from calinet_peft.facts.edit_sets import EditCase
+from calinet_peft.facts.library import built_in_relations
+from calinet_peft.facts.template import SUBJECT, Prompt, template_of_row
+from calinet_peft.facts.wordings import letters_of
+
+QUESTIONS = 5
+
+
+def other_questions(edits: Sequence[EditCase], records: Sequence[EditCase], seed: int) -> list[Prompt]:
+    """For each edit, questions about its subject in other relations, in wordings of no edit and not of the library."""
+    rng = random.Random(seed)
+    relations = relations_of(records)
+    library = [t for relation in built_in_relations() for t in (*relation.templates, *relation.negatives)]
+    seen = {letters_of(template) for template in (*library, *map(_template, edits))}
+    linked = [template for template, relation in relations.items() if len(relation) > 1]
+    unseen = [template for template in linked if letters_of(template) not in seen]
+    questions = []
+    for edit in edits:
+        others = [template for template in unseen if template not in relations[_template(edit)]]
+        if len(others) < QUESTIONS:
+            raise SystemExit("The edits use up the file's wordings, and leave none for other questions. Ask for fewer.")
+        questions += [template.about(edit.fact.subject) for template in rng.sample(others, QUESTIONS)]
+    return questions
+
+
+def relations_of(records: Sequence[EditCase]) -> dict[Prompt, set[Prompt]]:
+    """For each template of the records, all the templates of its relation."""
+    relations = {template: {template} for template in map(_template, records)}
+    longest_first = sorted(relations, key=lambda template: -len(template.before))
+    frames = [(template, *template.before.rstrip().partition(SUBJECT)[::2]) for template in longest_first]
+    for record in records:
+        own = _template(record)
+        for text, _ in record.neighbours:
+            found = next((t for t, head, tail in frames if text.startswith(head) and text.endswith(tail)), own)
+            if found not in relations[own]:
+                joined = relations[own] | relations[found]
+                relations.update(dict.fromkeys(joined, joined))
+    return relations
+
+
+def _template(case: EditCase) -> Prompt:
+    return template_of_row(str(case.fact.prompt), case.fact.subject)

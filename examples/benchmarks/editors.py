@@ -1,0 +1,91 @@
+"""Our recipes and the baselines, behind one interface."""
+
+import copy
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from baselines import Schedule, fit, with_lora
+from peft import PeftModel
+
+from calinet_peft import Fact, calibrate
+from calinet_peft.facts.template_files import read_templates
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.hardware import fast_precision
+from calinet_peft.loading import load
+from calinet_peft.scoring import make_scorer
+from calinet_peft.scoring.base import BATCH_TOKENS, Example, Scorer
+
+Templates = Mapping[str, Sequence[str]] | None
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "answer": {"recipe": "answer"},
+    "paper": {"recipe": "paper", "select": "failing", "mask_subject": False},
+}
+EDITORS = (*RECIPES, "lora", "full")
+FLOOR_BATCHES = 40
+
+
+@dataclass(frozen=True)
+class State:
+    """A model and its scorer, with the time that its latest edit took and a note on that edit."""
+
+    model: Any
+    scorer: Scorer
+    seconds: float = 0.0
+    note: str = ""
+
+
+def pristine(name: str) -> State:
+    """The base model, freshly loaded."""
+    loaded = load(name)
+    return State(loaded.base, make_scorer(loaded.base, loaded.tokenizer))
+
+
+def edit(
+    editor: str, state: State, facts: Sequence[Fact], templates: Templates, seed: int, schedule: Schedule | None = None
+) -> State:
+    """Teach the facts, in place. `state` is pristine, or else the same editor's last result, which is added to."""
+    if editor in RECIPES:
+        return _calibrated(state, facts, templates, seed, RECIPES[editor])
+    schedule = schedule or Schedule()
+    rate = {"lora": schedule.lora_rate, "full": schedule.full_rate}[editor]
+    torch.manual_seed(seed)
+    model = with_lora(state.model) if editor == "lora" and not isinstance(state.model, PeftModel) else state.model
+    examples = taught_examples(state.scorer, facts, templates)
+    return State(model, state.scorer, *fit(state.scorer, examples, rate, schedule.epochs, seed))
+
+
+def taught_examples(scorer: Scorer, facts: Sequence[Fact], templates: Templates) -> list[Example]:
+    """The facts in the wordings that `calibrate` teaches."""
+    book = Phrasebook(read_templates(templates) if templates else {}, scorer.supports)
+    return [scorer.encode(t.about(fact.subject), fact.object) for fact in facts for t in book.of(fact).taught]
+
+
+def floor_seconds(scorer: Scorer, facts: Sequence[Fact], templates: Templates) -> float:
+    """One batched forward pass over the taught wordings. A long one is estimated from evenly spaced batches."""
+    examples = taught_examples(scorer, facts, templates)
+    batches = list(scorer.batches(examples, budget=BATCH_TOKENS // 2))
+    timed = batches[:: math.ceil(len(batches) / FLOOR_BATCHES)]
+    start = time.perf_counter()
+    with fast_precision(scorer.model):
+        for batch in timed:
+            scorer.score([examples[i] for i in batch])
+    return (time.perf_counter() - start) * len(batches) / len(timed)
+
+
+def _calibrated(state: State, facts: Sequence[Fact], templates: Templates, seed: int, recipe: dict[str, Any]) -> State:
+    tokenizer = state.scorer.tokens.tokenizer
+    start = time.perf_counter()
+    result = calibrate(
+        state.model, facts, tokenizer=tokenizer, templates=templates, seed=seed, progress=False, **recipe
+    )
+    seconds = time.perf_counter() - start
+    scorer = copy.copy(state.scorer)  # `make_scorer` picks a form by what the model says, which an edit could change
+    scorer.model = result.model.get_base_model()
+    note = ", ".join(f"{name} {result.settings[name]}" for name in ("num_slots", "steps") if name in result.settings)
+    return State(result.model, scorer, seconds, note)
