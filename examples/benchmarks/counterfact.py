@@ -81,7 +81,7 @@ def _leads(scorer: Scorer, asked: Sequence[tuple[Prompt, EditCase]]) -> list[flo
 @torch.no_grad()
 def _top_tokens(scorer: Scorer, prompts: Sequence[Prompt]) -> list[int]:
     examples = [scorer.encode(prompt, "the") for prompt in prompts]  # no answer affects its own first prediction
-    tops = {}
+    tops: dict[int, int] = {}
     for batch in scorer.batches(examples):
         rows = scorer.logits([examples[i] for i in batch]).argmax(1).split([len(examples[i].labels) for i in batch])
         tops |= {i: int(row[examples[i].answer.start]) for i, row in zip(batch, rows, strict=True)}
