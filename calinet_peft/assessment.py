@@ -9,6 +9,7 @@ from typing import Any
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import Scorer
@@ -28,7 +29,7 @@ class FactAssessment:
         cka: The fact is false below 1. None when the fact could not be scored.
         rank: The worst rank of any of the answer's tokens. By rank, a fact is known only at 1.
         answer: The model's own answer.
-        correct: Whether that is the object.
+        correct: Whether that is the object, or another of the table's where the relation allows many.
         problem: Why the fact could not be scored.
     """
 
@@ -91,13 +92,14 @@ def assess_facts(
     answers = scorer.answer(prompts, answer_tokens(scorer, facts), "Asking the model")
 
     tokens = slice(1 if first_token else None)
+    right = right_answers(facts, book)
     assessments = []
     for i, fact in enumerate(facts):
         verdict: dict[str, Any] = {"cka": None, "rank": None, "correct": False, "problem": problems[i]}
         if i in statements:
             own, *others = islice(scores, len(statements[i]))
             verdict["cka"] = cka_score(sum(own.log_probs[tokens]), (sum(s.log_probs[tokens]) for s in others))
-            verdict |= {"rank": max(own.ranks[tokens]), "correct": scorer.says(answers[i], fact.object)}
+            verdict |= {"rank": max(own.ranks[tokens]), "correct": any(scorer.says(answers[i], o) for o in right[fact])}
         row = (fact.subject, fact.relation, fact.object, str(prompts[i]), book.of(fact).source)
         assessments.append(FactAssessment(*row, answer=answers[i].text, **verdict))
     return assessments

@@ -10,6 +10,7 @@ from statistics import fmean
 
 from calinet_peft.assessment import FactAssessment, answer_tokens, assess_facts, false_rate, rival_objects
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import Scorer
@@ -81,7 +82,7 @@ class Exam:
     def take(self, scorer: Scorer) -> Snapshot:
         """Put them to the model as it is now."""
         assessments = assess_facts(scorer, self.facts, self.book)
-        answers = _ask(scorer, self.facts, self.prompts, "Asking other wordings")
+        answers = self._ask(scorer, self.facts, self.prompts, "Asking other wordings")
         said = [(s, fact.object) for fact, group in zip(self.facts, answers, strict=True) for s in group]
         metrics = Metrics(
             exact_match=fmean(bool(s.correct) for s, _ in said),
@@ -92,13 +93,26 @@ class Exam:
         )
         return Snapshot(metrics, assessments, answers, self._bystanders(scorer))
 
+    def _ask(
+        self, scorer: Scorer, facts: Sequence[Fact], prompts: Sequence[Sequence[Prompt]], label: str
+    ) -> list[list[Said]]:
+        right = right_answers([*self.facts, *self.keep], self.book)
+        answers = iter(scorer.answer([p for group in prompts for p in group], answer_tokens(scorer, facts), label))
+        return [
+            [
+                Said(str(prompt), answer.text, any(scorer.says(answer, each) for each in right[fact]))
+                for prompt, answer in zip(group, answers, strict=False)
+            ]
+            for fact, group in zip(facts, prompts, strict=True)
+        ]
+
     def _bystanders(self, scorer: Scorer) -> dict[str, list[Said]]:
         prompts = [prompt for group in self.bystanders.values() for prompt in group]
         answers = iter(scorer.answer(prompts, BYSTANDER_TOKENS, "Asking about other things"))
         said = {kind: [Said(str(p), next(answers).text) for p in group] for kind, group in self.bystanders.items()}
         if self.keep:
             kept = [[self.book.of(fact).own[0].about(fact.subject)] for fact in self.keep]
-            said["known_facts"] = [group[0] for group in _ask(scorer, self.keep, kept, "Asking known facts")]
+            said["known_facts"] = [group[0] for group in self._ask(scorer, self.keep, kept, "Asking known facts")]
         return said
 
     def _perplexities(self, scorer: Scorer, assessments: Sequence[FactAssessment]) -> dict[str, float | None]:
@@ -126,11 +140,3 @@ def word_f1(answer: str, expected: str) -> float:
     said, wanted = (Counter(re.findall(r"\w+", text.casefold())) for text in (answer, expected))
     shared = (said & wanted).total()
     return 2 * shared / (said.total() + wanted.total()) if shared else 0.0
-
-
-def _ask(scorer: Scorer, facts: Sequence[Fact], prompts: Sequence[Sequence[Prompt]], label: str) -> list[list[Said]]:
-    answers = iter(scorer.answer([p for group in prompts for p in group], answer_tokens(scorer, facts), label))
-    return [
-        [Said(str(p), a.text, scorer.says(a, fact.object)) for p, a in zip(group, answers, strict=False)]
-        for fact, group in zip(facts, prompts, strict=True)
-    ]

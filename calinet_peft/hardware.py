@@ -1,8 +1,10 @@
 """Choose the device and the precision from the hardware."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from calinet_peft.errors import CaliNetError
 
@@ -40,9 +42,13 @@ def bf16_is_fast(device: torch.device) -> bool:
     return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
 
 
-def fast_precision(model: torch.nn.Module) -> AbstractContextManager:
+@contextmanager
+def fast_precision(model: torch.nn.Module) -> Iterator[None]:
     """Run a float32 model in bfloat16 where that is fast. For training only: reported scores are never rounded so."""
     weight = next(model.parameters())
-    if weight.dtype == torch.float32 and bf16_is_fast(weight.device):
-        return torch.autocast(weight.device.type, torch.bfloat16)
-    return nullcontext()
+    with ExitStack() as stack:
+        if weight.dtype == torch.float32 and bf16_is_fast(weight.device):
+            stack.enter_context(torch.autocast(weight.device.type, torch.bfloat16))
+        if weight.device.type == "cpu":  # the fused kernel is made for long texts, and is slower on short ones
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield

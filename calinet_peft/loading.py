@@ -17,7 +17,7 @@ from transformers.utils import cached_file
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.hardware import choose_device, choose_dtype
-from calinet_peft.storage import ADAPTER_CONFIG
+from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _KINDS = {
     "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -35,6 +35,7 @@ class Loaded:
     base: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     adapted: PeftModel | None = None
+    adapter_name: str | None = None  # the folder or Hub name that the adapter was loaded from
 
     def __post_init__(self) -> None:
         if self.adapted is not None and self.adapted.active_peft_config.is_prompt_learning:
@@ -89,13 +90,13 @@ def _load_named(name: str, tokenizer: Any, device: str | None, dtype: str | None
             raise
         raise CaliNetError(f"The base model of the adapter {name} did not load. {error}") from None
     adapted = None if adapter is None else _attach(base, name)
-    return Loaded(base, _tokenizer(tokenizer or base_name, base), adapted)
+    return Loaded(base, _tokenizer(tokenizer or base_name, base), adapted, None if adapter is None else name)
 
 
 def _adapter_config(name: str) -> dict[str, Any] | None:
     if Path(name).is_file():
         raise CaliNetError(f"The model {name} is a file. Give a Hub name or a folder, and put it before the facts.")
-    if (path := _file_of(name, ADAPTER_CONFIG)) is None:
+    if (path := file_of(name, ADAPTER_CONFIG)) is None:
         return None
     try:
         return dict(json.loads(Path(path).read_text("utf-8")))
@@ -103,7 +104,8 @@ def _adapter_config(name: str) -> dict[str, Any] | None:
         raise CaliNetError(f"{path} is damaged ({error}). Copy the adapter again.") from None
 
 
-def _file_of(name: str, filename: str) -> str | None:
+def file_of(name: str, filename: str) -> str | None:
+    """The path of a model's or an adapter's file, if it has one."""
     try:
         return cached_file(name, filename)
     except (OSError, ValueError):
@@ -148,8 +150,8 @@ def _language_model(name: str, dtype: Any, revision: str | None) -> PreTrainedMo
 
 
 def _attach(base: PreTrainedModel, name: str) -> PeftModel:
-    if _file_of(name, "adapter_model.safetensors") is None:
-        raise CaliNetError(f"The adapter {name} has no adapter_model.safetensors. Copy or save it again.")
+    if file_of(name, ADAPTER_WEIGHTS) is None:
+        raise CaliNetError(f"The adapter {name} has no {ADAPTER_WEIGHTS}. Copy or save it again.")
     try:
         return PeftModel.from_pretrained(base, name, torch_device=str(base.device), strict_adapter_check="error")
     except CaliNetError:

@@ -13,6 +13,8 @@ from calinet_peft.errors import CaliNetError
 
 RESULT_VERSION = 1
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+REPORT = "calibration.json"
 _DRAFT = ".calinet-draft-"
 
 PathLike = str | os.PathLike[str]

@@ -1,17 +1,21 @@
 """The main job: assess, train, save, and verify what was saved."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from calinet_peft.api.earlier import Earlier, digest, remember, take_apart
 from calinet_peft.api.inputs import Inputs, check_choice
+from calinet_peft.api.revising import apart_from, check_size, joined, lasting_slots
 from calinet_peft.assessment import FactAssessment
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam
-from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.reading import FactSource
+from calinet_peft.facts.reading import FactSource, read_facts
+from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.template_files import TemplateSource
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.loading import load
@@ -19,31 +23,32 @@ from calinet_peft.progress import showing_progress
 from calinet_peft.report.card import write_card
 from calinet_peft.report.comparison import compare_bystanders, compare_facts
 from calinet_peft.report.notes import notes_on
-from calinet_peft.report.results import Calibration
+from calinet_peft.report.results import Calibration, Changes
+from calinet_peft.report.warnings import warnings_on
 from calinet_peft.scoring import make_scorer
-from calinet_peft.storage import PathLike, check_folder, staged_folder
+from calinet_peft.storage import ADAPTER_WEIGHTS, REPORT, PathLike, check_folder, staged_folder
 from calinet_peft.training.adapter import attached, save_adapter
 from calinet_peft.training.anchors import Bystanders
-from calinet_peft.training.lessons import make_lessons
-from calinet_peft.training.trainer import UNTRAINED, train_slots
+from calinet_peft.training.recipes import RECIPES, Trained, make_plan, train
+from calinet_peft.training.syllabus import Syllabus
 from calinet_peft.tuner.config import CaliNetConfig
-from calinet_peft.tuner.ffn import choose_ffns
 
-REPORT = "calibration.json"
-MOST_FACTS = 20_000
+logger = logging.getLogger(__name__)
 
 
 def calibrate(
     model: Any,
-    facts: FactSource,
+    facts: FactSource | None = None,
     *,
     tokenizer: Any = None,
     output: PathLike | None = None,
     overwrite: bool = False,
     templates: TemplateSource | None = None,
     keep: FactSource | None = None,
-    select: str = "failing",
-    mask_subject: bool = False,
+    withdraw: FactSource | None = None,
+    recipe: str = "auto",
+    select: str | None = None,
+    mask_subject: bool | None = None,
     num_slots: int | None = None,
     layers: int | Sequence[int] | None = None,
     stack: str | None = None,
@@ -59,103 +64,122 @@ def calibrate(
     A loaded model gets the adapter in place, as with `get_peft_model`. Its own weights never change, and a run
     that fails leaves it as it was.
 
+    Given a CaliNet adapter, this adds the facts to those that it holds, replaces any whose object has changed, and
+    verifies them all. The adapter given stays as it is, and the result's model shares its base weights.
+
     Args:
         output: A folder for the adapter and its report. Without one, nothing stays on disk.
         overwrite: Write into `output` even if it has files.
         keep: Facts that must not change.
-        select: Calibrate the facts that are "failing" by CKA or are not said; or, like the paper, only those
-            that fail "cka".
-        mask_subject: Also teach the subject from the object, as the paper does.
-        num_slots: Slots for each FFN. By default, chosen from the facts.
-        layers, stack, target_modules, activation: As in `CaliNetConfig`. The last FFN alone trains fastest.
+        withdraw: Facts to take out of the adapter. With these, `facts` may be left out.
+        recipe: "auto" trains subject slots, then answer slots for what those leave wrong. "subject" and "answer"
+            train one kind alone, and "paper" is the paper's plain recipe. Any of the options from `mask_subject`
+            to `activation` turns "auto" into "answer".
+        select: Calibrate the facts that are "failing" by CKA or are not said; or only those that fail "cka",
+            which is the default of the paper's recipe alone.
+        mask_subject: Also teach the subject from the object. The paper's recipe alone does so by default.
+        num_slots: Answer slots for each FFN. By default, chosen from the facts.
+        layers, stack, target_modules, activation: As in `CaliNetConfig`. For answer slots the last FFN alone trains
+            fastest.
         seed: Seeds every random choice.
 
     The other arguments are those of `assess`.
     """
-    check_choice("select", select, ("failing", "cka"))
     placement: dict[str, Any] = {"layers": layers, "stack": stack, "target_modules": target_modules}
+    shaped = any(option is not None for option in (num_slots, activation, *placement.values()))
+    recipe, select, mask_subject = _settle(recipe, select, mask_subject, num_slots, shaped)
     config = CaliNetConfig(num_slots=1 if num_slots is None else num_slots, activation=activation, **placement)
     if output is not None:
         check_folder(output, overwrite)
-    inputs = Inputs.read(facts, templates, keep)
-    if len(inputs.facts) > MOST_FACTS:
-        raise CaliNetError(
-            f"The table has {len(inputs.facts):,} facts, and one adapter takes {MOST_FACTS:,}. Split it."
-        )
-    loaded = load(model, tokenizer, device, dtype)
-    if getattr(loaded.base, "peft_config", None):
-        raise CaliNetError(
-            f"This model has an adapter already. Calibrate its base model, {loaded.name}, with the earlier facts "
-            "and the new ones in one table. In Python, `unload()` gives the base model back."
-        )
-
+    given = Inputs.read(facts, templates, keep, needed=withdraw is None)
+    unwanted = [] if withdraw is None else read_facts(withdraw)
+    check_size(given.facts)
+    loaded, earlier = take_apart(load(model, tokenizer, device, dtype))
     if getattr(loaded.base, "is_quantized", False):
         raise CaliNetError(f"{loaded.name} is quantised, and cannot be calibrated. Load it without quantisation.")
+    inputs, revision = joined(earlier, given, unwanted)
+    config = replace(config, activation=_activation(activation, recipe, earlier))
 
     # The adapter comes off again if anything fails, up to and including the folder's move into place.
     with showing_progress(progress), loaded.at_rest(), ExitStack() as undo, _folder(output, overwrite) as folder:
         scorer = make_scorer(loaded.base, loaded.tokenizer)
-        choose_ffns(loaded.base, config)
+        plan = make_plan(scorer, recipe, config, num_slots, mask_subject)
         book = Phrasebook(inputs.templates, scorer.supports)
         wordings = {fact: book.of(fact) for fact in inputs.facts}
-        keep_apart = _apart_from(inputs.facts, inputs.keep, book)
+        keep_apart = apart_from(inputs.facts, inputs.keep, book)
+        gone = apart_from(inputs.facts, revision.withdrawn, book, strict=False)
         probes = Bystanders(wordings, book.everyday(), seed, held_out=True).probes()
+        probes["withdrawn_facts"] = [book.of(fact).own[0].about(fact.subject) for fact in gone]
         exam = Exam(inputs.facts, book, book.unseen_prompts(inputs.facts), probes, keep_apart)
         before = exam.take(scorer)
 
         verdicts = dict(zip(inputs.facts, before.assessments, strict=True))
         chosen = {fact for fact, verdict in verdicts.items() if _needs_calibration(verdict, select)}
-        notes = notes_on(inputs.facts, book, scorer.tokens, verified=True)
-        trained = UNTRAINED
-        if chosen:
-            # A fact that is right is taught too, so that it stays right. Any other must simply stay as it is.
-            taught = {fact: wordings[fact] for fact, verdict in verdicts.items() if fact in chosen or verdict.correct}
-            untouched = [*keep_apart, *(fact for fact in verdicts if fact not in taught)]
-            named = [template.about(fact.subject) for fact in untouched for template in book.of(fact).taught]
-            anchors = Bystanders(wordings, book.everyday(), seed).anchors(named)
-            trained = train_slots(scorer, config, num_slots, make_lessons(scorer, taught, mask_subject), anchors, seed)
+        notes = [*earlier.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
+        # A fact that is right is taught too, so that it stays right. Any other must simply stay as it is.
+        taught = {fact: wordings[fact] for fact, verdict in verdicts.items() if fact in chosen or verdict.correct}
+        spared = {fact: book.of(fact) for fact in (*keep_apart, *gone, *verdicts) if fact not in taught}
+        trained = Trained(earlier.inherited)
+        if chosen or (taught and earlier.inherited):
+            syllabus = Syllabus(taught, spared, book.everyday(), right_answers(list(taught), book), seed)
+            trained = train(scorer, plan, syllabus, lasting_slots(earlier, inputs, plan, config.activation))
         else:
             notes.append("No fact needed calibration, so this adapter changes nothing.")
 
-        save_adapter(loaded.base, config, trained, folder)
+        save_adapter(loaded.base, config, trained.groups, folder)
         adapted = undo.enter_context(attached(loaded.base, folder))
         after = exam.take(scorer)
-        choices: dict[str, Any] = {
-            "seed": seed,
-            "select": select,
-            "mask_subject": mask_subject,
-            "activation": activation,
-        }
-        choices |= {name: getattr(config, name) for name in placement}
-        run = {"num_slots": trained.num_slots, "steps": trained.steps, "cached_states": trained.cached}
+        choices = {"seed": seed, "recipe": recipe, "select": select, "mask_subject": mask_subject}
+        choices |= {name: getattr(config, name) for name in ("activation", *placement)}
+        run = trained.to_dict() | {"weights_sha256": digest(folder / ADAPTER_WEIGHTS)}
+        results, side_effects = compare_facts(inputs.facts, before, after, chosen), compare_bystanders(before, after)
         result = Calibration(
             model_name=loaded.name,
             before=before.metrics,
             after=after.metrics,
-            facts=compare_facts(inputs.facts, before, after, chosen),
-            side_effects=compare_bystanders(before, after),
+            facts=results,
+            side_effects=side_effects,
             settings=inputs.settings(loaded, **choices, **run),
             notes=notes,
             model=adapted,
             tokenizer=loaded.tokenizer,
+            changes=Changes.of(revision, results) if earlier.facts else None,
+            warnings=warnings_on(side_effects),
         )
         result.save(folder / REPORT)
         write_card(result, type(loaded.base).__name__, folder)
-    adapted.eval().requires_grad_(False)
+    remember(adapted.eval().requires_grad_(False), result.to_dict())
+    for warning in result.warnings:
+        logger.warning("%s", warning)
     return result
 
 
-def _apart_from(facts: Sequence[Fact], keep: Sequence[Fact], book: Phrasebook) -> list[Fact]:
-    """The facts to keep, less those that are to be taught anyway."""
-    taught = {(fact.subject, book.of(fact).relation): fact for fact in facts}
-    apart = []
-    for kept in keep:
-        fact = taught.get((kept.subject, book.of(kept).relation))
-        if fact is None:
-            apart.append(kept)
-        elif fact.object != kept.object:
-            raise CaliNetError(f"{kept.origin} keeps {kept}, but {fact.origin} teaches {fact.object}. Remove one row.")
-    return apart
+def _settle(
+    recipe: str, select: str | None, mask_subject: bool | None, num_slots: int | None, shaped: bool
+) -> tuple[str, str, bool]:
+    """The recipe, selection and masking that the arguments come to."""
+    check_choice("recipe", recipe, RECIPES)
+    select = select if select is not None else "cka" if recipe == "paper" else "failing"
+    check_choice("select", select, ("failing", "cka"))
+    if recipe == "subject" and (mask_subject or num_slots is not None):
+        raise CaliNetError(
+            "Subject slots come two to a subject, and need it in the prompt. Leave out --slots and --mask-subject, or "
+            "use --recipe answer."
+        )
+    if recipe == "auto" and (shaped or mask_subject):
+        recipe = "answer"
+    return recipe, select, recipe == "paper" if mask_subject is None else mask_subject
+
+
+def _activation(wanted: str | None, recipe: str, earlier: Earlier) -> str | None:
+    """An adapter has one activation, so slots that it inherits decide it."""
+    if not earlier.inherited:
+        return wanted or ("gelu" if recipe == "paper" else None)
+    if wanted not in (None, earlier.activation):
+        raise CaliNetError(
+            f"The adapter's slots do not use {wanted}, and it has one activation. Leave that option out."
+        )
+    return earlier.activation
 
 
 def _needs_calibration(verdict: FactAssessment, select: str) -> bool:

@@ -22,21 +22,26 @@ class Inputs:
     keep: list[Fact]
 
     @classmethod
-    def read(cls, facts: FactSource, templates: TemplateSource | None, keep: FactSource | None = None) -> "Inputs":
+    def read(
+        cls,
+        facts: FactSource | None,
+        templates: TemplateSource | None,
+        keep: FactSource | None = None,
+        needed: bool = True,
+    ) -> "Inputs":
+        """`facts` may be None only when they are not `needed`."""
+        if facts is None and needed:
+            raise CaliNetError("No facts were given. Give a table of them, or one to withdraw from an adapter.")
         return cls(
-            read_facts(facts),
+            [] if facts is None else read_facts(facts),
             {} if templates is None else read_templates(templates),
             [] if keep is None else read_facts(keep),
         )
 
     def settings(self, loaded: Loaded, **options: Any) -> dict[str, Any]:
         """What it takes to repeat a run."""
-        templates = [
-            {"relation": r.name, "templates": [*map(str, r.templates)], "negatives": [*map(str, r.negatives)]}
-            for r in self.templates.values()
-        ]
         return options | {
-            "templates": templates,
+            "templates": [relation.to_dict() for relation in self.templates.values()],
             "keep": [fact.to_dict() for fact in self.keep],
             "device": loaded.base.device.type,
             "dtype": str(loaded.base.dtype).removeprefix("torch."),

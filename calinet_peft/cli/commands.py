@@ -64,20 +64,33 @@ def assess(
 @app.command()
 def calibrate(
     model: Model,
-    facts: Facts,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to save the adapter and its report.")],
+    facts: Annotated[
+        str | None,
+        Argument(metavar="FACTS", help="The table to teach; - for standard input. Optional with --withdraw."),
+    ] = None,
     templates: Templates = None,
     keep: Keep = None,
+    withdraw: Annotated[
+        Path | None, Option(metavar="FILE", help="Facts to take out of the adapter, laid out like FACTS.")
+    ] = None,
+    recipe: Annotated[
+        Literal["auto", "subject", "answer", "paper"],
+        Option(help="Both kinds of slot as the facts need them, one kind alone, or the paper's plain recipe."),
+    ] = "auto",
     select: Annotated[
-        Literal["failing", "cka"],
+        Literal["failing", "cka"] | None,
         Option(help="Calibrate facts that fail CKA or are not said, or, like the paper, those that fail CKA."),
-    ] = "failing",
+    ] = None,
     mask_subject: Annotated[
-        bool, Option("--mask-subject", help="Also teach the subject from the object, as the paper does.")
-    ] = False,
-    slots: Annotated[int | None, Option(min=1, help="Slots for each FFN. By default, chosen from the facts.")] = None,
+        bool | None,
+        Option("--mask-subject/--no-mask-subject", help="Also teach the subject from the object, as the paper does."),
+    ] = None,
+    slots: Annotated[
+        int | None, Option(min=1, help="Answer slots for each FFN. By default, chosen from the facts.")
+    ] = None,
     layer: Annotated[
-        list[int] | None, Option(help="A layer to put slots in; repeat for more. The last is the default, and fastest.")
+        list[int] | None, Option(help="A layer to put slots in; repeat for more. By default, chosen from the model.")
     ] = None,
     stack: Annotated[
         Literal["encoder", "decoder"] | None, Option(help="The stack of --layer in a seq2seq model.")
@@ -90,14 +103,16 @@ def calibrate(
     dtype: Dtype = None,
     quiet: Quiet = False,
 ) -> None:
-    """Assess the facts, train slots for the wrong ones, save the adapter, and verify it."""
+    """Assess the facts, train slots for the wrong ones, save and verify them. Given an adapter, add to it."""
     check_folder(output, overwrite)
     if json_file and json_file.resolve() in (output.resolve(), *output.resolve().parents):
         raise CaliNetError(f"--json names {json_file}, where the adapter's folder goes. Choose another file.")
     run = _runner(json_file, overwrite, device, dtype, quiet)
     choices = {"templates": templates, "keep": keep, "select": select, "mask_subject": mask_subject, "seed": seed}
     placement = {"num_slots": slots, "layers": layer or None, "stack": stack, "activation": activation}
-    run("calibrate", model, read_facts(facts), output=output, overwrite=overwrite, **choices, **placement)
+    choices |= {"withdraw": withdraw, "recipe": recipe}
+    rows = None if facts is None else read_facts(facts)
+    run("calibrate", model, rows, output=output, overwrite=overwrite, **choices, **placement)
     if not quiet:
         print(f"Saved the adapter and its report in {printable(str(output))}", file=sys.stderr)
 

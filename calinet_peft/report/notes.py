@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.revision import conflicts, right_answers
 from calinet_peft.facts.template import SUBJECT
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.tokens import Tokens
@@ -12,9 +13,6 @@ LISTED = 8
 
 def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens, verified: bool = False) -> list[str]:
     """Notes on the facts and their wordings, and on the strength of the verification when there was one."""
-    objects: dict[tuple[str, str], set[str]] = {}
-    for fact in facts:
-        objects.setdefault((fact.subject, book.of(fact).relation), set()).add(fact.object)
     notes = {
         "Generic wordings were used for {}, which the library lacks. Templates of your own will reach further.": (
             fact.relation for fact in facts if book.of(fact).source == "generic"
@@ -22,8 +20,11 @@ def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens, verified: 
         "No other wording was at hand for {}, so the check was a taught wording after a new sentence.": (
             fact.relation or str(fact.prompt) for fact in facts if verified and not book.of(fact).reworded
         ),
-        "There are several objects for {}, and a model gives only one answer.": (
-            f"{subject} / {relation}" for (subject, relation), answers in objects.items() if len(answers) > 1
+        "The rows conflict on {}: they give several objects where the relation allows one.": (
+            f"{rows[0].subject} / {rows[0].relation or rows[0].prompt}" for rows in conflicts(facts, book)
+        ),
+        "Any of the table's objects counts as the right answer for {}.": (
+            f"{fact.subject} / {fact.relation}" for fact, right in right_answers(facts, book).items() if len(right) > 1
         ),
         "The tokenizer cannot spell all of {}, so the model may confuse it with a similar subject.": (
             fact.subject for fact in facts if tokens.unspellable(fact.subject)

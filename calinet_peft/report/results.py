@@ -1,10 +1,12 @@
 """What `assess`, `evaluate`, `calibrate` and `ask` return. Each prints as a table and saves as JSON."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
 from calinet_peft.assessment import FactAssessment
 from calinet_peft.evaluation import Metrics
+from calinet_peft.facts.revision import Revision
 from calinet_peft.report.comparison import FactResult, SideEffect
 from calinet_peft.report.text import counted, number, paragraphs, percent, printable, table
 from calinet_peft.storage import PathLike, write_json
@@ -16,6 +18,7 @@ _SIDE_EFFECTS = {
     "related_questions": "These subjects, related questions",
     "ordinary_text": "Ordinary text",
     "known_facts": "Known facts",
+    "withdrawn_facts": "Withdrawn facts, against the base model",
 }
 
 
@@ -128,20 +131,60 @@ class Evaluation(_Result):
 
 
 @dataclass(frozen=True)
+class Changes:
+    """How an adapter's facts changed.
+
+    Attributes:
+        earlier: How many stayed. They come first among the result's facts.
+        earlier_correct: How many of those are right in every wording asked.
+        added: How many are new, replacements included.
+        replaced: The rows that gave way to another object.
+        withdrawn: The rows that were taken out.
+    """
+
+    earlier: int
+    earlier_correct: int
+    added: int
+    replaced: list[dict[str, str]]
+    withdrawn: list[dict[str, str]]
+
+    @classmethod
+    def of(cls, revision: Revision, results: list[FactResult]) -> "Changes":
+        earlier = len(revision.facts) - len(revision.added)
+        gone = ([fact.to_dict() for fact in facts] for facts in (revision.replaced, revision.withdrawn))
+        return cls(earlier, sum(fact.correct for fact in results[:earlier]), len(revision.added), *gone)
+
+    def __str__(self) -> str:
+        return (
+            f"Added {self.added:,}, replaced {len(self.replaced):,}, withdrew {len(self.withdrawn):,}. "
+            f"Checked {counted(self.earlier, 'earlier fact')} again: {self.earlier_correct:,} right in every wording."
+        )
+
+
+@dataclass(frozen=True)
 class Calibration(Evaluation):
     """A calibrated model and its verification.
 
     Attributes:
         model: An ordinary PeftModel, loaded back from the saved adapter.
         tokenizer: Its tokenizer.
+        changes: What became of an earlier adapter's facts, if it listed any.
+        warnings: Where side effects are large. They are also logged.
     """
 
     model: Any = field(repr=False)
     tokenizer: Any = field(repr=False)
+    changes: Changes | None = None
+    warnings: list[str] = field(default_factory=list)
 
     def _headline(self) -> str:
         calibrated = sum(bool(fact.calibrated) for fact in self.facts)
-        return f"{super()._headline()}, {calibrated:,} calibrated, with {counted(self.settings['num_slots'], 'slot')}"
+        counts: Counter[str] = Counter()
+        for group in self.settings["slots"]:
+            counts[group["kind"]] += group["count"]
+        slots = " and ".join(counted(count, f"{kind} slot") for kind, count in counts.items()) or "no slots"
+        headline = f"{super()._headline()}, {calibrated:,} calibrated, with {slots}"
+        return f"{headline}\n{self.changes}" if self.changes else headline
 
     def _figures(self, wordings: str = "unseen") -> str:
         return super()._figures(wordings)

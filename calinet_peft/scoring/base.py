@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -65,6 +65,8 @@ class Positions:
 class Scorer(ABC):
     """Asks one model about blanks. Code that uses it never needs to know what kind of model that is."""
 
+    first_ordinary_position = 0
+
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model = model
         self.tokens = Tokens(tokenizer)
@@ -87,6 +89,14 @@ class Scorer(ABC):
         example = self._encode(prompt, answer)
         self._check_length(prompt, max(len(example.input_ids), len(example.decoder_ids)))
         return example
+
+    def opening(self, prompt: Prompt) -> Example:
+        """The tokens of a prompt up to the choice of its answer's first token, whose label is a stand-in."""
+        example = self.encode(prompt, "a")
+        labels = example.labels[: example.answer.start + 1]
+        written = "decoder_ids" if example.decoder_ids else "input_ids"
+        cut = {written: getattr(example, written)[: example.start + len(labels)]}
+        return replace(example, labels=labels, answer=range(len(labels) - 1, len(labels)), **cut)
 
     @torch.no_grad()
     def answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str = "") -> list[Answer]:
@@ -126,11 +136,12 @@ class Scorer(ABC):
         if examples[0].decoder_ids:
             inputs["decoder_input_ids"], tokens = self._pad([e.decoder_ids for e in examples])
             encoder = mask
-        blanks = torch.zeros_like(tokens)
-        for row, example in enumerate(examples):
-            blanks[row, example.start : example.start + len(example.labels)] = True
         uncached = {"use_cache": False} if self.model.can_generate() else {}
-        return self._forward(inputs | uncached, Positions(blanks, tokens, encoder))[0]
+        return self._forward(inputs | uncached, Positions(self._blanks(examples, tokens), tokens, encoder))[0]
+
+    def hurried(self) -> Callable[[Sequence[Example]], Tensor]:
+        """A faster `logits`, if there is one. Hooks on the model may then miss tokens that every prompt opens with."""
+        return self.logits
 
     def batches(self, examples: Sequence[Example], label: str = "", budget: int = BATCH_TOKENS) -> Iterator[list[int]]:
         """The examples' indices, in batches of like length and of about `budget` tokens."""
@@ -166,6 +177,12 @@ class Scorer(ABC):
                 "are damaged."
             )
         return logits, output
+
+    def _blanks(self, examples: Sequence[Example], like: Tensor) -> Tensor:
+        blanks = torch.zeros_like(like)
+        for row, example in enumerate(examples):
+            blanks[row, example.start : example.start + len(example.labels)] = True
+        return blanks
 
     def _pad(self, rows: Sequence[list[int]], left: bool = False) -> tuple[Tensor, Tensor]:
         """Token ids and their mask, (rows, longest)."""

@@ -1,10 +1,15 @@
 """Causal models, such as GPT-2 and Llama: the answer continues the prompt, and a full stop ends it."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
 
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.base import Example
+from calinet_peft.scoring.base import Example, Positions
 from calinet_peft.scoring.decoding import DecodingScorer
 
 _PLACEHOLDER = "CALINETQUESTION"
@@ -12,6 +17,8 @@ _PLACEHOLDER = "CALINETQUESTION"
 
 class CausalScorer(DecodingScorer):
     """Uses only wordings that end in the blank. Questions go through the chat template when there is one."""
+
+    first_ordinary_position = 1  # the very first holds much the same state whatever its token
 
     def supports(self, prompt: Prompt) -> bool:
         return prompt.ends_in_blank and bool(prompt.before.strip())
@@ -32,6 +39,27 @@ class CausalScorer(DecodingScorer):
             self._check_length(prompt, len(context) + max_tokens)
         written = self._decode(contexts, max_tokens + 1, self._ends, label)
         return [Answer(self._run_on_text(ids), runs_on=True) for ids in written]
+
+    def hurried(self) -> Callable[[Sequence[Example]], Tensor]:
+        """A chat template's head is often longer than the question, and is read only once here."""
+        if not self.tokens.tokenizer.chat_template:
+            return self.logits
+        head = self.tokens.of_markup(self._chat(_PLACEHOLDER).partition(_PLACEHOLDER)[0])[:-1]
+        with torch.no_grad():
+            read = self.model(input_ids=self._pad([head])[0], use_cache=True).cache if head else None
+        if not isinstance(read, DynamicCache):
+            return self.logits
+
+        def logits(examples: Sequence[Example]) -> Tensor:
+            if any(example.input_ids[: len(head)] != head for example in examples):
+                return self.logits(examples)
+            ids, mask = self._pad([example.input_ids for example in examples])
+            cache, rest = copy.deepcopy(read), slice(len(head), None)
+            cache.batch_repeat_interleave(len(examples))
+            inputs = {"input_ids": ids[:, rest], "attention_mask": mask, "cache": cache, "use_cache": True}
+            return self._forward(inputs, Positions(self._blanks(examples, mask)[:, rest], mask[:, rest]))[0]
+
+        return logits
 
     def _is_chat(self, prompt: Prompt) -> bool:
         return prompt.question and bool(self.tokens.tokenizer.chat_template)

@@ -31,6 +31,9 @@ class MaskedScorer(Scorer):
     def _encode(self, prompt: Prompt, answer: str) -> Example:
         return self._with_masks(prompt, self.tokens.after(prompt.before, answer))
 
+    def opening(self, prompt: Prompt) -> Example:
+        return self._with_masks(prompt, [self.mask])
+
     def _with_masks(self, prompt: Prompt, labels: list[int]) -> Example:
         before = self.tokens.opening + self.tokens.of(prompt.before.rstrip())
         ids = before + [self.mask] * len(labels) + self.tokens.of(prompt.after) + self.tokens.closing

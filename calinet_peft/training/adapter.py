@@ -1,6 +1,6 @@
 """Turn trained slots into a saved adapter, and a saved adapter into a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -8,22 +8,28 @@ from pathlib import Path
 from peft import PeftModel, get_peft_model
 from transformers import PreTrainedModel
 
-from calinet_peft.training.trainer import Trained
+from calinet_peft.training.groups import VALUES, Group, by_module
 from calinet_peft.tuner.config import CaliNetConfig
+from calinet_peft.tuner.ffn import choose_ffns
 
 
-def save_adapter(base: PreTrainedModel, config: CaliNetConfig, trained: Trained, folder: Path) -> None:
-    """Save the slots through peft, and leave `base` without them."""
-    config = replace(config, num_slots=trained.num_slots)
+def save_adapter(base: PreTrainedModel, config: CaliNetConfig, groups: Sequence[Group], folder: Path) -> None:
+    """Save the slots through peft, and leave `base` without them. With no slots, the adapter changes nothing."""
+    weights = by_module(groups)
+    counts = {name: tensors[VALUES].shape[1] for name, tensors in weights.items()}
+    config = replace(config, num_slots=max(counts.values(), default=1))
+    if counts and set(counts) != {ffn.name for ffn in choose_ffns(base, config)}:
+        config = replace(config, layers=None, stack=None, target_modules=list(counts))
+    config.slot_pattern = {name: count for name, count in counts.items() if count != config.num_slots} or None
     config.task_type = (
         "SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM" if base.can_generate() else None
     )
     model = get_peft_model(base, config)
     try:
-        for name, weights in trained.weights.items():
+        for name, tensors in weights.items():
             for parameter_name, parameter in base.get_submodule(name).named_parameters():
                 if parameter_name.startswith(model.base_model.prefix):
-                    parameter.data = weights[parameter_name.replace(".default", "")].to(parameter).contiguous()
+                    parameter.data = tensors[parameter_name.replace(".default", "")].to(parameter).contiguous()
         model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the Hub about the base
     finally:
         model.unload()

@@ -4,7 +4,7 @@ import json
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -46,16 +46,22 @@ class Bystanders:
         facts: Each fact with its wordings.
         everyday: Wordings of other relations.
         held_out: Draw on the eighth of the names and sentences, and on the wordings, that anchors never use.
+        besides: Other facts, whose subjects are no bystanders either.
     """
 
     def __init__(
-        self, facts: Mapping[Fact, Wordings], everyday: Sequence[Wordings], seed: int, held_out: bool = False
+        self,
+        facts: Mapping[Fact, Wordings],
+        everyday: Sequence[Wordings],
+        seed: int,
+        held_out: bool = False,
+        besides: Iterable[Fact] = (),
     ) -> None:
         self.facts = facts
         self.everyday = everyday
         self.held_out = held_out
         self.random = random.Random(seed)
-        edited = {fact.subject.casefold() for fact in facts}
+        edited = {fact.subject.casefold() for fact in (*facts, *besides)}
         self.names = {
             kind: [name for name in pool if self._mine(name) and edited.isdisjoint(_short_forms(name))] or ["Anyone"]
             for kind, pool in names().items()
@@ -103,7 +109,7 @@ class Bystanders:
         @cache
         def relations_for(subject: str) -> list[Wordings]:
             own = {fact: self.facts[fact] for fact in about[subject]}
-            answers = {kind for fact, w in own.items() for kind in _answer_kinds(fact, w, self.everyday)}
+            answers = {kind for fact, w in own.items() for kind in answer_kinds(fact, w, self.everyday)}
             kinds = {kind for w in own.values() for kind in w.subjects[:1]}
             taught = {w.relation for w in own.values()}
             suited = (w for w in self.everyday if not kinds or kinds.intersection(w.subjects))
@@ -146,7 +152,7 @@ def _short_forms(name: str) -> list[str]:
     return [" ".join(words[start:]) for start in range(len(words))]
 
 
-def _answer_kinds(fact: Fact, wordings: Wordings, everyday: Sequence[Wordings]) -> set[str]:
+def answer_kinds(fact: Fact, wordings: Wordings, everyday: Sequence[Wordings]) -> set[str]:
     """The kinds of answer that a fact may have. Outside the library they are guessed, and generously."""
     if wordings.answer:
         return {wordings.answer}

@@ -7,12 +7,13 @@ from functools import partial
 from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from calinet_peft.hardware import fast_precision
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.training.frozen import RIVALS, Frozen
+from calinet_peft.training.groups import adding
 from calinet_peft.training.slots import Slots
 from calinet_peft.training.tail import Tail
 from calinet_peft.tuner.ffn import FFN
@@ -118,17 +119,10 @@ class ThroughModelObjective:
 
     @contextmanager
     def _attached(self, generator: torch.Generator) -> Iterator[None]:
-        deltas: dict[Slots, Tensor] = {}
-
-        def read(slots: Slots, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-            with torch.autocast(args[0].device.type, enabled=False):
-                deltas[slots] = slots.delta(_weakened(slots.firing(slots.whitening(args[0])), generator))
-
-        def write(slots: Slots, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            return output + deltas.pop(slots).to(output.dtype)
+        def delta(slots: Slots, states: Tensor) -> Tensor:
+            return slots.delta(_weakened(slots.firing(slots.whitening(states)), generator))
 
         with ExitStack() as stack:
             for ffn, slots in self.slots:
-                stack.enter_context(ffn.up.register_forward_pre_hook(partial(read, slots)))
-                stack.enter_context(ffn.down.register_forward_hook(partial(write, slots)))
+                stack.enter_context(adding(ffn, partial(delta, slots)))
             yield

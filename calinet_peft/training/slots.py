@@ -1,11 +1,13 @@
-"""The slots of one FFN while they are trained, and their export to the tuner's weights."""
+"""The answer slots of one FFN while they are trained, and their export to the tuner's weights."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from calinet_peft.training.groups import Group, slot_weights
 from calinet_peft.training.whitening import Whitening
+from calinet_peft.tuner.ffn import FFN
 
 START_THRESHOLD = 0.5
 # Keys score about 1 on their own fact. Scaled up this much, a GELU or SiLU is as silent below zero as a ReLU.
@@ -56,15 +58,10 @@ class Slots(nn.Module):
         return self.firing(whitened, margin).abs() @ self.values.norm(dim=1).add(1e-8)
 
     @torch.no_grad()
-    def export(self) -> dict[str, Tensor]:
-        """Weights for the tuner's layer, by their names in it. Biases are zero where the FFN has none."""
-        keys = self._keys_with_thresholds(0.0)
-        constant = torch.zeros_like(keys)
-        constant[:, -1] = 1
-        weights = {"calinet_value.weight": self.values.T * self.scale / self.peak}
-        for name, rows in (("calinet_key", keys * SHARPNESS), ("calinet_gate", constant)):
-            weights[f"{name}.weight"], weights[f"{name}.bias"] = self.whitening.fold(rows)
-        return weights
+    def export(self, ffn: FFN) -> Group:
+        """The slots as the tuner's layer stores them."""
+        keys, values = self._keys_with_thresholds(0.0) * SHARPNESS, self.values * self.scale / self.peak
+        return Group(ffn.name, "answer", slot_weights(ffn, self.whitening, keys, values))
 
     def _keys_with_thresholds(self, margin: float) -> Tensor:
         return torch.cat([self.keys, (margin - self.thresholds)[:, None]], dim=1)

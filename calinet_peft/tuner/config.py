@@ -10,7 +10,7 @@ from transformers.activations import ACT2CLS
 
 from calinet_peft.errors import CaliNetError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class CaliNetType(str, Enum):  # noqa: UP042  (peft reads the name out of str(), which StrEnum changes)
@@ -34,6 +34,7 @@ class CaliNetConfig(PeftConfig):
         dropout: The share of slots switched off at each training step.
         modules_to_save: Other modules to train and save whole, as in every PEFT method.
         format_version: The version of the stored format. Leave it alone.
+        slot_pattern: Other numbers of slots for some of the chosen FFNs, by the endings of their names.
     """
 
     num_slots: int = 64
@@ -44,13 +45,14 @@ class CaliNetConfig(PeftConfig):
     dropout: float = 0.0
     modules_to_save: list[str] | None = None
     format_version: int = FORMAT_VERSION
+    slot_pattern: dict[str, int] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.peft_type = CaliNetType.CALINET
-        if self.format_version != FORMAT_VERSION:
+        if self.format_version not in range(1, FORMAT_VERSION + 1):
             raise CaliNetError(
-                f"This adapter has format version {self.format_version!r}, and this release reads version "
+                f"This adapter has format version {self.format_version!r}, and this release reads up to version "
                 f"{FORMAT_VERSION}. Upgrade calinet-peft."
             )
         if isinstance(self.layers, tuple | range):
@@ -60,6 +62,9 @@ class CaliNetConfig(PeftConfig):
 
         layers = self.layers if isinstance(self.layers, list) else [self.layers or 0]
         self._require("num_slots", type(self.num_slots) is int and self.num_slots > 0, "a positive whole number")
+        pattern = {} if self.slot_pattern is None else self.slot_pattern
+        counted = isinstance(pattern, dict) and all(type(n) is int and n > 0 for n in pattern.values())
+        self._require("slot_pattern", counted, "a dict from FFN names to positive whole numbers")
         self._require("layers", bool(layers) and all(type(n) is int for n in layers), "one or more whole numbers")
         self._require("stack", self.stack in (None, "encoder", "decoder"), "'encoder' or 'decoder'")
         self._require("dropout", isinstance(self.dropout, int | float) and 0 <= self.dropout < 1, "from 0 to below 1")

@@ -76,6 +76,11 @@ class FFN:
         return self.down.nf if isinstance(self.down, Conv1D) else self.down.out_features
 
     @property
+    def block(self) -> str:
+        """The name of its transformer layer, whose input is the residual stream."""
+        return re.sub(r"(?<=\.)(\d+)\..*", r"\1", self.name)
+
+    @property
     def biased(self) -> bool:
         """Whether its neurons have a bias."""
         return getattr(self.up, "bias", None) is not None
@@ -108,6 +113,14 @@ def choose_ffns(model: nn.Module, config: CaliNetConfig) -> list[FFN]:
                 f"Choose from 0 to {len(stack) - 1}, or count from the end with -1."
             )
     return [stack[index] for index in sorted({layer % len(stack) for layer in layers})]
+
+
+def count_slots(ffns: list[FFN], config: CaliNetConfig) -> dict[str, int]:
+    """How many slots each chosen FFN gets."""
+    counts = {ffn.name: config.num_slots for ffn in ffns}
+    for name, count in (config.slot_pattern or {}).items():
+        counts |= {ffn.name: count for ffn in _by_name(ffns, [name])}
+    return counts
 
 
 def _by_name(ffns: list[FFN], targets: str | list[str]) -> list[FFN]:

@@ -42,14 +42,14 @@ class CaliNetLayer(nn.Module, BaseTunerLayer):
         self.activations: dict[str, Callable[[Tensor], Tensor]] = {}
         self.merged_adapters: list[str] = []
 
-    def update_layer(self, adapter_name: str, config: CaliNetConfig, ffn: FFN) -> None:
+    def update_layer(self, adapter_name: str, config: CaliNetConfig, ffn: FFN, num_slots: int) -> None:
         """Add an adapter's slots. Their values start at zero, so they change nothing."""
         weight = ffn.up.weight
         like_host = {"device": weight.device, "dtype": weight.dtype if weight.is_floating_point() else None}
-        self.calinet_key[adapter_name] = nn.Linear(ffn.width, config.num_slots, bias=ffn.biased, **like_host)
+        self.calinet_key[adapter_name] = nn.Linear(ffn.width, num_slots, bias=ffn.biased, **like_host)
         if ffn.gated:
-            self.calinet_gate[adapter_name] = nn.Linear(ffn.width, config.num_slots, bias=ffn.biased, **like_host)
-        value = nn.Linear(config.num_slots, ffn.width, bias=False, **like_host)
+            self.calinet_gate[adapter_name] = nn.Linear(ffn.width, num_slots, bias=ffn.biased, **like_host)
+        value = nn.Linear(num_slots, ffn.width, bias=False, **like_host)
         nn.init.zeros_(value.weight)
         self.calinet_value[adapter_name] = value
         self.calinet_dropout[adapter_name] = nn.Dropout(config.dropout)

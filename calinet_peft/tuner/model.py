@@ -6,7 +6,7 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 
 from calinet_peft.tuner.config import CaliNetConfig
-from calinet_peft.tuner.ffn import FFN, Form, choose_ffns
+from calinet_peft.tuner.ffn import FFN, Form, choose_ffns, count_slots
 from calinet_peft.tuner.layer import AddColumns, CaliNetLayer, LooseLayer, ResidualLayer, SkipColumns
 
 _WRAPPERS = {Form.WHOLE: CaliNetLayer, Form.RESIDUAL: ResidualLayer, Form.LOOSE: LooseLayer}
@@ -24,6 +24,7 @@ class CaliNetModel(BaseTuner):
 
     def _prepare_model(self, peft_config: CaliNetConfig, model: nn.Module) -> None:
         self._chosen: dict[str, FFN] = {ffn.name: ffn for ffn in choose_ffns(model, peft_config)}
+        self._slots = count_slots(list(self._chosen.values()), peft_config)
 
     def _check_target_module_exists(self, peft_config: CaliNetConfig, key: str) -> bool:
         return key in self._chosen
@@ -45,7 +46,7 @@ class CaliNetModel(BaseTuner):
             if ffn.form is Form.LOOSE:
                 for name, wrapper in ((ffn.activation_name, SkipColumns), ("fc2", AddColumns)):
                     setattr(parent, name, wrapper(getattr(parent, name), ffn.up.out_features))
-        target.update_layer(adapter_name, peft_config, ffn)
+        target.update_layer(adapter_name, peft_config, ffn, self._slots[current_key])
 
     def _replace_module(self, parent: nn.Module, child_name: str, new_module: nn.Module, child: nn.Module) -> None:
         setattr(parent, child_name, new_module)  # peft's own version expects a `weight`, which a whole FFN lacks

@@ -11,6 +11,7 @@ from calinet_peft.facts.edit_sets import EditCase
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.template import SUBJECT, Prompt, template_of_row
 from calinet_peft.facts.wordings import letters_of
+from calinet_peft.training.courses import PROSE
 
 QUESTIONS = 5
 
@@ -20,7 +21,7 @@ def other_questions(edits: Sequence[EditCase], records: Sequence[EditCase], seed
     rng = random.Random(seed)
     relations = relations_of(records)
     library = [t for relation in built_in_relations() for t in (*relation.templates, *relation.negatives)]
-    seen = {letters_of(template) for template in (*library, *map(_template, edits))}
+    seen = {letters_of(template) for template in (*library, *PROSE, *map(_template, edits))}
     linked = [template for template, relation in relations.items() if len(relation) > 1]
     unseen = [template for template in linked if letters_of(template) not in seen]
     questions = []

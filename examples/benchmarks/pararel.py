@@ -26,6 +26,7 @@ from calinet_peft.facts.template import parse_template
 from calinet_peft.facts.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook, letters_of
 from calinet_peft.scoring.base import Scorer
+from calinet_peft.training.courses import PROSE
 
 UNSEEN, F1, KEPT = "Unseen wordings", "F1", "Known kept"
 
@@ -40,8 +41,8 @@ def without_leaks(split: Split, scorer: Scorer) -> dict[str, list[str]]:
         if clean := [pattern for pattern in patterns if letters_of(parse_template(pattern)) not in held_out]:
             templates[identifier] = clean
     book = Phrasebook(read_templates(templates), scorer.supports)
-    taught = [*book.everyday(), *map(book.of, split.facts)]
-    if leaks := held_out & {letters_of(template) for wordings in taught for template in wordings.taught}:
+    taught = [t for wordings in (*book.everyday(), *map(book.of, split.facts)) for t in wordings.taught]
+    if leaks := held_out & set(map(letters_of, (*taught, *PROSE))):
         raise SystemExit(f"Held-out patterns would reach training: {leaks}. Try another seed.")
     return templates
 

@@ -53,7 +53,7 @@ def test_facts_are_learned_and_the_saved_adapter_is_the_one_verified(family, tmp
     facts = ONE_TOKEN if family in tiny.MASKED else tiny.FACTS  # a random model can hardly tell two masks apart
     result = calibrated(family, facts, output=tmp_path / "fixed")
     assert_learned(result)
-    assert result.settings["cached_states"]
+    assert result.settings["slots"][0]["kind"] == "subject"
     assert result.wrong == [fact for fact in result.facts if not all(answer.correct for answer in fact.answers)]
     if family == tiny.CHAT:
         assert asked(result, "What is the capital of Zorvia?").answer == "Port Royal"
@@ -162,7 +162,8 @@ def test_a_bfloat16_model_is_calibrated_and_evaluated():
     assert measured.after.ori_perplexity < measured.before.ori_perplexity
 
 
-def test_diverged_training_saves_nothing_and_leaves_the_model_clean(tmp_path, monkeypatch):
+@pytest.mark.parametrize("recipe", ["auto", "answer", "paper"])
+def test_diverged_training_saves_nothing_and_leaves_the_model_clean(recipe, tmp_path, monkeypatch):
     step = torch.optim.Adam.step
 
     def blow_up(optimizer):
@@ -170,9 +171,10 @@ def test_diverged_training_saves_nothing_and_leaves_the_model_clean(tmp_path, mo
         optimizer.param_groups[0]["params"][0].data.fill_(torch.nan)
 
     monkeypatch.setattr(torch.optim.Adam, "step", blow_up)
+    monkeypatch.setattr("calinet_peft.training.subject_values.TERMS", ((3, torch.inf, 0),))
     base = tiny.model("bert").train()
     with pytest.raises(CaliNetError, match="diverged"):
-        calibrated("bert", base=base, output=tmp_path / "fixed")
+        calibrated("bert", base=base, output=tmp_path / "fixed", recipe=recipe, select="failing")
     assert list(tmp_path.iterdir()) == []
     assert base.training
     assert all(parameter.requires_grad for parameter in base.parameters())

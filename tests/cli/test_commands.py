@@ -103,7 +103,7 @@ def test_calibrate_then_ask_and_evaluate(calinet, model_folder, facts_file):
     run = calinet("calibrate", base, facts_file, "-o", "fixed", "--overwrite", "--seed", 3, "--json", "result.json")
     assert run.code == 0
     assert {"Before", "After", "Unchanged"} <= set(run.out.split())
-    assert "Training slots" in run.err
+    assert "Training subject slots" in run.err
     assert {path.name for path in Path().iterdir()} == {"fixed", "result.json"}
     assert {path.name for path in Path("fixed").iterdir()} == SAVED | {"notes.txt"}
     assert {path: path.read_bytes() for path in base.iterdir()} == base_files
@@ -135,8 +135,9 @@ def test_calibrate_then_ask_and_evaluate(calinet, model_folder, facts_file):
         ("subject,relation\nZorvia,capital\n", "object"),
         (HEADER + "Japan,capital,東京\n", "cannot spell"),
         (HEADER + "Ob " * 300 + ",capital,Welsh\n", "Shorten"),
+        (HEADER + "Ob,capital,Welsh\nOb,P36,Royal\n", "line 3"),
     ],
-    ids=["no file", "empty file", "no rows", "no column", "unspellable", "too long"],
+    ids=["no file", "empty file", "no rows", "no column", "unspellable", "too long", "conflict"],
 )
 def test_a_bad_table(table, message, refused, model_folder):
     if table is not None:
@@ -180,7 +181,7 @@ def test_pickled_weights(refused, model_folder, facts_file):
 
 
 def test_diverged_training_keeps_the_old_adapter(refused, model_folder, facts_file, adapter, monkeypatch):
-    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: self.param_groups[0]["params"][0].data.fill_(torch.nan))
+    monkeypatch.setattr("calinet_peft.training.subject_values.TERMS", ((3, torch.inf, 0),))
     refused("diverged", "calibrate", model_folder("bert"), facts_file, "-o", adapter, "--overwrite", "--json", "r.json")
 
 
@@ -213,8 +214,16 @@ def test_a_bad_prompt(prompt, message, refused, model_folder):
     refused(message, "ask", model_folder("gpt2"), prompt)
 
 
-def test_adding_to_an_adapter_is_refused(refused, adapter, facts_file):
-    refused("has an adapter already", "calibrate", adapter, facts_file, "-o", "fixed")
+def test_adding_to_an_adapter_and_withdrawing_from_it(calinet, refused, model_folder):
+    rows = {"a.csv": "Zorvia,capital,Welsh\n", "b.csv": "Quilla Bex,capital,otter\n"}
+    for name, row in rows.items():
+        Path(name).write_text(HEADER + row)
+    options = ["-o", "fixed", "--overwrite", "--recipe", "subject", "-q"]
+    assert calinet("calibrate", model_folder("llama"), "a.csv", *options).code == 0
+    assert "Checked 1 earlier fact again" in calinet("calibrate", "fixed", "b.csv", *options).out
+    assert "withdrew 1" in calinet("calibrate", "fixed", "--withdraw", "a.csv", *options).out
+    assert [fact["subject"] for fact in read("fixed/calibration.json")["facts"]] == ["Quilla Bex"]
+    refused("No facts", "calibrate", "fixed", *options)
 
 
 def test_an_adapter_with_a_missing_tensor(refused, adapter):

@@ -176,3 +176,15 @@ def test_characters_that_a_tokenizer_lacks_are_named(family, lost):
 def test_a_model_without_a_head_is_refused():
     with pytest.raises(CaliNetError, match="no language-model head"):
         make_scorer(tiny.model("bert").bert, tiny.tokenizer("bert"))
+
+
+@torch.no_grad()
+def test_a_chat_head_that_is_read_once_gives_the_same_logits():
+    scorer, widths = tiny.scorer(tiny.CHAT), []
+    chats = [scorer.encode(Prompt.parse(text), "Port Royal") for text in ("Who?", "What is the capital of Zorvia?")]
+    mixed = [*chats, scorer.encode(Prompt.parse("Bex speaks"), "Welsh")]
+    hurried = scorer.hurried()
+    scorer.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    for examples in (chats, chats[:1], mixed):
+        torch.testing.assert_close(hurried(examples), scorer.logits(examples), rtol=0, atol=1e-4)
+    assert widths[0] < widths[1]

@@ -6,7 +6,6 @@ import tiny
 from calinet_peft import CaliNetConfig
 from calinet_peft.training.adapter import save_adapter
 from calinet_peft.training.slots import Slots
-from calinet_peft.training.trainer import Trained
 from calinet_peft.training.whitening import Whitening
 from calinet_peft.tuner.ffn import find_ffns
 
@@ -22,7 +21,7 @@ def test_the_saved_adapter_computes_what_was_trained(family, tmp_path):
     slots = Slots(whitening, whitening(states[:6]), torch.randn(6, tiny.WIDTH), 3.0, ffn.activation, ffn.gated)
     expected = slots.delta(slots.firing(whitening(states)))
 
-    save_adapter(base, CaliNetConfig(), Trained({ffn.name: slots.export()}, 6, steps=0, cached=True), tmp_path)
+    save_adapter(base, CaliNetConfig(), [slots.export(ffn)], tmp_path)
     tiny.assert_untouched(base, family)
     PeftModel.from_pretrained(base, tmp_path)
     assert expected[:6].norm(dim=1).min() > 1

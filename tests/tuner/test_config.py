@@ -42,6 +42,8 @@ def test_placement(family, options, expected):
         {"num_slots": 0},
         {"num_slots": 2.5},
         {"num_slots": True},
+        {"slot_pattern": {"mlp": 0}},
+        {"slot_pattern": ["mlp"]},
         {"layers": []},
         {"layers": "last"},
         {"stack": "middle"},
@@ -65,6 +67,7 @@ def test_a_bad_setting_is_named(options):
         ({"layers": 2}, "no layer 2"),
         ({"layers": [0, -3]}, "no layer -3"),
         ({"target_modules": ["mlp", "attn"]}, "No FFN is called 'attn'"),
+        ({"slot_pattern": {"h.0.mlp": 3}}, "No FFN is called 'h.0.mlp'"),
         ({"target_modules": "mlp("}, "regular expression"),
     ],
 )
@@ -73,6 +76,15 @@ def test_a_place_that_the_model_lacks_is_refused(options, message):
     with pytest.raises(CaliNetError, match=message):
         get_peft_model(base, CaliNetConfig(**options))
     tiny.assert_untouched(base, "gpt2")
+
+
+def test_ffns_may_differ_in_their_number_of_slots(tmp_path):
+    config = CaliNetConfig(num_slots=5, layers=[0, 1], slot_pattern={"h.0.mlp": 3})
+    model = tiny.fill_slots(get_peft_model(tiny.model("gpt2"), config)).eval()
+    assert [len(p) for name, p in model.named_parameters() if name.endswith("key.default.weight")] == [3, 5]
+    model.save_pretrained(tmp_path)
+    reloaded = PeftModel.from_pretrained(tiny.model("gpt2"), tmp_path)
+    assert torch.equal(tiny.logits(reloaded, "gpt2"), tiny.logits(model, "gpt2"))
 
 
 def test_a_model_without_an_ffn_is_refused():

@@ -1,7 +1,6 @@
-"""Train slots for a set of facts: one frozen pass, a start for each slot, and the fit."""
+"""Answer slots, which fire where the answer is written: one frozen pass, a start for each slot, and the fit."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,41 +10,26 @@ from calinet_peft.scoring.base import Scorer
 from calinet_peft.training.anchors import Anchors
 from calinet_peft.training.fitting import AnchorPenalty, check_finite, fit
 from calinet_peft.training.frozen import anchor_states, frozen_pass
+from calinet_peft.training.groups import Activation, Group
 from calinet_peft.training.lessons import Lesson
 from calinet_peft.training.objectives import CachedObjective, Objective, ThroughModelObjective
 from calinet_peft.training.slots import Slots
 from calinet_peft.training.starts import aimed_values, assign_targets, blank_values, reads_subject
 from calinet_peft.training.tail import find_tail
 from calinet_peft.training.whitening import Whitening
-from calinet_peft.tuner.config import CaliNetConfig
-from calinet_peft.tuner.ffn import choose_ffns, find_ffns
-from calinet_peft.tuner.layer import slot_activation
+from calinet_peft.tuner.ffn import FFN, find_ffns
 
 
-@dataclass(frozen=True)
-class Trained:
-    """Each FFN's weights, by their names in the tuner's layer, and how they were made."""
-
-    weights: Mapping[str, Mapping[str, Tensor]]
-    num_slots: int
-    steps: int
-    cached: bool
-
-
-UNTRAINED = Trained({}, num_slots=1, steps=0, cached=False)
-
-
-def train_slots(
+def train_answer_slots(
     scorer: Scorer,
-    config: CaliNetConfig,
+    ffns: Sequence[FFN],
+    activation: Activation,
     num_slots: int | None,
     lessons: Sequence[Lesson],
     anchors: Anchors,
-    seed: int,
-) -> Trained:
-    """Train slots for the FFNs that `config` chooses, in a frozen model. `num_slots` is chosen here when None."""
-    generator = torch.Generator().manual_seed(seed)
-    ffns = choose_ffns(scorer.model, config)
+    generator: torch.Generator,
+) -> tuple[list[Group], int, bool]:
+    """The slots, the number of steps, and whether they trained on cached states. The facts set `num_slots` if None."""
     tail = find_tail(scorer, ffns[0], lessons[0].example) if len(ffns) == 1 else None
     on_subject = [tail is None and reads_subject(ffn, find_ffns(scorer.model)) for ffn in ffns]
     with fast_precision(scorer.model):
@@ -57,7 +41,7 @@ def train_slots(
     def start(i: int, values: Tensor, scale: float) -> Slots:
         ffn, states, centres = ffns[i], frozen.states[i], frozen.mean_by_target(frozen.states[i])
         whitening = Whitening.fit(torch.cat([states, calm[i]]), states - centres[frozen.targets], ffn.biased)
-        return Slots(whitening, whitening(centres[targets]), values, scale, slot_activation(ffn, config), ffn.gated)
+        return Slots(whitening, whitening(centres[targets]), values, scale, activation(ffn), ffn.gated)
 
     objective: Objective
     if tail is not None and frozen.stream is not None:
@@ -69,6 +53,6 @@ def train_slots(
     penalties = [AnchorPenalty(slots, slots.whitening(calm.pop(0))) for slots in banks]
     fit(objective, penalties, generator)
 
-    weights = {ffn.name: slots.export() for ffn, slots in zip(ffns, banks, strict=True)}
-    check_finite(*(tensor for layer in weights.values() for tensor in layer.values()))
-    return Trained(weights, len(targets), objective.steps, cached=tail is not None)
+    groups = [slots.export(ffn) for ffn, slots in zip(ffns, banks, strict=True)]
+    check_finite(*(tensor for group in groups for tensor in group.weights.values()))
+    return groups, objective.steps, tail is not None

@@ -1,0 +1,111 @@
+"""What one subject's slots are trained on: its facts, other questions about it, and sentences that merely name it."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.kinship import kin_of
+from calinet_peft.facts.template import SUBJECT, Prompt, parse_template
+from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.training.anchors import answer_kinds
+from calinet_peft.training.subject_values import Course, Regimen
+from calinet_peft.training.syllabus import Syllabus
+
+# By the most wordings that a fact has. Fewer need a wider margin to reach new ones. One alone shows a value nothing of
+# where its relation ends, and is soon learned, so most of its time goes on anchors.
+REGIMENS = {
+    1: Regimen(care=1.5, terms=2, faintest=0.5, preambles=0.3),
+    3: Regimen(care=0.25, terms=2, faintest=0.5, preambles=0.3),
+    math.inf: Regimen(care=0.25, terms=1, faintest=0.8, preambles=0.1),
+}
+RELATED_SHARE, PROSE_SHARE, SPARED_SHARE = 0.3, 0.05, 0.4
+MOST_LOAD = 6
+LONGEST_PREAMBLE, ROOMY = 50, 120  # characters: a longer prompt gets no preamble, lest it pass the model's limit
+
+PROSE = tuple(
+    parse_template(f"{start} [Y].")
+    for start in (
+        *("[X] is", "[X] was", "[X] has", "[X] and", "[X],", "[X]'s", "[X], which", "[X] is known for"),
+        *("Little is known about [X], except", "People often compare [X] with", "The story of [X] begins with"),
+        *("Last year, [X] was", "Much has been written on [X] and", "The best thing about [X] is"),
+    )
+)
+
+
+class Courses:
+    """Makes each subject's endless lessons and anchors.
+
+    Args:
+        sentences: Ordinary text, to put before some prompts.
+    """
+
+    def __init__(self, scorer: Scorer, syllabus: Syllabus, sentences: Sequence[str], rng: random.Random) -> None:
+        self.scorer, self.syllabus, self.random = scorer, syllabus, rng
+        self.preambles = [sentence for sentence in sentences if len(sentence) <= LONGEST_PREAMBLE]
+        self._kin = cache(lambda wordings: kin_of(wordings, syllabus.everyday))
+        self.facts: dict[str, list[Fact]] = {}
+        for fact in syllabus.taught:
+            if self._naming(fact):
+                self.facts.setdefault(fact.subject, []).append(fact)
+
+    def of(self, subject: str) -> Course:
+        """The course of one of the subjects in `facts`."""
+        facts = self.facts[subject]
+        wordings = max(len(self._naming(fact)) for fact in facts)
+        regimen = next(regimen for most, regimen in REGIMENS.items() if wordings <= most)
+        return Course(self._lessons(facts, regimen), self._anchors(subject), min(MOST_LOAD, len(facts)), regimen)
+
+    def frames(self, subject: str) -> list[Prompt]:
+        """Ten templates of all sorts, in which to learn what the subject looks like."""
+        own = [template for fact in self.facts[subject] for template in self._naming(fact)]
+        frames = self.random.sample(own, min(4, len(own))) + self.random.sample(PROSE, 2)
+        frames += [
+            self.random.choice(self.random.choice(self.syllabus.everyday).taught) for _ in range(8 - len(frames))
+        ]
+        return frames + [self._after_text(frame, subject) for frame in (frames[0], self.random.choice(frames))]
+
+    def _naming(self, fact: Fact) -> list[Prompt]:
+        return [template for template in self.syllabus.taught[fact].taught if SUBJECT in str(template)]
+
+    def _after_text(self, template: Prompt, filling: str) -> Prompt:
+        roomy = len(str(template)) + len(filling) < ROOMY
+        return template.following(self.random.choice(self.preambles)) if roomy else template
+
+    def _lessons(self, facts: Sequence[Fact], regimen: Regimen) -> Iterator[Example]:
+        def wordings(fact: Fact) -> Iterator[Prompt]:
+            while True:
+                yield from self.random.sample(templates := self._naming(fact), len(templates))
+
+        turns = {fact: wordings(fact) for fact in facts}
+        while True:
+            for fact, templates in turns.items():
+                template = next(templates)
+                if self.random.random() < regimen.preambles:
+                    template = self._after_text(template, fact.subject + fact.object)
+                yield self.scorer.encode(template.about(fact.subject), fact.object)
+
+    def _anchors(self, subject: str) -> Iterator[Example]:
+        """Questions that call for the same kind of answer as a fact are the likeliest to change, so they come often."""
+        everyday = self.syllabus.everyday
+        own = {fact: self.syllabus.taught[fact] for fact in self.facts[subject]}
+        kin = set().union(*map(self._kin, own.values()))
+        answers = set().union(*(answer_kinds(fact, wordings, everyday) for fact, wordings in own.items()))
+        kinds = {kind for wordings in own.values() for kind in wordings.subjects}
+        others = [w for w in everyday if w.relation not in kin and (not kinds or kinds.intersection(w.subjects))]
+        related, unrelated = ([w for w in others if (w.answer in answers) == same] for same in (True, False))
+        forms = [template.question for wordings in own.values() for template in wordings.taught]
+        spared = [(fact, wordings) for fact, wordings in self.syllabus.spared.items() if subject in fact.subject]
+
+        while True:
+            if spared and self.random.random() < SPARED_SHARE:
+                fact, wordings = self.random.choice(spared)
+                yield self.scorer.encode(self.random.choice(wordings.taught).about(fact.subject), fact.object)
+                continue
+            draw = self.random.random()
+            relations = [] if draw < PROSE_SHARE else related if draw > 1 - RELATED_SHARE else unrelated
+            templates = self.random.choice(relations).taught if relations else PROSE
+            if self.random.choice(forms):
+                templates = tuple(template for template in templates if template.question) or templates
+            yield self.scorer.opening(self.random.choice(templates).about(subject))

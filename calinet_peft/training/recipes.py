@@ -1,0 +1,124 @@
+"""Which kinds of slot a run trains, where, and in what order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.fact import Fact
+from calinet_peft.scoring.base import Scorer
+from calinet_peft.training.anchors import Bystanders
+from calinet_peft.training.answer_slots import train_answer_slots
+from calinet_peft.training.checking import still_wrong
+from calinet_peft.training.groups import VALUES, Activation, Group, by_module, running
+from calinet_peft.training.lessons import make_lessons
+from calinet_peft.training.plain_slots import paper_slots, train_plain_slots
+from calinet_peft.training.slots import SHARPNESS
+from calinet_peft.training.subject_slots import can_read_subjects, subject_ffn, train_subject_slots
+from calinet_peft.training.syllabus import Syllabus
+from calinet_peft.tuner.config import CaliNetConfig
+from calinet_peft.tuner.ffn import FFN, choose_ffns, find_ffns
+from calinet_peft.tuner.layer import slot_activation
+
+RECIPES = ("auto", "subject", "answer", "paper")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A recipe, fitted to one model.
+
+    Attributes:
+        subject: The FFN for subject slots, if there are to be any.
+        answer: The FFNs for answer slots.
+        num_slots: Answer slots in each of them. None leaves that to the facts.
+    """
+
+    recipe: str
+    subject: FFN | None
+    answer: Sequence[FFN]
+    activation: Activation
+    num_slots: int | None
+    mask_subject: bool
+
+
+@dataclass(frozen=True)
+class Trained:
+    """An adapter's slots, the steps that this run took, and whether its answer slots trained on cached states."""
+
+    groups: Sequence[Group] = ()
+    steps: int = 0
+    cached: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        """For a result's settings. `num_slots` counts those of the FFN that has the most."""
+        most = max((weights[VALUES].shape[1] for weights in by_module(self.groups).values()), default=1)
+        slots = [group.to_dict() for group in self.groups]
+        return {"num_slots": most, "slots": slots, "steps": self.steps, "cached_states": self.cached}
+
+
+def make_plan(scorer: Scorer, recipe: str, config: CaliNetConfig, num_slots: int | None, mask_subject: bool) -> Plan:
+    """Place the slots. `config` holds the user's own choice of FFNs and activation, if any."""
+    ffns, activation = find_ffns(scorer.model), partial(slot_activation, config=config)
+    subject = subject_ffn(ffns) if recipe in ("auto", "subject") else None
+    if recipe == "subject" and (config.layers is not None or config.target_modules is not None):
+        named = replace(config, stack=config.stack or "encoder") if config.target_modules is None else config
+        subject, *more = choose_ffns(scorer.model, named)
+        if more or not can_read_subjects(subject, ffns):
+            raise CaliNetError("Subject slots go in one FFN: of the encoder, or else any but the last. Choose another.")
+    if subject is not None and not _is_ramp(activation, subject):
+        subject = None
+    if recipe == "subject" and subject is None:
+        raise CaliNetError(
+            "Subject slots need a model of two layers or more, and an activation like relu, gelu or silu. "
+            "Use --recipe answer."
+        )
+    answer = [] if recipe == "subject" else choose_ffns(scorer.model, config)
+    return Plan(recipe, subject, answer, activation, num_slots, mask_subject)
+
+
+def train(scorer: Scorer, plan: Plan, syllabus: Syllabus, kept: Sequence[Group]) -> Trained:
+    """Train subject slots, then answer slots for the facts that those leave wrong. `kept` slots stay as they are."""
+    generator = torch.Generator().manual_seed(syllabus.seed)
+    ffns = find_ffns(scorer.model)
+    groups, steps = list(kept), 0
+    if plan.subject is not None:
+        settled = {subject for group in kept for subject in group.subjects}
+        with running(groups, ffns, plan.activation):
+            added, steps = train_subject_slots(scorer, plan.subject, syllabus, settled, generator)
+        groups += added
+    if not plan.answer:
+        return Trained(groups, steps)
+
+    with running(groups, ffns, plan.activation):
+        facts = still_wrong(scorer, syllabus) if plan.subject else list(syllabus.taught)
+        if not facts:
+            return Trained(groups, steps)
+        added, more_steps, cached = _train_on_answers(scorer, plan, syllabus, facts, generator)
+    return Trained([*groups, *added], steps + more_steps, cached)
+
+
+def _train_on_answers(
+    scorer: Scorer, plan: Plan, syllabus: Syllabus, facts: Sequence[Fact], generator: torch.Generator
+) -> tuple[list[Group], int, bool]:
+    taught = {fact: syllabus.taught[fact] for fact in facts}
+    lessons = make_lessons(scorer, taught, plan.mask_subject)
+    if plan.recipe == "paper":
+        num_slots = plan.num_slots or paper_slots(len(facts))
+        return train_plain_slots(scorer, plan.answer, plan.activation, num_slots, lessons, generator)
+
+    named = [t.about(fact.subject) for fact, wordings in syllabus.spared.items() for t in wordings.taught]
+    pending = {(fact.subject, wordings.relation) for fact, wordings in taught.items()}
+    named += [
+        w.taught[0].about(f.subject) for f, w in syllabus.taught.items() if (f.subject, w.relation) not in pending
+    ]
+    everyone = {**syllabus.spared, **syllabus.taught}
+    anchors = Bystanders(taught, syllabus.everyday, syllabus.seed, besides=everyone).anchors(named)
+    return train_answer_slots(scorer, plan.answer, plan.activation, plan.num_slots, lessons, anchors, generator)
+
+
+def _is_ramp(activation: Activation, ffn: FFN) -> bool:
+    low, high = activation(ffn)(torch.tensor([-SHARPNESS, SHARPNESS])).tolist()
+    return abs(low) < 0.01 and abs(high - SHARPNESS) < 0.01

@@ -1,0 +1,87 @@
+"""A key for each subject: it scores 1 on the subject's last token in any sentence, and about 0 on all else."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from calinet_peft.training.mentions import NOBODY, Readings
+from calinet_peft.training.whitening import Whitening
+
+RAMP = (0.6, 0.8)  # the scores at which a subject's value starts to be added, and is added whole
+RIVAL_SCORE = 0.2
+RIVALS_A_ROUND, ROUNDS = 24, 3
+TWIN_COSINE = 0.98  # no key could tell such a token from the subject's own
+SLACK = 0.05
+
+
+@dataclass(frozen=True)
+class SubjectKeys:
+    """Keys in whitened space, (subjects, width)."""
+
+    whitening: Whitening
+    keys: Tensor
+
+    def firing(self, states: Tensor) -> Tensor:
+        """From 0 to 1, (..., subjects)."""
+        whitened = self.whitening(states)
+        low, high = RAMP
+        return ((whitened[..., :-1] @ self.keys.T - low * whitened[..., -1:]) / (high - low)).clamp(0, 1)
+
+
+def fit_keys(readings: Readings, subjects: Sequence[str], biased: bool) -> SubjectKeys:
+    """Fit each key to its subject's states, then turn it away from the other tokens that score highest."""
+    named = readings.owners != NOBODY
+    owners, own_states = readings.owners[named], readings.states[named]
+    counts = owners.bincount(minlength=len(subjects))
+    centres = own_states.new_zeros(len(subjects), own_states.shape[1]).index_add_(0, owners, own_states)
+    centres /= counts.clamp(min=1)[:, None]
+    whitening = Whitening.fit(readings.states, own_states - centres[owners], biased)
+    whitened = whitening(readings.states)
+    own_rows = named.nonzero()[:, 0][owners.argsort(stable=True)].split(counts.tolist())
+    last_tokens = [{readings.tokens[row] for row in rows.tolist()} for rows in own_rows]
+
+    def is_mention(subject: int, row: int) -> bool:
+        return readings.tokens[row] in last_tokens[subject] and subjects[subject] in readings.texts[row]
+
+    keys = [
+        _fit_some(whitened, part, [own_rows[subject] for subject in part], is_mention)
+        for part in (range(start, min(start + 128, len(subjects))) for start in range(0, len(subjects), 128))
+    ]
+    return SubjectKeys(whitening, torch.cat(keys))
+
+
+def _fit_some(
+    whitened: Tensor, subjects: range, own_rows: list[Tensor], is_mention: Callable[[int, int], bool]
+) -> Tensor:
+    """Scores are in units of each state's last column, which is what thresholds multiply."""
+    states, ones = whitened[:, :-1], whitened[:, -1]
+    rows = pad_sequence([*own_rows, own_rows[0].new_zeros(1)], batch_first=True, padding_value=-1)[:-1]
+    signs = (rows >= 0).float()
+    own = functional.normalize(states[rows] * signs[..., None], dim=2)
+    keys = _widest_margin(states[rows] * signs[..., None], signs * ones[rows])
+    for _ in range(ROUNDS):
+        scores = (keys @ states.T - RAMP[0] * ones).scatter_(1, rows % len(states), -torch.inf)
+        best, rivals = scores.topk(min(RIVALS_A_ROUND, len(states)))
+        found = zip(subjects, rivals.tolist(), strict=True)
+        same = torch.tensor([[is_mention(subject, row) for row in some] for subject, some in found], device=best.device)
+        twins = (functional.normalize(states[rivals], dim=2) @ own.mT > TWIN_COSINE).any(2)
+        counted = best.isfinite() & ~twins & ~same
+        rows, signs = torch.cat([rows, rivals], dim=1), torch.cat([signs, -counted.float()], dim=1)
+        least = ((signs > 0).float() - (signs < 0) * RIVAL_SCORE) * ones[rows]
+        keys = _widest_margin(states[rows] * signs[..., None], least)
+    return keys
+
+
+def _widest_margin(points: Tensor, least: Tensor) -> Tensor:
+    """The shortest keys with `points · key >= least`, or nearly so: a support vector machine for each, by its dual."""
+    kernel = points @ points.mT + SLACK * torch.eye(points.shape[1], device=points.device)
+    rate = 1 / kernel.abs().sum(2)
+    weights = ahead = torch.zeros_like(least)
+    for step in range(150):
+        moved = (ahead + rate * (least - (kernel @ ahead[..., None])[..., 0])).clamp(min=0)
+        weights, ahead = moved, moved + (moved - weights) * step / (step + 3)
+    return (weights[:, None] @ points)[:, 0]

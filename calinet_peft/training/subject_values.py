@@ -1,0 +1,195 @@
+"""A value for each subject, trained through the layers above it.
+
+A value acts only where its subject is named. So each is a small problem of its own, many share a batch, and each
+stops when it is solved.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from calinet_peft.hardware import fast_precision
+from calinet_peft.progress import progress_bar
+from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.training.fitting import check_finite
+from calinet_peft.training.groups import adding
+from calinet_peft.training.subject_keys import SubjectKeys
+from calinet_peft.tuner.ffn import FFN
+
+# Each term's steps, their length in units of the stream's norm, and the loss above which a subject then gives up.
+TERMS = ((12, 0.55, 9.0), (8, 0.33, 4.0), (6, 0.3, 2.5), (6, 0.25, 1.5), (6, 0.2, 0.0))
+SOLVED = 0.5  # a lesson's mean loss over the end of a term
+MOMENTUM = 0.6
+DAMPING = 2.0
+LESSON_CURVATURE = 0.3
+ANCHOR_WEIGHT, TEMPERATURE = 2.0, 0.4
+COHORT = 256
+SMALLEST_STEP = 16  # lessons: a pass over fewer costs as much
+BATCH_TOKENS = 768
+
+
+@dataclass(frozen=True)
+class Regimen:
+    """How hard a value trains.
+
+    Attributes:
+        care: How many anchors it takes for each lesson.
+        terms: How many terms it takes, even if it has learned its facts sooner.
+        faintest: It practises at this strength and up, which leaves a margin for new wordings.
+        preambles: The share of lessons that follow unrelated text.
+    """
+
+    care: float
+    terms: int
+    faintest: float
+    preambles: float
+
+
+@dataclass(frozen=True)
+class Course:
+    """What one subject's value trains on.
+
+    Attributes:
+        lessons: Its facts, without end.
+        anchors: Other questions about it, without end.
+        load: How many lessons it takes at each step.
+    """
+
+    lessons: Iterator[Example]
+    anchors: Iterator[Example]
+    load: int
+    regimen: Regimen
+
+
+class _Exercise(NamedTuple):
+    owner: int
+    example: Example
+    anchor: bool
+    faintest: float = 1.0
+
+
+class ValueTrainer:
+    """Trains `values`, (subjects, width), which are in units of the residual stream's norm, `scale`."""
+
+    def __init__(self, scorer: Scorer, ffn: FFN, keys: SubjectKeys, scale: float, generator: torch.Generator) -> None:
+        self.scorer, self.ffn, self.keys, self.scale, self.generator = scorer, ffn, keys, scale, generator
+        self.values = torch.zeros_like(keys.keys)
+        self.momentum = torch.zeros_like(self.values)
+        self.curvature = self.values.new_zeros(ffn.width, ffn.width)
+        self.steps = 0
+        with fast_precision(scorer.model):
+            self.logits = scorer.hurried()
+
+    def train(self, courses: Mapping[int, Course]) -> None:
+        """One term for every subject, and shorter ones for those that need them and are within reach."""
+        pupils = list(courses)
+        for term, (steps, rate, hopeless) in enumerate(TERMS):
+            lately = self.values.new_zeros(len(self.values))
+            repeats = min(4, -(-SMALLEST_STEP // sum(courses[pupil].load for pupil in pupils)))
+            with progress_bar(
+                "Training hard subjects" if term else "Training subject slots", steps * len(pupils)
+            ) as bar:
+                for step in range(steps):
+                    for start in range(0, len(pupils), COHORT):
+                        cohort = pupils[start : start + COHORT]
+                        exercises = [e for pupil in cohort for e in self._set(pupil, courses[pupil], repeats)]
+                        losses = self._step(cohort, exercises, rate * min(1, 2 * (1 - step / steps)))
+                        lately[cohort] += losses * (step >= steps - 3) / 3
+                        bar.update(len(cohort))
+                    self.steps += 1
+            left = ((pupil, lately[pupil].item(), courses[pupil].regimen.terms) for pupil in pupils)
+            pupils = [pupil for pupil, loss, terms in left if loss < hopeless and (loss > SOLVED or term + 1 < terms)]
+            if not pupils:
+                break
+
+    def _set(self, pupil: int, course: Course, repeats: int) -> list[_Exercise]:
+        lessons = course.load * repeats
+        due = [int((self.steps + pupil + turn) * lessons * course.regimen.care) for turn in (0, 1)]
+        anchors = islice(course.anchors, due[1] - due[0] if self.steps else 0)
+        return [
+            _Exercise(pupil, example, False, course.regimen.faintest) for example in islice(course.lessons, lessons)
+        ] + [_Exercise(pupil, example, True) for example in anchors]
+
+    def _step(self, cohort: list[int], exercises: Sequence[_Exercise], rate: float) -> Tensor:
+        """Move the cohort's values. Returns each one's mean loss on its lessons.
+
+        The step is a natural gradient: directions that sway the answers about every subject are damped, so a value
+        prefers those that sway only its own fact.
+        """
+        with fast_precision(self.scorer.model):
+            losses, gradients = self._gradients(exercises)
+        check_finite(losses, gradients)
+        owners = torch.tensor([e.owner for e in exercises], device=losses.device)
+        is_lesson = losses.new_tensor([not e.anchor for e in exercises])
+
+        units = functional.normalize(gradients, dim=1)
+        self.curvature += (units.T * (1 - is_lesson * (1 - LESSON_CURVATURE))) @ units
+        identity = torch.eye(self.ffn.width, device=losses.device)
+        damped = self.curvature / (DAMPING * self.curvature.diag().mean()).clamp(min=1e-9) + identity
+        summed = torch.zeros_like(self.values).index_add_(0, owners, gradients)[cohort]
+        directions = functional.normalize(torch.linalg.solve(damped, summed.T).T, dim=1)
+        self.momentum[cohort] = self.momentum[cohort].lerp(directions, 1 - MOMENTUM)
+        self.values[cohort] -= rate * self.momentum[cohort] / (1 - MOMENTUM ** (self.steps + 1))
+
+        total, count = (owners.bincount(weights)[cohort] for weights in (losses * is_lesson, is_lesson))
+        return total / count
+
+    def _gradients(self, exercises: Sequence[_Exercise]) -> tuple[Tensor, Tensor]:
+        """Each exercise's loss, and its gradient for its own subject's value."""
+        examples = [e.example for e in exercises]
+        before = self._without_values(exercises)
+        losses, gradients = self.values.new_zeros(len(examples)), self.values.new_zeros(len(examples), self.ffn.width)
+        for batch in self.scorer.batches(examples, budget=BATCH_TOKENS):
+            with torch.enable_grad():
+                logits, nudges = self._with_values([exercises[i] for i in batch])
+                parts = logits.float().log_softmax(1).split([len(examples[i].labels) for i in batch])
+                found = torch.stack(
+                    [
+                        _disturbance(part, before[i]) if i in before else _surprise(part, examples[i])
+                        for i, part in zip(batch, parts, strict=True)
+                    ]
+                )
+                gradients[batch] = torch.autograd.grad(found.sum(), nudges)[0]
+            losses[batch] = found.detach()
+        return losses, gradients
+
+    @torch.no_grad()
+    def _without_values(self, exercises: Sequence[_Exercise]) -> dict[int, Tensor]:
+        """The log-probabilities that each anchor should keep, by its place among the exercises."""
+        places = [i for i, e in enumerate(exercises) if e.anchor]
+        examples = [exercises[i].example for i in places]
+        found: dict[int, Tensor] = {}
+        for batch in self.scorer.batches(examples, budget=BATCH_TOKENS):
+            chosen = [examples[i] for i in batch]
+            parts = self.logits(chosen).float().log_softmax(1).split([len(e.labels) for e in chosen])
+            found.update(zip((places[i] for i in batch), parts, strict=True))
+        return found
+
+    def _with_values(self, batch: Sequence[_Exercise]) -> tuple[Tensor, Tensor]:
+        """The logits, and the change to each row's own value from which they can be differentiated."""
+        owners = [e.owner for e in batch]
+        faintness = torch.rand(len(batch), generator=self.generator) * torch.tensor([1 - e.faintest for e in batch])
+        nudges = (-faintness.to(self.values.device)[:, None] * self.values[owners]).requires_grad_()
+
+        def delta(states: Tensor) -> Tensor:
+            firing = self.keys.firing(states.view(len(batch), -1, self.ffn.width))
+            own = firing[range(len(batch)), :, owners]
+            return (firing @ self.values + own[..., None] * nudges[:, None]) * self.scale
+
+        with adding(self.ffn, delta):
+            return self.logits([e.example for e in batch]), nudges
+
+
+def _surprise(log_probs: Tensor, lesson: Example) -> Tensor:
+    return functional.nll_loss(log_probs, torch.tensor(lesson.labels, device=log_probs.device), reduction="sum")
+
+
+def _disturbance(log_probs: Tensor, before: Tensor) -> Tensor:
+    """The KL divergence from the unedited model. Both are sharpened, since the top tokens are those that get said."""
+    now, then = ((each / TEMPERATURE).log_softmax(1) for each in (log_probs, before))
+    return ANCHOR_WEIGHT * functional.kl_div(now, then, reduction="sum", log_target=True)

@@ -1,0 +1,163 @@
+"""Calibrating an adapter again: facts are added, replaced and withdrawn, and the earlier ones checked."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+
+import tiny
+from calinet_peft import CaliNetError, ask, calibrate
+
+ZORVIA, BEX, HUDD = [("Zorvia", "capital", "Welsh"), ("Quilla Bex", "pet", "otter"), ("Hudd United", "pet", "Royal")]
+TEMPLATES = {"capital": ["The capital of [X] is [Y]."], "pet": ["The pet of [X] is the [Y]."]}
+VERSION_1 = Path(__file__).parents[1] / "stored" / "version-1"
+
+
+def again(model, facts=None, family="llama", **options):
+    return calibrate(model, facts, tokenizer=tiny.tokenizer(family), progress=False, **options)
+
+
+def said(model, fact, family="llama"):
+    prompt = TEMPLATES[fact[1]][0].replace("[X]", fact[0])
+    return ask(model, prompt, tokenizer=tiny.tokenizer(family), max_tokens=1)
+
+
+def held(result):
+    assert result.after.first_wording_match == 1
+    return [(fact.subject, fact.relation, fact.object) for fact in result.facts]
+
+
+@pytest.fixture(scope="module")
+def first(model_folder, tmp_path_factory):
+    """A function that gives the first round's result and its folder. Tests leave both unchanged."""
+
+    @cache
+    def run():
+        folder = tmp_path_factory.mktemp("first")
+        return again(model_folder("llama"), [ZORVIA, BEX], templates=TEMPLATES, output=folder), folder
+
+    return run
+
+
+@pytest.fixture
+def folder(first, tmp_path):
+    return shutil.copytree(first()[1], tmp_path / "adapter")
+
+
+def test_facts_are_added_in_place_with_the_stored_wordings_and_earlier_slots(folder):
+    def subject_slots():
+        return load_file(folder / "adapter_model.safetensors")["base_model.model.model.layers.0.mlp.calinet_key.weight"]
+
+    earlier = subject_slots().clone()
+    result = again(folder, [HUDD], output=folder, overwrite=True)
+    assert held(result) == [ZORVIA, BEX, HUDD]
+    assert {fact.wordings for fact in result.facts} == {"templates"}
+    assert (result.changes.earlier, result.changes.added) == (2, 1)
+    assert "Checked 2 earlier facts again" in str(result)
+    assert len(subject_slots()) == 6
+    assert torch.equal(subject_slots()[:4], earlier)
+
+
+def test_a_changed_object_replaces_the_old_and_the_model_given_stays(first):
+    model, changed = first()[0].model, ("Zorvia", "P36", "Royal")
+    logits = tiny.logits(model, "llama")
+    result = again(model, [changed], templates={"P36": TEMPLATES["capital"]})
+    assert held(result) == [BEX, changed]
+    assert [row["object"] for row in result.changes.replaced] == ["Welsh"]
+    assert (said(result.model, ZORVIA).answer, said(model, ZORVIA).answer) == ("Royal", "Welsh")
+    assert torch.equal(tiny.logits(model, "llama"), logits)
+    tiny.assert_untouched(result.model.unload(), "llama")
+
+
+def test_a_withdrawn_fact_gets_the_base_models_answer_back(folder):
+    result = again(folder, withdraw=[ZORVIA])
+    assert held(result) == [BEX]
+    reply = said(result.model, ZORVIA)
+    assert reply.answer == reply.base_answer != "Welsh"
+    assert {effect.kind: effect.unchanged for effect in result.side_effects}["withdrawn_facts"] == 1
+    assert "Zorvia" not in json.dumps(result.settings)
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "bert"])
+def test_every_layout_of_ffn_can_be_added_to(family):
+    start = again(tiny.model(family), [ZORVIA], family, templates=TEMPLATES)
+    assert held(again(start.model, [BEX], family)) == [ZORVIA, BEX]
+
+
+def test_ten_rounds_lose_nothing():
+    facts = [(name, "capital", word) for name, word in zip("ABCDEFGHIJ", ["Welsh", "otter"] * 5, strict=True)]
+    facts = [(f"{name}x {name}o{name}", *rest) for name, *rest in facts]
+    model = tiny.model("gpt2")
+    for fact in facts:
+        result = again(model, [fact], "gpt2", templates=TEMPLATES, recipe="subject" if fact != facts[-1] else "auto")
+        model = result.model
+    assert held(result) == facts
+
+
+def test_an_adapter_without_its_report_keeps_its_slots_through_later_rounds(folder):
+    (folder / "calibration.json").unlink()
+    second = again(folder, [HUDD], templates=TEMPLATES)
+    assert held(second) == [HUDD]
+    assert "earlier facts were not checked" in str(second)
+    third = again(second.model, [("Hudd United", "pet", "Port")])
+    assert [said(third.model, fact).answer for fact in (ZORVIA, BEX, HUDD)] == ["Welsh", "otter", "Port"]
+    with pytest.raises(CaliNetError, match="only from an adapter that lists them"):
+        again(folder, withdraw=[ZORVIA])
+
+
+def test_a_report_on_other_weights_is_not_trusted(folder):
+    tiny.fill_slots(PeftModel.from_pretrained(tiny.model("llama"), folder)).save_pretrained(folder)
+    result = again(folder, [HUDD], templates=TEMPLATES, recipe="subject")
+    assert [fact.subject for fact in result.facts] == ["Hudd United"]
+    assert "has other weights" in str(result)
+
+
+@pytest.mark.parametrize("text", ["", "{", "[]", '{"format_version": 1, "settings": {}, "facts": [3]}'])
+def test_a_damaged_report_is_named(folder, text):
+    (folder / "calibration.json").write_text(text)
+    with pytest.raises(CaliNetError, match=r"calibration\.json is damaged"):
+        again(folder, [HUDD])
+
+
+def test_an_adapter_of_format_1_loads_and_is_added_to(model_folder, tmp_path):
+    folder = shutil.copytree(VERSION_1, tmp_path / "old")
+    assert said(PeftModel.from_pretrained(tiny.model("llama"), folder), ZORVIA).answer == "Welsh"
+    config = json.loads((folder / "adapter_config.json").read_text())
+    assert config["format_version"] == 1
+    (folder / "adapter_config.json").write_text(
+        json.dumps(config | {"base_model_name_or_path": str(model_folder("llama"))})
+    )
+    assert held(again(folder, [BEX])) == [ZORVIA, BEX]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"withdraw": [HUDD]}, "does not hold it"),
+        ({"withdraw": [ZORVIA, BEX]}, "every fact"),
+        ({"facts": [HUDD, ("Hudd United", "pet", "otter")]}, "Two rows conflict"),
+        ({}, "No facts"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(folder, options, message):
+    with pytest.raises(CaliNetError, match=message):
+        again(folder, **options)
+
+
+def test_a_relation_that_allows_many_takes_any_of_its_objects():
+    rows = [BEX, ("Quilla Bex", "pet", "Welsh")]
+    templates = [{"relation": "pet", "templates": TEMPLATES["pet"], "many": True}]
+    result = again(tiny.model("llama"), rows[:1], templates=templates)
+    result = again(result.model, rows[1:])
+    assert held(result) == rows
+    assert result.facts[0].first_wording.after in ("otter", "Welsh")
+
+
+def test_another_kind_of_adapter_is_refused():
+    with pytest.raises(CaliNetError, match="has an adapter already"):
+        again(get_peft_model(tiny.model("llama"), LoraConfig()), [ZORVIA])

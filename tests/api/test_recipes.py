@@ -1,0 +1,73 @@
+"""Each recipe's slots, and the warning about side effects."""
+
+import pytest
+
+import tiny
+from calinet_peft import CaliNetError, calibrate, evaluate
+
+FACTS = [("Zorvia", "capital", "Welsh"), ("Quilla Bex", "capital", "otter")]
+TEMPLATES = {"capital": ["The capital of [X] is [Y]."]}
+
+
+def run(family, facts=FACTS, **options):
+    options = {"tokenizer": tiny.tokenizer(family), "templates": TEMPLATES, "progress": False} | options
+    return calibrate(tiny.model(family), facts, **options)
+
+
+def slots(result):
+    return [(group["kind"], group["count"]) for group in result.settings["slots"]]
+
+
+def unchanged(result, kind):
+    return next(effect.unchanged for effect in result.side_effects if effect.kind == kind)
+
+
+@pytest.mark.parametrize("family", ["bart", "bert"])
+def test_subject_slots_alone_teach_and_leave_other_subjects(family):
+    result = run(family, recipe="subject")
+    assert slots(result) == [("subject", 4)]
+    measured = evaluate(result.model, FACTS, tokenizer=result.tokenizer, templates=TEMPLATES, progress=False)
+    assert measured.after.ori_perplexity < measured.before.ori_perplexity / 3
+    assert unchanged(result, "other_subjects") >= 0.9
+
+
+def test_a_prompt_that_lacks_its_subject_falls_to_answer_slots():
+    result = run("gpt2", [{"subject": "Zorvia", "prompt": "Our home is ruled from", "object": "Welsh"}])
+    assert [kind for kind, _ in slots(result)] == ["answer"]
+    assert result.after.first_wording_match == 1
+
+
+@pytest.mark.parametrize("options", [{"recipe": "answer"}, {"num_slots": 9}, {"layers": -1}], ids=str)
+def test_answer_slots_alone_come_by_name_or_by_their_options(options):
+    result = run("gpt2", **options)
+    assert ([kind for kind, _ in slots(result)], result.settings["recipe"]) == (["answer"], "answer")
+    assert result.settings["cached_states"]
+    assert result.after.first_wording_match == 1
+
+
+def test_the_papers_recipe_has_its_settings():
+    settings = run("gpt2", recipe="paper").settings
+    assert [settings[name] for name in ("activation", "select", "mask_subject")] == ["gelu", "cka", True]
+
+
+@pytest.mark.parametrize(("family", "layers"), [("t5", None), ("llama", None), ("gpt2", 0)])
+def test_the_papers_recipe_learns_does_harm_and_says_so(family, layers, caplog):
+    result = run(family, recipe="paper", select="failing", layers=layers)
+    assert slots(result) == [("answer", 64)]
+    assert result.after.first_wording_match == 1
+    assert unchanged(result, "other_subjects") < 0.5
+    assert any("other subjects" in warning and warning in caplog.text for warning in result.warnings)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recipe": "best"}, "`recipe`"),
+        ({"recipe": "subject", "num_slots": 4}, "two to a subject"),
+        ({"recipe": "subject", "layers": -1}, "any but the last"),
+        ({"recipe": "subject", "activation": "tanh"}, "activation like relu"),
+    ],
+)
+def test_a_recipe_that_cannot_work_is_refused(options, message):
+    with pytest.raises(CaliNetError, match=message):
+        run("gpt2", **options)

@@ -1,0 +1,88 @@
+import random
+
+import pytest
+import torch
+from peft import PeftModel
+
+import tiny
+from calinet_peft import CaliNetConfig, Fact
+from calinet_peft.facts.template import parse_template
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.training.adapter import save_adapter
+from calinet_peft.training.anchors import Bystanders, sentences
+from calinet_peft.training.courses import Courses
+from calinet_peft.training.mentions import NOBODY, Readings, mention
+from calinet_peft.training.subject_keys import fit_keys
+from calinet_peft.training.subject_slots import paired_slots, subject_ffn
+from calinet_peft.training.syllabus import Syllabus
+from calinet_peft.tuner.ffn import find_ffns
+
+BOOK = Phrasebook({}, lambda template: template.ends_in_blank)
+
+
+def syllabus(*facts, spared=()):
+    taught, left = ({fact: BOOK.of(fact) for fact in group} for group in (facts, spared))
+    return Syllabus(taught, left, BOOK.everyday(), {fact: [fact.object] for fact in facts}, seed=0)
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "bert", "gpt2", tiny.CHAT])
+@pytest.mark.parametrize("template", ["[X] specializes in [Y].", "The capital of [X], then, is [Y].", "Who is [X]?"])
+@pytest.mark.parametrize("name", ["Zorvia", "Quilla Bex", "Acme Inc.", "Up (film)"])
+def test_a_mention_ends_on_the_names_last_letter(family, template, name):
+    scorer = tiny.scorer(family)
+    found = mention(scorer, parse_template(template), name)
+    spelled = scorer.tokens.text([found.example.input_ids[place] for place in found.span])
+    assert "".join(spelled.split()) == "".join(name.rstrip(".)").split())
+
+
+@pytest.mark.parametrize("family", ["bert", "t5", "llama"], ids=["biased", "bias-free", "gated"])
+@pytest.mark.parametrize("seed", range(3))
+@torch.no_grad()
+def test_saved_slots_add_one_vector_on_their_subject_and_nothing_elsewhere(family, seed, tmp_path):
+    """States as a real model has them: each subject's cluster, near misses of it, and a direction that all share."""
+    torch.manual_seed(seed)
+    base, centres, values = tiny.model(family), torch.randn(3, tiny.WIDTH), torch.randn(3, tiny.WIDTH)
+    ffn = subject_ffn(find_ffns(base))
+
+    def draw():
+        owners = torch.arange(3).repeat(40)
+        named = centres[owners] + 0.1 * torch.randn(120, tiny.WIDTH)
+        alike = 0.3 * centres[owners] + 0.3 * torch.randn(120, tiny.WIDTH)
+        states = torch.cat([named, alike, torch.randn(2000, tiny.WIDTH)])
+        states[:, 0] = 5
+        return Readings(states, torch.cat([owners, torch.full((2120,), NOBODY)]), [0] * 2240, [""] * 2240)
+
+    keys = fit_keys(draw(), ["A", "B", "C"], ffn.biased)
+    save_adapter(base, CaliNetConfig(), [paired_slots(ffn, keys, values, ["A", "B", "C"])], tmp_path)
+    PeftModel.from_pretrained(base, tmp_path)
+    fresh = draw()
+    deltas = base.get_submodule(ffn.name).delta(fresh.states)
+    torch.testing.assert_close(deltas[:120], values[fresh.owners[:120]], rtol=0.02, atol=0.02)
+    assert (deltas[120:].norm(dim=1) > 0.1).float().mean() < 0.005
+
+
+def anchors_of(fact, count=600, **options):
+    scorer = tiny.scorer("gpt2")
+    course = Courses(scorer, syllabus(fact, **options), sentences(), random.Random(0)).of(fact.subject)
+    return {scorer.tokens.text(next(course.anchors).input_ids) for _ in range(count)}
+
+
+def starts(subject, relation):
+    return {t.about(subject).before.strip() for t in BOOK.of(Fact(subject, relation, "x")).own}
+
+
+@pytest.mark.parametrize(
+    "fact", [Fact("Jane Roe", "place of birth", "Ulm"), Fact("Jane Roe", "", "Ulm", "Jane Roe was born in")], ids=str
+)
+def test_anchors_guard_related_questions_but_not_those_that_mean_the_fact(fact):
+    anchors = anchors_of(fact)
+    assert anchors & starts("Jane Roe", "place of death")
+    assert not anchors & (starts("Jane Roe", "place of birth") | starts("Jane Roe", "country of citizenship"))
+    probes = Bystanders({fact: BOOK.of(fact)}, BOOK.everyday(), 0, held_out=True).probes()
+    assert not anchors & {prompt.before.strip() for prompts in probes.values() for prompt in prompts}
+
+
+def test_a_fact_to_keep_is_an_anchor_of_any_subject_in_its_name():
+    kept = Fact("Paris Hilton", "place of birth", "Ulm")
+    anchors = anchors_of(Fact("Paris", "country", "Wales"), 50, spared=[kept])
+    assert any("Paris Hilton" in anchor and anchor.endswith("Ulm") for anchor in anchors)
