@@ -21,10 +21,14 @@ _FILLERS = {"from", "that", "what", "which", "with"}
 
 @dataclass(frozen=True)
 class Anchors:
-    """`broad` prompts are about other things. `close` ones are fewer and more at risk, so they count for more."""
+    """`broad` prompts are about other things. `close` ones are fewer and more at risk, so they count for more.
+
+    `answered` ones are close too, and come with an answer that is guarded to its end.
+    """
 
     broad: Sequence[Prompt]
     close: Sequence[Prompt]
+    answered: Sequence[tuple[Prompt, str]] = ()
 
 
 @cache
@@ -68,13 +72,14 @@ class Bystanders:
         }
         self.sentences = [sentence for sentence in sentences() if self._mine(sentence)]
 
-    def anchors(self, named: Sequence[Prompt] = ()) -> Anchors:
+    def anchors(self, named: Sequence[Prompt] = (), answered: Sequence[tuple[Prompt, str]] = ()) -> Anchors:
         """The prompts to train on, with any that the user `named`. More facts need more of them."""
         count = min(MOST_ANCHORS, max(FEWEST_ANCHORS, ANCHORS_PER_FACT * len(self.facts)))
         subjects = len({fact.subject for fact in self.facts})
         return Anchors(
             broad=[*self.other_subjects(count), *self.other_relations(count // 5), *self.ordinary_text(250)],
             close=[*self.same_subjects(min(16 * subjects, 300 + 2 * subjects)), *named],
+            answered=answered,
         )
 
     def probes(self) -> dict[str, list[Prompt]]:

@@ -1,6 +1,6 @@
 """Find the facts that subject slots have left wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -10,27 +10,32 @@ from calinet_peft.hardware import fast_precision
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.training.syllabus import Syllabus
 
-TOLERATED = 0.2  # of a fact's wordings: answer slots do more harm than a few wrong ones
-SCREENED = 3
+SCREENED, FEWEST_SCREENED = 800, 2  # wordings in all, and of each fact
 
 
 def still_wrong(scorer: Scorer, syllabus: Syllabus) -> list[Fact]:
-    """The facts that fail in their first wording, or in many. Where several objects are right, one stands for all.
+    """The facts that fail in their first wording, in two others, or in half of them.
 
-    A fact that is right in its first few wordings is not asked in the rest.
+    One stray wording is left, since answer slots do more harm than it does. In a large table, a fact that is right
+    in a few wordings is not asked in the rest. Where several objects are right, one stands for all.
     """
-    facts = [fact for fact in syllabus.taught if fact.object == min(syllabus.right[fact])]
-    misses = _misses(scorer, syllabus, facts, slice(SCREENED))
-    doubtful = [fact for fact in facts if any(misses[fact])]
-    for fact, more in _misses(scorer, syllabus, doubtful, slice(SCREENED, None)).items():
-        misses[fact] += more
-    return [fact for fact in doubtful if misses[fact][0] or sum(misses[fact]) > TOLERATED * len(misses[fact])]
+    taught = {fact: w.taught for fact, w in syllabus.taught.items() if fact.object == min(syllabus.right[fact])}
+    sample = {fact: spread(own, max(FEWEST_SCREENED, SCREENED // len(taught))) for fact, own in taught.items()}
+    misses = _misses(scorer, syllabus, sample)
+    rest = {fact: [t for t in own if t not in sample[fact]] for fact, own in taught.items() if any(misses[fact])}
+    marks = {fact: misses[fact] + more for fact, more in _misses(scorer, syllabus, rest).items()}
+    return [fact for fact, missed in marks.items() if missed[0] or sum(missed) >= min(2, len(missed) / 2)]
+
+
+def spread(templates: Sequence[Prompt], count: int) -> list[Prompt]:
+    """Up to `count` templates, evenly spaced from the first to the last."""
+    return list(dict.fromkeys(templates[i * (len(templates) - 1) // max(1, count - 1)] for i in range(count)))
 
 
 @torch.no_grad()
-def _misses(scorer: Scorer, syllabus: Syllabus, facts: Sequence[Fact], which: slice) -> dict[Fact, list[bool]]:
+def _misses(scorer: Scorer, syllabus: Syllabus, facts: Mapping[Fact, Sequence[Prompt]]) -> dict[Fact, list[bool]]:
     """One pass tells: greedy decoding gives an answer exactly when each of its tokens leads after the ones before."""
-    prompts = {fact: [t.about(fact.subject) for t in syllabus.taught[fact].taught[which]] for fact in facts}
+    prompts = {fact: [template.about(fact.subject) for template in templates] for fact, templates in facts.items()}
     asked = [(prompt, answer) for fact in facts for prompt in prompts[fact] for answer in syllabus.right[fact]]
     examples = [scorer.encode(*pair) for pair in asked]
     said: set[tuple[Prompt, str]] = set()

@@ -1,8 +1,9 @@
 """What one subject's slots are trained on: its facts, other questions about it, and sentences that merely name it."""
 
-import math
 import random
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 from calinet_peft.facts.fact import Fact
@@ -13,17 +14,22 @@ from calinet_peft.training.anchors import answer_kinds
 from calinet_peft.training.subject_values import Course, Regimen
 from calinet_peft.training.syllabus import Syllabus
 
-# By the most wordings that a fact has. Fewer need a wider margin to reach new ones. One alone shows a value nothing of
-# where its relation ends, and is soon learned, so most of its time goes on anchors.
-REGIMENS = {
-    1: Regimen(care=1.5, terms=2, faintest=0.5, preambles=0.3),
-    3: Regimen(care=0.25, terms=2, faintest=0.5, preambles=0.3),
-    math.inf: Regimen(care=0.25, terms=1, faintest=0.8, preambles=0.1),
-}
+# The fewer wordings a fact has, the wider the margin that it needs to reach new ones. One statement shows a value
+# nothing of where its relation ends, and is soon learned, so most of its time goes on anchors. Anchors that firm would
+# keep a question from reaching its paraphrases, which look like any other question.
+ONE_STATEMENT = Regimen(care=1.5, firmness=2.0, terms=2, faintest=0.5, preambles=0.3, slips=0.5)
+ONE_QUESTION = Regimen(care=0.25, firmness=0.4, terms=2, faintest=0.6, preambles=0.2, slips=0.6)
+FEW_WORDINGS = Regimen(care=0.25, firmness=1.0, terms=2, faintest=0.8, preambles=0.3, slips=0.5)
+MANY_WORDINGS = Regimen(care=0.25, firmness=1.0, terms=2, faintest=0.8, preambles=0.1, slips=0.0)
+FEW, LARGE_TABLE = 3, 300  # wordings; and subjects, past which one that is learned in a term takes no second
 RELATED_SHARE, PROSE_SHARE, SPARED_SHARE = 0.3, 0.05, 0.4
 MOST_LOAD = 6
 LONGEST_PREAMBLE, ROOMY = 50, 120  # characters: a longer prompt gets no preamble, lest it pass the model's limit
 
+_SMALL_WORDS = {
+    **{"is": "was", "was": "is", "are": "were", "were": "are", "does": "did", "did": "does", "has": "had"},
+    **{"what": "which", "which": "what", "the": "a", "a": "the", "that": "which", "of": "for", "in": "at", "name": ""},
+}
 PROSE = tuple(
     parse_template(f"{start} [Y].")
     for start in (
@@ -53,8 +59,13 @@ class Courses:
     def of(self, subject: str) -> Course:
         """The course of one of the subjects in `facts`."""
         facts = self.facts[subject]
-        wordings = max(len(self._naming(fact)) for fact in facts)
-        regimen = next(regimen for most, regimen in REGIMENS.items() if wordings <= most)
+        most = max(map(self._naming, facts), key=len)
+        if len(most) == 1:
+            regimen = ONE_QUESTION if most[0].question else ONE_STATEMENT
+        elif len(most) <= FEW:
+            regimen = FEW_WORDINGS
+        else:
+            regimen = replace(MANY_WORDINGS, terms=1) if len(self.facts) > LARGE_TABLE else MANY_WORDINGS
         return Course(self._lessons(facts, regimen), self._anchors(subject), min(MOST_LOAD, len(facts)), regimen)
 
     def frames(self, subject: str) -> list[Prompt]:
@@ -73,6 +84,17 @@ class Courses:
         roomy = len(str(template)) + len(filling) < ROOMY
         return template.following(self.random.choice(self.preambles)) if roomy else template
 
+    def _with_a_slip(self, template: Prompt) -> Prompt:
+        """Drop or exchange a small word, so that a value answers to the gist. The one before a blank sets its kind."""
+        words = list(re.finditer(r"(?<!\S)[A-Za-z]{1,5} (?=\S)", template.before))
+        small = [word for word in words if word[0].strip().casefold() in _SMALL_WORDS]
+        if not small:
+            return template
+        word = self.random.choice(small)
+        other = self.random.choice(["", *_SMALL_WORDS[word[0].strip().casefold()].split()])
+        other = f"{other.title() if word[0].istitle() else other} ".lstrip()
+        return replace(template, before=template.before[: word.start()] + other + template.before[word.end() :])
+
     def _lessons(self, facts: Sequence[Fact], regimen: Regimen) -> Iterator[Example]:
         def wordings(fact: Fact) -> Iterator[Prompt]:
             while True:
@@ -82,6 +104,8 @@ class Courses:
         while True:
             for fact, templates in turns.items():
                 template = next(templates)
+                if self.random.random() < regimen.slips:
+                    template = self._with_a_slip(template)
                 if self.random.random() < regimen.preambles:
                     template = self._after_text(template, fact.subject + fact.object)
                 yield self.scorer.encode(template.about(fact.subject), fact.object)

@@ -96,6 +96,9 @@ def anchor_states(
     lengths = list({lesson.topic: len(lesson.example.answer) for lesson in lessons}.values())
     with latest_inputs([ffn.up for ffn in ffns]) as latest, scorer.watching(keep):
         scorer.rehearse(anchors.close, lengths, "Reading close anchors")
+        examples = [scorer.encode(*pair) for pair in anchors.answered]
+        for batch in scorer.batches(examples, "Reading the other facts"):
+            scorer.logits([examples[i] for i in batch])
         for states in kept:
             states *= CLOSE_WEIGHT
         scorer.rehearse(anchors.broad, lengths, "Reading other anchors")

@@ -12,7 +12,7 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.training.anchors import Bystanders
 from calinet_peft.training.answer_slots import train_answer_slots
-from calinet_peft.training.checking import still_wrong
+from calinet_peft.training.checking import spread, still_wrong
 from calinet_peft.training.groups import VALUES, Activation, Group, by_module, running
 from calinet_peft.training.lessons import make_lessons
 from calinet_peft.training.plain_slots import paper_slots, train_plain_slots
@@ -24,6 +24,7 @@ from calinet_peft.tuner.ffn import FFN, choose_ffns, find_ffns
 from calinet_peft.tuner.layer import slot_activation
 
 RECIPES = ("auto", "subject", "answer", "paper")
+MOST_GUARDED = 400  # wordings of facts that subject slots have learned, on which answer slots must stay silent
 
 
 @dataclass(frozen=True)
@@ -111,11 +112,11 @@ def _train_on_answers(
 
     named = [t.about(fact.subject) for fact, wordings in syllabus.spared.items() for t in wordings.taught]
     pending = {(fact.subject, wordings.relation) for fact, wordings in taught.items()}
-    named += [
-        w.taught[0].about(f.subject) for f, w in syllabus.taught.items() if (f.subject, w.relation) not in pending
-    ]
+    learned = {f: w for f, w in syllabus.taught.items() if (f.subject, w.relation) not in pending}
+    each = max(1, MOST_GUARDED // max(1, len(learned)))
+    answered = [(t.about(f.subject), f.object) for f, w in learned.items() for t in spread(w.taught, each)]
     everyone = {**syllabus.spared, **syllabus.taught}
-    anchors = Bystanders(taught, syllabus.everyday, syllabus.seed, besides=everyone).anchors(named)
+    anchors = Bystanders(taught, syllabus.everyday, syllabus.seed, besides=everyone).anchors(named, answered)
     return train_answer_slots(scorer, plan.answer, plan.activation, plan.num_slots, lessons, anchors, generator)
 
 

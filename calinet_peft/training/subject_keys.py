@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from calinet_peft.training.mentions import NOBODY, Readings
 from calinet_peft.training.whitening import Whitening
 
-RAMP = (0.6, 0.8)  # the scores at which a subject's value starts to be added, and is added whole
+RAMP = (0.56, 0.72)  # the scores at which a subject's value starts to be added, and is added whole
 RIVAL_SCORE = 0.2
 RIVALS_A_ROUND, ROUNDS = 24, 3
 TWIN_COSINE = 0.98  # no key could tell such a token from the subject's own

@@ -22,12 +22,12 @@ from calinet_peft.training.subject_keys import SubjectKeys
 from calinet_peft.tuner.ffn import FFN
 
 # Each term's steps, their length in units of the stream's norm, and the loss above which a subject then gives up.
-TERMS = ((12, 0.55, 9.0), (8, 0.33, 4.0), (6, 0.3, 2.5), (6, 0.25, 1.5), (6, 0.2, 0.0))
+TERMS = ((12, 0.55, 14.0), (8, 0.33, 5.0), (6, 0.3, 3.0), (6, 0.25, 2.0), (6, 0.2, 0.0))
 SOLVED = 0.5  # a lesson's mean loss over the end of a term
 MOMENTUM = 0.6
 DAMPING = 2.0
 LESSON_CURVATURE = 0.3
-ANCHOR_WEIGHT, TEMPERATURE = 2.0, 0.4
+TEMPERATURE = 0.4
 COHORT = 256
 SMALLEST_STEP = 16  # lessons: a pass over fewer costs as much
 BATCH_TOKENS = 768
@@ -39,15 +39,19 @@ class Regimen:
 
     Attributes:
         care: How many anchors it takes for each lesson.
+        firmness: The weight of an anchor's loss.
         terms: How many terms it takes, even if it has learned its facts sooner.
         faintest: It practises at this strength and up, which leaves a margin for new wordings.
         preambles: The share of lessons that follow unrelated text.
+        slips: The share of lessons that lose a small word.
     """
 
     care: float
+    firmness: float
     terms: int
     faintest: float
     preambles: float
+    slips: float
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,7 @@ class _Exercise(NamedTuple):
     example: Example
     anchor: bool
     faintest: float = 1.0
+    weight: float = 1.0
 
 
 class ValueTrainer:
@@ -113,7 +118,7 @@ class ValueTrainer:
         anchors = islice(course.anchors, due[1] - due[0] if self.steps else 0)
         return [
             _Exercise(pupil, example, False, course.regimen.faintest) for example in islice(course.lessons, lessons)
-        ] + [_Exercise(pupil, example, True) for example in anchors]
+        ] + [_Exercise(pupil, example, True, weight=course.regimen.firmness) for example in anchors]
 
     def _step(self, cohort: list[int], exercises: Sequence[_Exercise], rate: float) -> Tensor:
         """Move the cohort's values. Returns each one's mean loss on its lessons.
@@ -154,7 +159,9 @@ class ValueTrainer:
                         for i, part in zip(batch, parts, strict=True)
                     ]
                 )
-                gradients[batch] = torch.autograd.grad(found.sum(), nudges)[0]
+                gradients[batch] = torch.autograd.grad(
+                    found @ found.new_tensor([exercises[i].weight for i in batch]), nudges
+                )[0]
             losses[batch] = found.detach()
         return losses, gradients
 
@@ -192,4 +199,4 @@ def _surprise(log_probs: Tensor, lesson: Example) -> Tensor:
 def _disturbance(log_probs: Tensor, before: Tensor) -> Tensor:
     """The KL divergence from the unedited model. Both are sharpened, since the top tokens are those that get said."""
     now, then = ((each / TEMPERATURE).log_softmax(1) for each in (log_probs, before))
-    return ANCHOR_WEIGHT * functional.kl_div(now, then, reduction="sum", log_target=True)
+    return functional.kl_div(now, then, reduction="sum", log_target=True)

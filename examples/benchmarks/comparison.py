@@ -59,6 +59,7 @@ def argument_parser(description: str | None, data: str, model: str, facts: int) 
     parser.add_argument("--wikitext", type=_existing, required=True, metavar="FILE", help="WikiText-2's wiki.test.raw.")
     parser.add_argument("--wikitext-tokens", type=positive, default=wikitext.TOKENS, metavar="N")
     parser.add_argument("--model", default=model, help="Default: %(default)s.")
+    parser.add_argument("--dtype", help="Load the model in this dtype, as for `calinet calibrate`.")
     parser.add_argument("--facts", type=positive, default=facts, help="Default: %(default)s.")
     parser.add_argument("--seed", type=int, default=1, help=f"The defaults were tuned on seed {TUNING_SEED}.")
     parser.add_argument("--editors", nargs="+", choices=EDITORS, default=["default"])
@@ -74,7 +75,7 @@ def schedule_of(args: argparse.Namespace) -> Schedule:
 
 def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task]) -> None:
     """Print the table for the task that `prepare` makes with the base model."""
-    state = pristine(args.model)
+    state = pristine(args.model, args.dtype)
     task = prepare(state.scorer)
     passages = wikitext.draw(args.wikitext, state.scorer, args.wikitext_tokens)
     perplexity = wikitext.perplexity(state.scorer, passages)
@@ -86,7 +87,7 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task]) -> None
     for number, editor in enumerate(args.editors):
         if number:
             del state
-            state = reloaded(args.model)
+            state = reloaded(args.model, args.dtype)
         state = edit(editor, state, task.facts, task.templates, args.seed, schedule_of(args))
         ratio = wikitext.perplexity(state.scorer, passages) / perplexity
         costs = {WIKITEXT: ratio, SECONDS: state.seconds, FLOORS: state.seconds / floor}
@@ -96,10 +97,10 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task]) -> None
     print(footer(args, state, floor))
 
 
-def reloaded(model: str) -> State:
+def reloaded(model: str, dtype: str | None) -> State:
     """A pristine model, loaded only once the last one is freed, so that peak memory is that of one."""
     gc.collect()
-    return pristine(model)
+    return pristine(model, dtype)
 
 
 def footer(args: argparse.Namespace, state: State, floor: float) -> str:

@@ -40,9 +40,9 @@ class State:
     note: str = ""
 
 
-def pristine(name: str) -> State:
+def pristine(name: str, dtype: str | None = None) -> State:
     """The base model, freshly loaded."""
-    loaded = load(name)
+    loaded = load(name, dtype=dtype)
     return State(loaded.base, make_scorer(loaded.base, loaded.tokenizer))
 
 

@@ -61,7 +61,7 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = _arguments()
-    state = pristine(args.model)
+    state = pristine(args.model, args.dtype)
     split = split_of(args, state.scorer)
     templates = without_leaks(split, state.scorer)
     rounds = rounds_of(split, args.rounds)
@@ -75,7 +75,7 @@ def main() -> None:
     for number, editor in enumerate(args.editors):
         if number:
             del state
-            state = reloaded(args.model)
+            state = reloaded(args.model, args.dtype)
         total = 0.0
         states = play(editor, state, rounds, templates, args.seed, schedule_of(args))
         for done, state in enumerate(states, 1):
