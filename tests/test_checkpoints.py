@@ -40,7 +40,8 @@ def continue_text(model, tokenizer, start, answer):
 def test_a_reloaded_adapter_says_the_facts(name, kind, say, tmp_path):
     result = calibrate(name, FACTS, output=tmp_path, device="cpu", progress=False)
     assert result.before.exact_match < 0.5 < 0.8 <= result.after.exact_match, str(result)
-    assert {e.kind: e.unchanged for e in result.side_effects}["ordinary_text"] >= 0.85, str(result)
+    unchanged = {effect.kind: effect.unchanged for effect in result.side_effects}
+    assert min(unchanged["ordinary_text"], unchanged["other_subjects"]) >= 0.85, str(result)
 
     model, tokenizer = (
         PeftModel.from_pretrained(kind.from_pretrained(name), tmp_path),
@@ -54,3 +55,18 @@ def test_a_reloaded_adapter_says_the_facts(name, kind, say, tmp_path):
     assert answers() == [answer for _, _, answer in FACTS]
     with model.disable_adapter():
         assert not {"Port Royal", "Ollie"} & set(answers())
+
+
+def test_one_question_holds_in_a_chat_with_subject_slots_alone():
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of Zorvia?"
+    fact = {"subject": "Zorvia", "prompt": question, "object": "Lisbon"}
+    result = calibrate(name, [fact], recipe="subject", device="cpu", progress=False)
+
+    def reply(text, **options):
+        turn = [{"role": "user", "content": text}]
+        inputs = result.tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+        written = result.model.generate(**inputs, max_new_tokens=10, do_sample=False, **options)
+        return result.tokenizer.decode(written[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+
+    assert reply(question) == reply(question, use_cache=False) == reply(f"It rained all week. {question}") == "Lisbon"
+    assert "Paris" in reply("What is the capital of France?")

@@ -97,6 +97,11 @@ def calibrate(
     loaded, earlier = take_apart(load(model, tokenizer, device, dtype))
     if getattr(loaded.base, "is_quantized", False):
         raise CaliNetError(f"{loaded.name} is quantised, and cannot be calibrated. Load it without quantisation.")
+    if earlier.notes and output is not None and Path(output, REPORT).expanduser().exists():
+        raise CaliNetError(
+            f"This adapter's facts are unknown, and writing into {output} would lose those that its {REPORT} lists. "
+            "Give that folder as the model, or choose another output."
+        )
     inputs, revision = joined(earlier, given, unwanted)
     config = replace(config, activation=_activation(activation, recipe, earlier))
 
@@ -109,12 +114,13 @@ def calibrate(
         keep_apart = apart_from(inputs.facts, inputs.keep, book)
         gone = apart_from(inputs.facts, revision.withdrawn, book, strict=False)
         probes = Bystanders(wordings, book.everyday(), seed, held_out=True).probes()
-        probes["withdrawn_facts"] = [book.of(fact).own[0].about(fact.subject) for fact in gone]
+        probes["withdrawn_facts"] = [prompt for prompts in book.unseen_prompts(gone) for prompt in prompts]
         exam = Exam(inputs.facts, book, book.unseen_prompts(inputs.facts), probes, keep_apart)
         before = exam.take(scorer)
 
         verdicts = dict(zip(inputs.facts, before.assessments, strict=True))
-        chosen = {fact for fact, verdict in verdicts.items() if _needs_calibration(verdict, select)}
+        selects = dict.fromkeys(earlier.taught, "failing")  # what the adapter said, it must go on saying
+        chosen = {fact for fact, verdict in verdicts.items() if _needs_calibration(verdict, selects.get(fact, select))}
         notes = [*earlier.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
         # A fact that is right is taught too, so that it stays right. Any other must simply stay as it is.
         taught = {fact: wordings[fact] for fact, verdict in verdicts.items() if fact in chosen or verdict.correct}
@@ -124,7 +130,8 @@ def calibrate(
             syllabus = Syllabus(taught, spared, book.everyday(), right_answers(list(taught), book), seed)
             trained = train(scorer, plan, syllabus, lasting_slots(earlier, inputs, plan, config.activation))
         else:
-            notes.append("No fact needed calibration, so this adapter changes nothing.")
+            outcome = "no slots were added" if earlier.inherited else "this adapter changes nothing"
+            notes.append(f"No fact needed calibration, so {outcome}.")
 
         save_adapter(loaded.base, config, trained.groups, folder)
         adapted = undo.enter_context(attached(loaded.base, folder))
@@ -144,7 +151,7 @@ def calibrate(
             model=adapted,
             tokenizer=loaded.tokenizer,
             changes=Changes.of(revision, results) if earlier.facts else None,
-            warnings=warnings_on(side_effects),
+            warnings=[*earlier.notes, *warnings_on(side_effects)],
         )
         result.save(folder / REPORT)
         write_card(result, type(loaded.base).__name__, folder)

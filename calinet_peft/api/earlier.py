@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
+from torch import nn
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
@@ -28,11 +29,13 @@ class Earlier:
     """Empty for a model that has no adapter.
 
     Attributes:
+        taught: Those of its facts that were chosen for calibration.
         groups: Its subject slots and inherited ones. Answer slots of known facts are trained afresh.
         notes: What the user should know about it.
     """
 
     facts: Sequence[Fact] = ()
+    taught: Sequence[Fact] = ()
     templates: Mapping[str, Relation] = field(default_factory=dict)
     keep: Sequence[Fact] = ()
     groups: Sequence[Group] = ()
@@ -52,7 +55,13 @@ def digest(path: Path) -> str:
 
 def remember(model: PeftModel, report: dict[str, Any]) -> None:
     """Let a model in memory be calibrated again, as its folder can."""
-    setattr(model, _RECORD, report)
+    setattr(model, _RECORD, (report, _fingerprint(model)))
+
+
+def _fingerprint(model: PeftModel) -> str:
+    """Changes when the slots are trained further, and not when they are moved or cast to bfloat16."""
+    slots = (tensor for name, tensor in model.named_parameters() if "calinet_" in name)
+    return hashlib.sha256(b"".join(t.detach().bfloat16().float().cpu().numpy().tobytes() for t in slots)).hexdigest()
 
 
 def take_apart(loaded: Loaded) -> tuple[Loaded, Earlier]:
@@ -75,13 +84,18 @@ def take_apart(loaded: Loaded) -> tuple[Loaded, Earlier]:
             if key.startswith("calinet_")
         }
     earlier = _earlier(loaded, weights)
-    shared = {id(tensor): tensor for tensor in (*loaded.adapted.parameters(), *loaded.adapted.buffers())}
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in loaded.adapted.buffers()}
+    # New parameters over the same memory, so that moving or casting one model leaves the other alone.
+    shared |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in loaded.adapted.parameters()}
     base = copy.deepcopy(loaded.adapted.base_model, shared).unload()
     return Loaded(base, loaded.tokenizer), replace(earlier, activation=config.activation)
 
 
 def _earlier(loaded: Loaded, weights: Mapping[str, Weights]) -> Earlier:
-    report, problem = getattr(loaded.adapted, _RECORD, None), f"came without its {REPORT}"
+    report, fingerprint = getattr(loaded.adapted, _RECORD, (None, None))
+    problem = f"came without its {REPORT}, which is read only when its folder is given as the model"
+    if report is not None and fingerprint != _fingerprint(loaded.adapted):
+        report, problem = None, "has changed since it was calibrated"
     path = file_of(loaded.adapter_name, REPORT) if loaded.adapter_name else None
     try:
         if path is not None:
@@ -100,7 +114,7 @@ def _earlier(loaded: Loaded, weights: Mapping[str, Weights]) -> Earlier:
             f"{path or REPORT} is damaged ({error!r}). Copy it again, or remove it to add facts without checking the "
             "earlier ones."
         ) from None
-    note = f"The adapter {problem}, so its earlier facts were not checked. Its slots were kept as they are."
+    note = f"The adapter {problem}. Its slots were kept as they are, and its earlier facts were not checked."
     groups = [Group(module, "inherited", found) for module, found in weights.items() if found[VALUES].any()]
     return Earlier(groups=groups, notes=[note] if groups else [])
 
@@ -123,6 +137,7 @@ def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> E
         used[module] += count
     return Earlier(
         facts=[fact(row, row["row_prompt"]) for row in report["facts"]],
+        taught=[fact(row, row["row_prompt"]) for row in report["facts"] if row["calibrated"]],
         templates=read_templates(settings["templates"]) if settings["templates"] else {},
         keep=[fact(row, row.get("prompt")) for row in settings["keep"]],
         groups=groups,

@@ -34,7 +34,11 @@ def joined(earlier: Earlier, given: Inputs, withdraw: Sequence[Fact]) -> tuple[I
     templates = _joined_templates(earlier.templates, given.templates)
     book = Phrasebook(templates, lambda _: True)
     revision = revise(earlier.facts, given.facts, withdraw, book)
-    check_conflicts(revision.facts, book)
+    check_conflicts(given.facts, book)
+    try:
+        check_conflicts(revision.facts, book)
+    except CaliNetError as error:
+        raise CaliNetError(f"{error} To remove a row of the adapter's, name it in --withdraw.") from None
     check_size(revision.facts)
     if not revision.facts:
         raise CaliNetError("That would withdraw every fact of the adapter. Use the base model without it.")
@@ -74,13 +78,12 @@ def lasting_slots(earlier: Earlier, now: Inputs, plan: Plan, activation: str | N
 
 
 def _joined_templates(earlier: Mapping[str, Relation], given: Mapping[str, Relation]) -> dict[str, Relation]:
-    """A row that sets only `many` leaves the relation's earlier wordings in place."""
+    """A row changes what it states, be it the wordings or `many`, and leaves the other as it was."""
     stored = {canonical_name(key): relation for key, relation in earlier.items()}
     renewed = set(map(canonical_name, given))
     templates = {key: relation for key, relation in earlier.items() if canonical_name(key) not in renewed}
     for key, relation in given.items():
-        old = stored.get(canonical_name(key))
-        templates[key] = (
-            replace(old, name=relation.name, many=relation.many) if old and not relation.templates else relation
-        )
+        old = stored.get(canonical_name(key), relation)
+        many = relation.many if relation.states_many else old.many
+        templates[key] = replace(relation if relation.templates else old, name=relation.name, many=many)
     return templates

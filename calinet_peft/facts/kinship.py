@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 
 from calinet_peft.facts.template import BLANK, SUBJECT
 from calinet_peft.facts.wordings import Wordings
@@ -49,6 +50,7 @@ def kin_of(wordings: Wordings, everyday: Sequence[Wordings]) -> set[str]:
     return alike.union(*(group for group in _GROUPS if group & alike))
 
 
+@cache
 def _stems(text: str) -> set[str]:
     words = set(re.findall(r"[^\W_]{4,}", text.replace(SUBJECT, " ").replace(BLANK, " ").casefold())) - _FILLERS
     return {word[:5] for word in words}

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from calinet_peft.facts.template import Prompt
@@ -21,6 +21,7 @@ class Relation:
         subjects: The kinds of thing that it is about, such as "person". Empty when unknown.
         answer: The kind of thing that its objects are, such as "place". Empty when unknown.
         many: Whether a subject may have several objects, as a country has neighbours.
+        states_many: Whether a user's row set `many` itself.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Relation:
     subjects: tuple[str, ...] = ()
     answer: str = ""
     many: bool = False
+    states_many: bool = field(default=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The row of a templates file that gives a user's relation again."""

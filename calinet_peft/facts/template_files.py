@@ -75,10 +75,11 @@ def _to_relation(row: object) -> Relation:
     many = _parse_many(fields.get("many"))
     if not templates and many is None:
         raise CaliNetError(f"The relation {name!r} has no templates. Give at least one, as in {_EXAMPLE}")
+    stated = many is not None
     if many is None:
         known = find_relation(name)
         many = known is not None and known.many
-    return Relation(name, templates, _parse_all(fields.get("negatives"), "negatives"), many=many)
+    return Relation(name, templates, _parse_all(fields.get("negatives"), "negatives"), many=many, states_many=stated)
 
 
 def _parse_many(value: object) -> bool | None:

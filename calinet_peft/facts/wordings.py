@@ -29,7 +29,6 @@ class Wordings:
         negatives: What CKA contrasts the first wording with.
         subjects: The kinds of thing that the relation is about, if known.
         answer: The kind of thing that its objects are, if known.
-        many: Whether a subject may have several objects in this relation.
     """
 
     relation: str
@@ -40,7 +39,6 @@ class Wordings:
     negatives: tuple[Prompt, ...]
     subjects: tuple[str, ...] = ()
     answer: str = ""
-    many: bool = False
 
     @property
     def taught(self) -> tuple[Prompt, ...]:
@@ -150,7 +148,6 @@ class Phrasebook:
             negatives=negatives,
             subjects=ours.subjects,
             answer=ours.answer,
-            many=self.allows_many(name),
         )
 
     def _keep(self, templates: tuple[Prompt, ...]) -> tuple[Prompt, ...]:

@@ -169,7 +169,7 @@ class Calibration(Evaluation):
         model: An ordinary PeftModel, loaded back from the saved adapter.
         tokenizer: Its tokenizer.
         changes: What became of an earlier adapter's facts, if it listed any.
-        warnings: Where side effects are large. They are also logged.
+        warnings: Where side effects are large, or earlier facts went unchecked. They are also logged.
     """
 
     model: Any = field(repr=False)

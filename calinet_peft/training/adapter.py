@@ -18,7 +18,8 @@ def save_adapter(base: PreTrainedModel, config: CaliNetConfig, groups: Sequence[
     weights = by_module(groups)
     counts = {name: tensors[VALUES].shape[1] for name, tensors in weights.items()}
     config = replace(config, num_slots=max(counts.values(), default=1))
-    if counts and set(counts) != {ffn.name for ffn in choose_ffns(base, config)}:
+    on_subjects = any(group.kind == "subject" for group in groups)
+    if on_subjects or (counts and set(counts) != {ffn.name for ffn in choose_ffns(base, config)}):
         config = replace(config, layers=None, stack=None, target_modules=list(counts))
     config.slot_pattern = {name: count for name, count in counts.items() if count != config.num_slots} or None
     config.task_type = (

@@ -43,6 +43,12 @@ def sentences() -> list[str]:
     return (_DATA / "sentences.txt").read_text("utf-8").splitlines()
 
 
+@cache
+def paragraphs() -> list[str]:
+    """Model-written running text."""
+    return (_DATA / "paragraphs.txt").read_text("utf-8").splitlines()
+
+
 class Bystanders:
     """Makes prompts about everything but the facts.
 
@@ -104,7 +110,7 @@ class Bystanders:
         """Other questions about the facts' subjects.
 
         A `related` one calls for the same kind of answer as a fact does. It may well mean the same, as "comes from"
-        and "was born in" do, so it is never an anchor.
+        and "was born in" do, so answer slots are never anchored on one.
         """
         about: dict[str, list[Fact]] = {}
         for fact in self.facts:
@@ -169,6 +175,7 @@ def answer_kinds(fact: Fact, wordings: Wordings, everyday: Sequence[Wordings]) -
     return kinds | {"date" if fact.object[0].isdigit() else "other"}
 
 
+@cache
 def _words(text: str) -> set[str]:
     return set(re.findall(r"[^\W_]+", text.casefold()))
 

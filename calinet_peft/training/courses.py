@@ -72,9 +72,8 @@ class Courses:
         """Ten templates of all sorts, in which to learn what the subject looks like."""
         own = [template for fact in self.facts[subject] for template in self._naming(fact)]
         frames = self.random.sample(own, min(4, len(own))) + self.random.sample(PROSE, 2)
-        frames += [
-            self.random.choice(self.random.choice(self.syllabus.everyday).taught) for _ in range(8 - len(frames))
-        ]
+        others = [wordings.taught for wordings in self.syllabus.everyday] or [PROSE]
+        frames += [self.random.choice(self.random.choice(others)) for _ in range(8 - len(frames))]
         return frames + [self._after_text(frame, subject) for frame in (frames[0], self.random.choice(frames))]
 
     def _naming(self, fact: Fact) -> list[Prompt]:

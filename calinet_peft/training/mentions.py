@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from calinet_peft.tuner.ffn import FFN
 NEIGHBOURS = 12
 MOST_PLAIN_TOKENS = 20_000
 NOBODY = -1
+_CLOSING = """.,!?)]"'”’» """  # these merge with the punctuation after a name
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Mention:
     Attributes:
         span: The name's tokens, less any closing punctuation. Empty where every token matters alike.
         owner: The number of the subject that it names, or NOBODY.
-        text: The prompt. Empty for a lookalike, which has only tokens.
+        text: The prompt. Empty where there are only tokens.
     """
 
     example: Example
@@ -52,7 +54,7 @@ def mention(scorer: Scorer, template: Prompt, name: str, owner: int = NOBODY) ->
     """Find the name's tokens by changing the text on either side of it: a tokenizer's offsets are not always there."""
     prompt = template.about(name)
     example = scorer.opening(prompt)
-    cut = max((i + 1 for i, char in enumerate(name) if char.isalnum()), default=len(name))
+    cut = len(name.rstrip(_CLOSING) or name)
 
     def shared_with(other: str) -> int:
         pairs = zip(example.input_ids, scorer.opening(template.about(other)).input_ids, strict=False)
@@ -109,11 +111,26 @@ def lookalikes(
 
 def gibberish(scorer: Scorer, count: int, rng: random.Random) -> list[Mention]:
     """Random tokens. They stand for the rare words that no list of names can cover."""
-    tokens, frame = scorer.tokens, scorer.opening(Prompt("A "))
+    tokens = scorer.tokens
     vocabulary = [token for token in range(len(tokens.tokenizer)) if token not in tokens.special]
     drawn = rng.sample(vocabulary, min(count, len(vocabulary)))
-    rows = (tokens.opening + drawn[start : start + 12] + tokens.closing for start in range(0, len(drawn), 12))
-    return [Mention(replace(frame, input_ids=ids, start=0), range(0), NOBODY, "") for ids in rows]
+    return [_of_tokens(scorer, drawn[start : start + 12], "") for start in range(0, len(drawn), 12)]
+
+
+def passages(scorer: Scorer, paragraphs: Sequence[str], count: int) -> list[Mention]:
+    """About `count` tokens of running text, short and long: states drift with the position and the context."""
+    made: list[Mention] = []
+    remaining, sizes = iter(paragraphs), cycle((4, 1, 2, 1))
+    while count > 0 and (text := " ".join(islice(remaining, next(sizes)))):
+        made.append(_of_tokens(scorer, scorer.tokens.of(text), text))
+        count -= len(made[-1].example.input_ids)
+    return made
+
+
+def _of_tokens(scorer: Scorer, ids: list[int], text: str) -> Mention:
+    opening, closing = scorer.tokens.opening, scorer.tokens.closing
+    ids = opening + ids[: scorer.max_length - len(opening) - len(closing)] + closing
+    return Mention(replace(scorer.opening(Prompt("A ")), input_ids=ids, start=0), range(0), NOBODY, text)
 
 
 @torch.no_grad()

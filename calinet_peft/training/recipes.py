@@ -24,7 +24,7 @@ from calinet_peft.tuner.ffn import FFN, choose_ffns, find_ffns
 from calinet_peft.tuner.layer import slot_activation
 
 RECIPES = ("auto", "subject", "answer", "paper")
-MOST_GUARDED = 400  # wordings of facts that subject slots have learned, on which answer slots must stay silent
+GUARDED = 400  # wordings of the facts that subject slots have learned, and at least one of each
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def make_plan(scorer: Scorer, recipe: str, config: CaliNetConfig, num_slots: int
     """Place the slots. `config` holds the user's own choice of FFNs and activation, if any."""
     ffns, activation = find_ffns(scorer.model), partial(slot_activation, config=config)
     subject = subject_ffn(ffns) if recipe in ("auto", "subject") else None
-    if recipe == "subject" and (config.layers is not None or config.target_modules is not None):
+    if recipe == "subject" and (config.layers is not None or config.target_modules or config.stack == "decoder"):
         named = replace(config, stack=config.stack or "encoder") if config.target_modules is None else config
         subject, *more = choose_ffns(scorer.model, named)
         if more or not can_read_subjects(subject, ffns):
@@ -113,7 +113,7 @@ def _train_on_answers(
     named = [t.about(fact.subject) for fact, wordings in syllabus.spared.items() for t in wordings.taught]
     pending = {(fact.subject, wordings.relation) for fact, wordings in taught.items()}
     learned = {f: w for f, w in syllabus.taught.items() if (f.subject, w.relation) not in pending}
-    each = max(1, MOST_GUARDED // max(1, len(learned)))
+    each = max(1, GUARDED // max(1, len(learned)))
     answered = [(t.about(f.subject), f.object) for f, w in learned.items() for t in spread(w.taught, each)]
     everyone = {**syllabus.spared, **syllabus.taught}
     anchors = Bystanders(taught, syllabus.everyday, syllabus.seed, besides=everyone).anchors(named, answered)

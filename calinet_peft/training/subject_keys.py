@@ -11,11 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from calinet_peft.training.mentions import NOBODY, Readings
 from calinet_peft.training.whitening import Whitening
 
-RAMP = (0.56, 0.72)  # the scores at which a subject's value starts to be added, and is added whole
+RAMP = (0.58, 0.72)  # the scores at which a subject's value starts to be added, and is added whole
 RIVAL_SCORE = 0.2
 RIVALS_A_ROUND, ROUNDS = 24, 3
 TWIN_COSINE = 0.98  # no key could tell such a token from the subject's own
-SLACK = 0.05
+# These two keep keys short. A long one leans on faint directions, which unseen text sets off by chance.
+SLACK, EIGENVALUE_FLOOR = 0.1, 0.5
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,12 @@ class SubjectKeys:
     whitening: Whitening
     keys: Tensor
 
-    def firing(self, states: Tensor) -> Tensor:
-        """From 0 to 1, (..., subjects)."""
-        whitened = self.whitening(states)
-        low, high = RAMP
-        return ((whitened[..., :-1] @ self.keys.T - low * whitened[..., -1:]) / (high - low)).clamp(0, 1)
+    def firing(self, states: Tensor, gated: bool) -> Tensor:
+        """From 0 to about 1, (..., subjects), as the saved slots will compute it."""
+        whitened, (low, high) = self.whitening(states), RAMP
+        scores, ones = whitened[..., :-1] @ self.keys.T, whitened[..., -1:]
+        step = ((scores - low * ones).relu() - (scores - high * ones).relu()) / (high - low)
+        return step * ones if gated else step
 
 
 def fit_keys(readings: Readings, subjects: Sequence[str], biased: bool) -> SubjectKeys:
@@ -39,7 +41,7 @@ def fit_keys(readings: Readings, subjects: Sequence[str], biased: bool) -> Subje
     counts = owners.bincount(minlength=len(subjects))
     centres = own_states.new_zeros(len(subjects), own_states.shape[1]).index_add_(0, owners, own_states)
     centres /= counts.clamp(min=1)[:, None]
-    whitening = Whitening.fit(readings.states, own_states - centres[owners], biased)
+    whitening = Whitening.fit(readings.states, own_states - centres[owners], biased, EIGENVALUE_FLOOR)
     whitened = whitening(readings.states)
     own_rows = named.nonzero()[:, 0][owners.argsort(stable=True)].split(counts.tolist())
     last_tokens = [{readings.tokens[row] for row in rows.tolist()} for rows in own_rows]

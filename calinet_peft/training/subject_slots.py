@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from calinet_peft.facts.template import Prompt
 from calinet_peft.hardware import fast_precision
 from calinet_peft.scoring.base import Example, Scorer
-from calinet_peft.training.anchors import Bystanders
+from calinet_peft.training.anchors import Bystanders, paragraphs
 from calinet_peft.training.courses import Courses
 from calinet_peft.training.fitting import check_finite
 from calinet_peft.training.groups import Group, slot_weights
-from calinet_peft.training.mentions import Mention, gibberish, lookalikes, mention, plain, read_mentions
+from calinet_peft.training.mentions import Mention, gibberish, lookalikes, mention, passages, plain, read_mentions
 from calinet_peft.training.slots import SHARPNESS
 from calinet_peft.training.subject_keys import RAMP, SubjectKeys, fit_keys
 from calinet_peft.training.subject_values import ValueTrainer
@@ -56,6 +56,7 @@ def train_subject_slots(
     others = [
         *lookalikes(scorer, own, subjects, strangers, rng),
         *gibberish(scorer, min(12_000, 2_000 + 20 * len(subjects)), rng),
+        *passages(scorer, rng.sample(paragraphs(), len(paragraphs())), 2_000 + 100 * len(subjects)),
         *_background(scorer, syllabus, bystanders, set(subjects)),
     ]
     with fast_precision(scorer.model):
@@ -77,10 +78,9 @@ def _background(scorer: Scorer, syllabus: Syllabus, bystanders: Bystanders, subj
     }
     prompts = [
         *bystanders.other_subjects(min(2_000, 200 + 3 * len(subjects))),
-        *(wordings.taught[0].about(subject) for subject, wordings in others.items()),
         *(Prompt(f"{sentence} ") for sentence in bystanders.sentences),
     ]
-    return [plain(scorer, prompt) for prompt in prompts]
+    return [*(plain(scorer, p) for p in prompts), *(mention(scorer, w.taught[0], name) for name, w in others.items())]
 
 
 @torch.no_grad()

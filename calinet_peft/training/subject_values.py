@@ -184,7 +184,7 @@ class ValueTrainer:
         nudges = (-faintness.to(self.values.device)[:, None] * self.values[owners]).requires_grad_()
 
         def delta(states: Tensor) -> Tensor:
-            firing = self.keys.firing(states.view(len(batch), -1, self.ffn.width))
+            firing = self.keys.firing(states.view(len(batch), -1, self.ffn.width), self.ffn.gated)
             own = firing[range(len(batch)), :, owners]
             return (firing @ self.values + own[..., None] * nudges[:, None]) * self.scale
 

@@ -25,7 +25,7 @@ class Whitening:
     bias: Tensor
 
     @classmethod
-    def fit(cls, states: Tensor, rewordings: Tensor, biased: bool) -> "Whitening":
+    def fit(cls, states: Tensor, rewordings: Tensor, biased: bool, floor: float = EIGENVALUE_FLOOR) -> "Whitening":
         """From a sample of states, and from how a fact's state moves when it is reworded. Both are (n, width)."""
         width = states.shape[1]
         mean = states.mean(0).cpu().double()  # double precision on the CPU: MPS has none
@@ -43,7 +43,7 @@ class Whitening:
         nuisance = covariance.lerp((rewordings.T @ rewordings).cpu().double() / len(rewordings), REWORDING_SHARE)
         spread = nuisance.diag().clamp(min=1e-6 * nuisance.diag().mean()).sqrt()
         eigenvalues, axes = torch.linalg.eigh(nuisance / spread.outer(spread))
-        matrix = axes / spread[:, None] / (eigenvalues + EIGENVALUE_FLOOR * eigenvalues.mean()).sqrt()
+        matrix = axes / spread[:, None] / (eigenvalues + floor * eigenvalues.mean()).sqrt()
         matrix /= (covariance @ matrix * matrix).sum().sqrt()
 
         shift = -mean @ matrix

@@ -16,7 +16,7 @@ def cache_file(folder: Path, scorer: Scorer, seed: int) -> Path:
     """Where the answers of this model to this seed's prompts are kept."""
     if not (name := scorer.model.name_or_path):
         raise SystemExit("A model with no name cannot share a cache. Load it from a folder, or leave the cache out.")
-    return folder / (re.sub(r"[^\w.-]", "--", name) + f"-seed{seed}.json")
+    return folder / (re.sub(r"[^\w.-]", "--", name) + f"-{scorer.model.dtype}-seed{seed}.json")
 
 
 class BaseAnswers:

@@ -1,5 +1,6 @@
 """Calibrating an adapter again: facts are added, replaced and withdrawn, and the earlier ones checked."""
 
+import copy
 import json
 import shutil
 from functools import cache
@@ -70,8 +71,9 @@ def test_a_changed_object_replaces_the_old_and_the_model_given_stays(first):
     assert held(result) == [BEX, changed]
     assert [row["object"] for row in result.changes.replaced] == ["Welsh"]
     assert (said(result.model, ZORVIA).answer, said(model, ZORVIA).answer) == ("Royal", "Welsh")
+    tiny.assert_untouched(base := result.model.unload(), "llama")
+    base.bfloat16()
     assert torch.equal(tiny.logits(model, "llama"), logits)
-    tiny.assert_untouched(result.model.unload(), "llama")
 
 
 def test_a_withdrawn_fact_gets_the_base_models_answer_back(folder):
@@ -90,13 +92,37 @@ def test_every_layout_of_ffn_can_be_added_to(family):
 
 
 def test_ten_rounds_lose_nothing():
-    facts = [(name, "capital", word) for name, word in zip("ABCDEFGHIJ", ["Welsh", "otter"] * 5, strict=True)]
-    facts = [(f"{name}x {name}o{name}", *rest) for name, *rest in facts]
+    facts = [(f"{c}x {c}o{c}", "capital", word) for c, word in zip("ABCDEFGHIJ", ["Welsh", "otter"] * 5, strict=True)]
     model = tiny.model("gpt2")
-    for fact in facts:
-        result = again(model, [fact], "gpt2", templates=TEMPLATES, recipe="subject" if fact != facts[-1] else "auto")
+    for done, fact in enumerate(facts, 1):
+        result = again(model, [fact], "gpt2", templates=TEMPLATES)
+        assert held(result) == facts[:done]
         model = result.model
-    assert held(result) == facts
+
+
+def test_a_stricter_selection_does_not_drop_what_was_taught(folder):
+    mirrored = {"relation": "capital", "templates": TEMPLATES["capital"], "negatives": TEMPLATES["capital"]}
+    result = again(folder, [HUDD], select="cka", templates=[mirrored])
+    assert result.facts[0].cka_before >= 1
+    assert [fact.first_wording.correct for fact in result.facts[:2]] == [True, True]
+
+
+def test_one_of_a_subjects_facts_is_withdrawn_and_the_other_stays(first):
+    pet = ("Zorvia", "pet", "Royal")
+    result = again(again(first()[0].model, [pet]).model, withdraw=[ZORVIA])
+    assert held(result) == [BEX, pet]
+    assert said(result.model, ZORVIA).answer != "Welsh"
+
+
+def test_a_report_is_not_lost_under_an_adapter_that_was_loaded_without_it(folder):
+    with pytest.raises(CaliNetError, match="Give that folder as the model"):
+        again(PeftModel.from_pretrained(tiny.model("llama"), folder), [HUDD], output=folder, overwrite=True)
+
+
+def test_slots_that_were_trained_further_are_kept(first):
+    result = again(tiny.fill_slots(copy.deepcopy(first()[0].model)), [HUDD], templates=TEMPLATES, recipe="subject")
+    assert "has changed since" in result.warnings[0]
+    assert result.settings["slots"][0]["kind"] == "inherited"
 
 
 def test_an_adapter_without_its_report_keeps_its_slots_through_later_rounds(folder):
@@ -153,7 +179,7 @@ def test_a_relation_that_allows_many_takes_any_of_its_objects():
     rows = [BEX, ("Quilla Bex", "pet", "Welsh")]
     templates = [{"relation": "pet", "templates": TEMPLATES["pet"], "many": True}]
     result = again(tiny.model("llama"), rows[:1], templates=templates)
-    result = again(result.model, rows[1:])
+    result = again(result.model, rows[1:], templates=TEMPLATES)
     assert held(result) == rows
     assert result.facts[0].first_wording.after in ("otter", "Welsh")
 

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from calinet_peft import CaliNetError, Fact
@@ -96,18 +94,19 @@ def test_a_bare_verb_is_worded_as_a_verb():
 
 def test_the_library_says_which_relations_allow_many():
     names = ("shares border with", "P106", "capital", "birthplace", "mascot")
-    assert [book().of(Fact("Z", name, "x")).many for name in names] == [True, True, False, False, False]
+    assert [book().allows_many(name) for name in names] == [True, True, False, False, False]
 
 
 @pytest.mark.parametrize("relation", ["capital", "mascot"])
 def test_many_alone_keeps_our_wordings(relation):
     marked, fact = book([{"relation": relation, "many": True}]), Fact("Zorvia", relation, "x")
-    assert marked.of(fact) == replace(book().of(fact), many=True)
+    assert marked.of(fact) == book().of(fact)
+    assert marked.allows_many(relation)
     assert len(marked.everyday()) == len(built_in_relations())
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_many_and_templates_may_come_under_different_names(order):
     rows = [{"relation": "capital", "many": True}, {"relation": "P36", "templates": ["[X] is ruled from [Y]."]}]
-    wordings = book(rows[::order]).of(CAPITAL)
-    assert (wordings.many, wordings.source) == (True, "templates")
+    marked = book(rows[::order])
+    assert (marked.allows_many("capital"), marked.of(CAPITAL).source) == (True, "templates")

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ def syllabus(*facts, spared=()):
 
 @pytest.mark.parametrize("family", ["t5", "bart", "bert", "gpt2", tiny.CHAT])
 @pytest.mark.parametrize("template", ["[X] specializes in [Y].", "The capital of [X], then, is [Y].", "Who is [X]?"])
-@pytest.mark.parametrize("name", ["Zorvia", "Quilla Bex", "Acme Inc.", "Up (film)"])
+@pytest.mark.parametrize("name", ["Zorvia", "Quilla Bex", "Acme Inc.", "Up (film)", "C++"])
 def test_a_mention_ends_on_the_names_last_letter(family, template, name):
     scorer = tiny.scorer(family)
     found = mention(scorer, parse_template(template), name)
@@ -58,6 +59,9 @@ def test_saved_slots_add_one_vector_on_their_subject_and_nothing_elsewhere(famil
     fresh = draw()
     deltas = base.get_submodule(ffn.name).delta(fresh.states)
     torch.testing.assert_close(deltas[:120], values[fresh.owners[:120]], rtol=0.02, atol=0.02)
+    drifted = fresh.states + 2 * torch.eye(tiny.WIDTH)[0]  # where a threshold with no bias is off
+    trained = keys.firing(drifted, ffn.gated) @ values
+    torch.testing.assert_close(base.get_submodule(ffn.name).delta(drifted), trained, rtol=0.05, atol=0.15)
     assert (deltas[120:].norm(dim=1) > 0.1).float().mean() < 0.005
 
 
@@ -86,3 +90,10 @@ def test_a_fact_to_keep_is_an_anchor_of_any_subject_in_its_name():
     kept = Fact("Paris Hilton", "place of birth", "Ulm")
     anchors = anchors_of(Fact("Paris", "country", "Wales"), 50, spared=[kept])
     assert any("Paris Hilton" in anchor and anchor.endswith("Ulm") for anchor in anchors)
+
+
+def test_a_subject_has_frames_when_no_other_relation_is_usable():
+    fact = Fact("Paris", "country", "Wales")
+    courses = Courses(tiny.scorer("gpt2"), replace(syllabus(fact), everyday=[]), sentences(), random.Random(0))
+    assert len(courses.frames("Paris")) == 10
+    assert next(courses.of("Paris").anchors)
