@@ -52,3 +52,21 @@ def fast_precision(model: torch.nn.Module) -> Iterator[None]:
         if weight.device.type == "cpu":  # the fused kernel is made for long texts, and is slower on short ones
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield
+
+
+@contextmanager
+def unrounded(module: torch.nn.Module) -> Iterator[None]:
+    """Exempt one module from `fast_precision`. GPT-2's logits lie near -100, where bfloat16 steps by a half."""
+    weight, forward, own = next(module.parameters()), module.forward, vars(module).get("forward")
+
+    def exact(states: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(weight.device.type, enabled=False):
+            return forward(states.to(weight.dtype))
+
+    vars(module)["forward"] = exact
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:  # accelerate's hooks live there
+            vars(module)["forward"] = own

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from calinet_peft.hardware import bf16_is_fast, choose_dtype
+from calinet_peft.hardware import bf16_is_fast, choose_dtype, fast_precision, unrounded
 
 CPU = torch.device("cpu")
 
@@ -24,3 +24,13 @@ def test_weights_load_in_float32_except_on_cuda_or_when_told():
     assert choose_dtype(CPU) == choose_dtype(torch.device("mps")) == torch.float32
     assert choose_dtype(torch.device("cuda")) == "auto"
     assert choose_dtype(CPU, "bfloat16") == torch.bfloat16
+
+
+def test_an_unrounded_module_keeps_float32_under_fast_precision(monkeypatch):
+    monkeypatch.setattr("calinet_peft.hardware.bf16_is_fast", lambda device: True)
+    head, states = torch.nn.Linear(4, 4), torch.ones(1, 4)
+    exact = head(states)
+    with fast_precision(head):
+        with unrounded(head):
+            assert torch.equal(head(states.bfloat16()), exact)
+        assert head(states).dtype == torch.bfloat16

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.hardware import fast_precision
+from calinet_peft.hardware import fast_precision, unrounded
 from calinet_peft.progress import progress_bar
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.training.fitting import check_finite
@@ -96,9 +96,8 @@ class ValueTrainer:
         for term, (steps, rate, hopeless) in enumerate(TERMS):
             lately = self.values.new_zeros(len(self.values))
             repeats = min(4, -(-SMALLEST_STEP // sum(courses[pupil].load for pupil in pupils)))
-            with progress_bar(
-                "Training hard subjects" if term else "Training subject slots", steps * len(pupils)
-            ) as bar:
+            label = "Refining subject slots" if term else "Training subject slots"
+            with progress_bar(label, steps * len(pupils)) as bar:
                 for step in range(steps):
                     for start in range(0, len(pupils), COHORT):
                         cohort = pupils[start : start + COHORT]
@@ -117,8 +116,9 @@ class ValueTrainer:
         due = [int((self.steps + pupil + turn) * lessons * course.regimen.care) for turn in (0, 1)]
         anchors = islice(course.anchors, due[1] - due[0] if self.steps else 0)
         return [
-            _Exercise(pupil, example, False, course.regimen.faintest) for example in islice(course.lessons, lessons)
-        ] + [_Exercise(pupil, example, True, weight=course.regimen.firmness) for example in anchors]
+            *(_Exercise(pupil, example, False, course.regimen.faintest) for example in islice(course.lessons, lessons)),
+            *(_Exercise(pupil, example, True, weight=course.regimen.firmness) for example in anchors),
+        ]
 
     def _step(self, cohort: list[int], exercises: Sequence[_Exercise], rate: float) -> Tensor:
         """Move the cohort's values. Returns each one's mean loss on its lessons.
@@ -126,7 +126,7 @@ class ValueTrainer:
         The step is a natural gradient: directions that sway the answers about every subject are damped, so a value
         prefers those that sway only its own fact.
         """
-        with fast_precision(self.scorer.model):
+        with fast_precision(self.scorer.model), unrounded(self.scorer.model.get_output_embeddings()):
             losses, gradients = self._gradients(exercises)
         check_finite(losses, gradients)
         owners = torch.tensor([e.owner for e in exercises], device=losses.device)
@@ -159,9 +159,8 @@ class ValueTrainer:
                         for i, part in zip(batch, parts, strict=True)
                     ]
                 )
-                gradients[batch] = torch.autograd.grad(
-                    found @ found.new_tensor([exercises[i].weight for i in batch]), nudges
-                )[0]
+                weights = found.new_tensor([exercises[i].weight for i in batch])
+                gradients[batch] = torch.autograd.grad(found, nudges, weights)[0]
             losses[batch] = found.detach()
         return losses, gradients
 
