@@ -108,11 +108,11 @@ def calibrate(
     if json_file and json_file.resolve() in (output.resolve(), *output.resolve().parents):
         raise CaliNetError(f"--json names {json_file}, where the adapter's folder goes. Choose another file.")
     run = _runner(json_file, overwrite, device, dtype, quiet)
-    choices = {"templates": templates, "keep": keep, "select": select, "mask_subject": mask_subject, "seed": seed}
+    tables = {"templates": templates, "keep": keep, "withdraw": withdraw}
+    choices = {"recipe": recipe, "select": select, "mask_subject": mask_subject, "seed": seed}
     placement = {"num_slots": slots, "layers": layer or None, "stack": stack, "activation": activation}
-    choices |= {"withdraw": withdraw, "recipe": recipe}
     rows = None if facts is None else read_facts(facts)
-    run("calibrate", model, rows, output=output, overwrite=overwrite, **choices, **placement)
+    run("calibrate", model, rows, output=output, overwrite=overwrite, **tables, **choices, **placement)
     if not quiet:
         print(f"Saved the adapter and its report in {printable(str(output))}", file=sys.stderr)
 

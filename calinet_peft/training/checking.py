@@ -13,14 +13,14 @@ from calinet_peft.training.syllabus import Syllabus
 SCREENED, FEWEST_SCREENED = 800, 2  # wordings in all, and of each fact
 
 
-def still_wrong(scorer: Scorer, syllabus: Syllabus) -> list[Fact]:
+def still_wrong(scorer: Scorer, syllabus: Syllabus, screened: int = SCREENED) -> list[Fact]:
     """The facts that fail in their first wording, in two others, or in half of them.
 
     One stray wording is left, since answer slots do more harm than it does. In a large table, a fact that is right
     in a few wordings is not asked in the rest. Where several objects are right, one stands for all.
     """
     taught = {fact: w.taught for fact, w in syllabus.taught.items() if fact.object == min(syllabus.right[fact])}
-    sample = {fact: spread(own, max(FEWEST_SCREENED, SCREENED // len(taught))) for fact, own in taught.items()}
+    sample = {fact: spread(own, max(FEWEST_SCREENED, screened // len(taught))) for fact, own in taught.items()}
     misses = _misses(scorer, syllabus, sample)
     rest = {fact: [t for t in own if t not in sample[fact]] for fact, own in taught.items() if any(misses[fact])}
     marks = {fact: misses[fact] + more for fact, more in _misses(scorer, syllabus, rest).items()}

@@ -24,6 +24,7 @@ from calinet_peft.tuner.ffn import FFN, choose_ffns, find_ffns
 from calinet_peft.tuner.layer import slot_activation
 
 RECIPES = ("auto", "subject", "answer", "paper")
+ATTEMPTS = 3
 GUARDED = 400  # wordings of the facts that subject slots have learned, and at least one of each
 
 
@@ -97,8 +98,17 @@ def train(scorer: Scorer, plan: Plan, syllabus: Syllabus, kept: Sequence[Group])
         facts = still_wrong(scorer, syllabus) if plan.subject else list(syllabus.taught)
         if not facts:
             return Trained(groups, steps)
-        added, more_steps, cached = _train_on_answers(scorer, plan, syllabus, facts, generator)
-    return Trained([*groups, *added], steps + more_steps, cached)
+        for _ in range(ATTEMPTS):  # answer slots can spill onto a fact that was right, which must then join them
+            added, more_steps, cached = _train_on_answers(scorer, plan, syllabus, facts, generator)
+            steps += more_steps
+            covered = set(facts)
+            others = replace(syllabus, taught={f: w for f, w in syllabus.taught.items() if f not in covered})
+            with running(added, ffns, plan.activation):
+                spoilt = still_wrong(scorer, others, screened=0)
+            if not spoilt:
+                break
+            facts += spoilt
+    return Trained([*groups, *added], steps, cached)
 
 
 def _train_on_answers(
