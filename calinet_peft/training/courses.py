@@ -20,7 +20,7 @@ from calinet_peft.training.syllabus import Syllabus
 ONE_STATEMENT = Regimen(care=1.5, firmness=2.0, terms=2, faintest=0.5, preambles=0.3, slips=0.5)
 ONE_QUESTION = Regimen(care=0.25, firmness=0.4, terms=2, faintest=0.6, preambles=0.2, slips=0.6)
 FEW_WORDINGS = Regimen(care=0.25, firmness=1.0, terms=2, faintest=0.8, preambles=0.3, slips=0.5)
-MANY_WORDINGS = Regimen(care=0.25, firmness=1.0, terms=2, faintest=0.8, preambles=0.1, slips=0.0)
+MANY_WORDINGS = Regimen(care=0.25, firmness=1.0, terms=2, faintest=0.8, preambles=0.1, slips=0.0, yields=True)
 FEW, LARGE_TABLE = 3, 300  # wordings; and subjects, past which one that is learned in a term takes no second
 RELATED_SHARE, PROSE_SHARE, SPARED_SHARE = 0.3, 0.05, 0.4
 MOST_LOAD = 6

@@ -89,7 +89,7 @@ def train(scorer: Scorer, plan: Plan, syllabus: Syllabus, kept: Sequence[Group])
     if plan.subject is not None:
         settled = {subject for group in kept for subject in group.subjects}
         with running(groups, ffns, plan.activation):
-            added, steps = train_subject_slots(scorer, plan.subject, syllabus, settled, generator)
+            added, steps = train_subject_slots(scorer, plan.subject, syllabus, settled, not plan.answer, generator)
         groups += added
     if not plan.answer:
         return Trained(groups, steps)
@@ -98,6 +98,8 @@ def train(scorer: Scorer, plan: Plan, syllabus: Syllabus, kept: Sequence[Group])
         facts = still_wrong(scorer, syllabus) if plan.subject else list(syllabus.taught)
         if not facts:
             return Trained(groups, steps)
+        if len(facts) > len(syllabus.taught) / 2:  # the few others are cheaper to teach than to guard
+            facts = [fact for fact in syllabus.taught if fact.object == min(syllabus.right[fact])]
         for _ in range(ATTEMPTS):  # answer slots can spill onto a fact that was right, which must then join them
             added, more_steps, cached = _train_on_answers(scorer, plan, syllabus, facts, generator)
             steps += more_steps

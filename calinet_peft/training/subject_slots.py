@@ -36,12 +36,13 @@ def can_read_subjects(ffn: FFN, ffns: Sequence[FFN]) -> bool:
 
 
 def train_subject_slots(
-    scorer: Scorer, ffn: FFN, syllabus: Syllabus, settled: Container[str], generator: torch.Generator
+    scorer: Scorer, ffn: FFN, syllabus: Syllabus, settled: Container[str], alone: bool, generator: torch.Generator
 ) -> tuple[list[Group], int]:
     """Slots for every subject that has none yet, and the number of steps taken.
 
     Args:
         settled: Subjects that have slots already.
+        alone: No answer slots will follow.
     """
     rng = random.Random(syllabus.seed)
     bystanders = Bystanders({**syllabus.spared, **syllabus.taught}, syllabus.everyday, syllabus.seed)
@@ -67,7 +68,7 @@ def train_subject_slots(
 
     scale = _stream_norm(scorer, ffn, [scorer.opening(Prompt(f"{text} ")) for text in courses.preambles[:4]])
     trainer = ValueTrainer(scorer, ffn, keys, scale, generator)
-    trainer.train({number: courses.of(subject) for number, subject in enumerate(subjects)})
+    trainer.train({number: courses.of(subject) for number, subject in enumerate(subjects)}, alone)
     return [paired_slots(ffn, keys, trainer.values * scale, subjects)], trainer.steps
 
 

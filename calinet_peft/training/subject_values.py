@@ -24,6 +24,8 @@ from calinet_peft.tuner.ffn import FFN
 # Each term's steps, their length in units of the stream's norm, and the loss above which a subject then gives up.
 TERMS = ((12, 0.55, 14.0), (8, 0.33, 5.0), (6, 0.3, 3.0), (6, 0.25, 2.0), (6, 0.2, 0.0))
 SOLVED = 0.5  # a lesson's mean loss over the end of a term
+FAR = 2.0  # the same, for a subject that the first term has left far from learned
+TAG = 0.2  # values that give way to answer slots shrink by this, since they need only mark their subjects
 MOMENTUM = 0.6
 DAMPING = 2.0
 LESSON_CURVATURE = 0.3
@@ -44,6 +46,7 @@ class Regimen:
         faintest: It practises at this strength and up, which leaves a margin for new wordings.
         preambles: The share of lessons that follow unrelated text.
         slips: The share of lessons that lose a small word.
+        yields: Whether answer slots could reach new wordings as well, should the value learn slowly.
     """
 
     care: float
@@ -52,6 +55,7 @@ class Regimen:
     faintest: float
     preambles: float
     slips: float
+    yields: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,8 +94,12 @@ class ValueTrainer:
         with fast_precision(scorer.model):
             self.logits = scorer.hurried()
 
-    def train(self, courses: Mapping[int, Course]) -> None:
-        """One term for every subject, and shorter ones for those that need them and are within reach."""
+    def train(self, courses: Mapping[int, Course], alone: bool) -> None:
+        """One term for every subject, and shorter ones for those that need them and are within reach.
+
+        Args:
+            alone: No answer slots will follow, so no subject gives up.
+        """
         pupils = list(courses)
         for term, (steps, rate, hopeless) in enumerate(TERMS):
             lately = self.values.new_zeros(len(self.values))
@@ -107,9 +115,21 @@ class ValueTrainer:
                         bar.update(len(cohort))
                     self.steps += 1
             left = ((pupil, lately[pupil].item(), courses[pupil].regimen.terms) for pupil in pupils)
-            pupils = [pupil for pupil, loss, terms in left if loss < hopeless and (loss > SOLVED or term + 1 < terms)]
+            pupils = [
+                pupil
+                for pupil, loss, terms in left
+                if (alone or loss < hopeless) and (loss > SOLVED or term + 1 < terms)
+            ]
+            if term == 0 and not alone and self._out_of_depth(courses, lately):
+                self.values *= TAG
+                break
             if not pupils:
                 break
+
+    def _out_of_depth(self, courses: Mapping[int, Course], losses: Tensor) -> bool:
+        """Whether most subjects are far from learned, and have the wordings that answer slots need to take over."""
+        far = [course.regimen.yields and losses[pupil].item() > FAR for pupil, course in courses.items()]
+        return sum(far) > len(far) / 2
 
     def _set(self, pupil: int, course: Course, repeats: int) -> list[_Exercise]:
         lessons = course.load * repeats

@@ -71,3 +71,15 @@ def test_the_papers_recipe_learns_does_harm_and_says_so(family, layers, caplog):
 def test_a_recipe_that_cannot_work_is_refused(options, message):
     with pytest.raises(CaliNetError, match=message):
         run("gpt2", **options)
+
+
+def test_values_that_learn_slowly_give_way_only_if_answer_slots_follow(monkeypatch):
+    monkeypatch.setattr("calinet_peft.training.subject_values.FAR", 0.0)
+    monkeypatch.setattr("calinet_peft.training.subject_values.TERMS", ((3, 0.5, 0.0), (2, 0.3, 0.0)))
+    both, alone = (run("gpt2", templates=None, recipe=recipe) for recipe in ("auto", "subject"))
+    assert alone.settings["steps"] == 5
+    assert [kind for kind, _ in slots(both)] == ["subject", "answer"]
+    assert both.after.first_wording_match == 1
+    ours, theirs = (dict(each.model.named_parameters()) for each in (both, alone))
+    name = next(name for name in theirs if "calinet_value" in name)
+    assert ours[name].norm() < 0.3 * theirs[name].norm()
