@@ -47,7 +47,7 @@ def argument_parser() -> argparse.ArgumentParser:
             own.add_argument("--facts", nargs="+", type=positive, default=facts, help=_SHOWN)
             own.add_argument("--known", type=positive, default=500, help=_SHOWN)
         if CONTINUED in methods:
-            own.add_argument("--full-rate", type=float, default=3e-4, help=f"Of continued pretraining. {_SHOWN}")
+            own.add_argument("--full-rate", type=float, default=1e-3, help=f"Of continued pretraining. {_SHOWN}")
             own.add_argument("--epochs", type=positive, default=5, help=f"Of continued pretraining. {_SHOWN}")
         return own
 

@@ -50,7 +50,7 @@ def read_cases(path: Path, patterns: dict[str, list[str]]) -> list[Case]:
             form = re.escape(_bare(pattern)).replace(r"\[X\]", "(?P<x>.+)").replace(r"\[Y\]", "(?P<y>.+)")
             if (found := re.fullmatch(form, _bare(sentence))) and _MASK in found.groups():
                 subject, answer = (found[slot].replace(_MASK, entities[0]) for slot in "xy")
-                prompt = Prompt(*sentence.split(_MASK))
+                prompt = Prompt.parse(sentence.replace(_MASK, BLANK))
                 cases.append(Case(prompt, entities, Fact(subject, relation, answer), pattern, found["x"] == _MASK))
                 break
         else:
