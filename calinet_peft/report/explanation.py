@@ -1,22 +1,21 @@
 """What `explain` returns."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from calinet_peft.interpretation.findings import CLASSES, Meanings, Trace, Value
 from calinet_peft.report import explanation_parts as parts
+from calinet_peft.report.base import Loadable
 from calinet_peft.report.explanation_text import meanings_text, section_text, trace_text
-from calinet_peft.report.files import read_result
 from calinet_peft.report.html import render
-from calinet_peft.report.results import _notes, _Result
-from calinet_peft.report.text import paragraphs, printable
+from calinet_peft.report.text import noted, paragraphs, printable
 from calinet_peft.storage import PathLike, write_text
 
 ROWS_IN_TERMINAL, ROWS_IN_NOTEBOOK, ROWS_ON_PAGE = 10, 20, 1000
 
 
 @dataclass(frozen=True, repr=False)
-class Explanation(_Result):
+class Explanation(Loadable):
     """What an adapter's slots hold and what fires them.
 
     Attributes:
@@ -40,13 +39,8 @@ class Explanation(_Result):
             *(section_text(each, bool(self.fact_count)) for each in parts.sections(self.values, ROWS_IN_TERMINAL)),
             meanings_text(self.meanings) if self.meanings else "",
             trace_text(self.trace, self.values) if self.trace else "",
-            _notes(self.notes),
+            noted(self.notes),
         )
-
-    @classmethod
-    def load(cls, path: PathLike) -> Self:
-        """Read what `save` or --json wrote. This loads no model."""
-        return read_result(cls, path)
 
     def save_html(self, path: PathLike, overwrite: bool = False, *, command: str | None = None) -> None:
         """Write one page that loads nothing. It quotes `command` as the way to repeat the run."""

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from calinet_peft.report.results import _notes, _Result
-from calinet_peft.report.text import counted, paragraphs, printable, table
+from calinet_peft.report.base import Result
+from calinet_peft.report.text import counted, noted, paragraphs, printable, table
 
 
 @dataclass(frozen=True)
-class Merge(_Result):
+class Merge(Result):
     """A merged model's folder, and how it compares with the adapter.
 
     Attributes:
@@ -44,4 +44,4 @@ class Merge(_Result):
             lines.append(f"It says {kept:,} of the {counted(self.facts_said, 'fact')} that the adapter says.")
         rows = [(fact["subject"], fact["relation"], fact["object"]) for fact in self.lost]
         lost = table(("Lost to rounding", "Relation", "Object"), rows) if rows else ""
-        return paragraphs("\n".join(lines), lost, _notes(self.notes))
+        return paragraphs("\n".join(lines), lost, noted(self.notes))

@@ -1,20 +1,19 @@
 """What `probe` returns."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from calinet_peft.probes.rows import ProbeRow, headlines
-from calinet_peft.report.files import read_result
+from calinet_peft.report.base import Loadable
 from calinet_peft.report.plots import METRIC_NAMES, plot_format, plotted
-from calinet_peft.report.results import _notes, _Result
-from calinet_peft.report.text import counted, paragraphs, percent, printable, table
+from calinet_peft.report.text import counted, noted, paragraphs, percent, printable, table
 from calinet_peft.storage import PathLike, check_file, write_bytes
 
 MODELS_IN_FULL = 2  # with more, the table leaves the subsets to the JSON
 
 
 @dataclass(frozen=True, repr=False)
-class Probing(_Result):
+class Probing(Loadable):
     """Models' figures on knowledge probes.
 
     Attributes:
@@ -24,11 +23,6 @@ class Probing(_Result):
     results: list[ProbeRow]
     settings: dict[str, Any]
     notes: list[str]
-
-    @classmethod
-    def load(cls, path: PathLike) -> Self:
-        """Read what `save` or --json wrote. This loads no model."""
-        return read_result(cls, path)
 
     def save_plot(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write an SVG, PNG or PDF file: curves over a series of checkpoints, or else the models side by side."""
@@ -41,7 +35,7 @@ class Probing(_Result):
         shown = self.results if len(models) <= MODELS_IN_FULL else headlines(self.results)
         tasks = dict.fromkeys(row.task for row in shown)
         tables = (_table([row for row in shown if row.task == task], len(models) > 1) for task in tasks)
-        return paragraphs(printable(models[0]) if len(models) == 1 else "", *tables, _notes(self.notes))
+        return paragraphs(printable(models[0]) if len(models) == 1 else "", *tables, noted(self.notes))
 
     def __repr__(self) -> str:
         tasks = ", ".join(dict.fromkeys(row.task for row in self.results))

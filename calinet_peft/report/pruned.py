@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from calinet_peft.report.results import _notes, _Result
-from calinet_peft.report.text import counted, paragraphs, percent, printable
+from calinet_peft.report.base import Result
+from calinet_peft.report.text import counted, noted, paragraphs, percent, printable
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class PrunedLayer:
 
 
 @dataclass(frozen=True)
-class Pruning(_Result):
+class Pruning(Result):
     """A pruned model's folder, and where its zeros are.
 
     Attributes:
@@ -54,4 +54,4 @@ class Pruning(_Result):
                 f"The share runs from {percent(least.sparsity)} in {printable(least.name)} "
                 f"to {percent(most.sparsity)} in {printable(most.name)}."
             )
-        return paragraphs("\n".join(lines), _notes(self.notes))
+        return paragraphs("\n".join(lines), noted(self.notes))

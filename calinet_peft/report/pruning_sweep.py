@@ -4,11 +4,10 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from calinet_peft.probes.rows import ProbeRow, headlines
-from calinet_peft.report.files import read_result
+from calinet_peft.report.base import Loadable
 from calinet_peft.report.plots import probe_name
 from calinet_peft.report.probing import Probing
-from calinet_peft.report.results import _notes, _Result
-from calinet_peft.report.text import paragraphs, percent, printable, table
+from calinet_peft.report.text import noted, paragraphs, percent, printable, table
 from calinet_peft.storage import PathLike
 
 
@@ -31,7 +30,7 @@ class SweepRow(ProbeRow):
 
 
 @dataclass(frozen=True, repr=False)
-class PruningSweep(_Result):
+class PruningSweep(Loadable):
     """What a model loses on each probe as it is pruned.
 
     Attributes:
@@ -42,11 +41,6 @@ class PruningSweep(_Result):
     results: list[SweepRow]
     settings: dict[str, Any]
     notes: list[str]
-
-    @classmethod
-    def load(cls, path: PathLike) -> Self:
-        """Read what `save` or --json wrote. This loads no model."""
-        return read_result(cls, path)
 
     def save_plot(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write an SVG, PNG or PDF file, with the amounts side by side on each probe."""
@@ -63,7 +57,7 @@ class PruningSweep(_Result):
         header = ["Probe", "Kind", "Items", "Unpruned", *(f"{amount * 100:g}% pruned" for amount in amounts)]
         rows = map(cells, headlines([row for row in self.results if not row.amount]))
         title = f"{printable(self.model_name)}: each score, and in brackets its change relative to the unpruned one"
-        return paragraphs(title, table(header, rows, range(2, len(header))), _notes(self.notes))
+        return paragraphs(title, table(header, rows, range(2, len(header))), noted(self.notes))
 
     def __repr__(self) -> str:
         tasks = ", ".join(dict.fromkeys(row.task for row in self.results))

@@ -2,38 +2,29 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from calinet_peft.assessment import FactAssessment
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Metrics
 from calinet_peft.facts.revision import Revision
+from calinet_peft.report.base import Loadable, Result
 from calinet_peft.report.comparison import FactResult, SideEffect
 from calinet_peft.report.files import read_result
 from calinet_peft.report.html import render
 from calinet_peft.report.outcomes import Row
 from calinet_peft.report.page import Report
 from calinet_peft.report.sheet import as_csv
-from calinet_peft.report.text import counted, number, paragraphs, percent, printable, score, spoken, table
+from calinet_peft.report.text import counted, noted, number, paragraphs, percent, printable, score, spoken, table
 from calinet_peft.report.verdict import on_adapter, on_model
 from calinet_peft.report.warnings import kind_of
-from calinet_peft.storage import PathLike, write_json, write_text
+from calinet_peft.storage import PathLike, write_text
 
 CHANGES_SHOWN = 2
 
 
-class _Result:
-    def to_dict(self) -> dict[str, Any]:
-        """The result as plain data."""
-        return {f.name: _plain(getattr(self, f.name)) for f in fields(self) if f.repr}  # type: ignore[arg-type]
-
-    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the result as JSON."""
-        write_json(path, self.to_dict(), overwrite)
-
-
-class _Reported(_Result):
+class _Reported(Loadable):
     """A result about facts. Its repr is short, since a notebook stores that beside the HTML."""
 
     facts: Sequence[FactAssessment | FactResult]
@@ -105,7 +96,7 @@ class Assessment(_Reported):
             f"False rate: {percent(self.false_rate)} of {counted(len(scored), 'fact')} by CKA, "
             f"{percent(sum(a.rank != 1 for a in scored) / len(scored))} by rank. "
             f"The model says {sum(a.correct for a in scored):,} of them itself.",
-            _notes([f"{a.subject} was not scored. {a.problem}" for a in self.facts if a.problem] + self.notes),
+            noted([f"{a.subject} was not scored. {a.problem}" for a in self.facts if a.problem] + self.notes),
         )
 
     def _report(self) -> Report:
@@ -137,7 +128,7 @@ class Evaluation(_Reported):
 
     def __str__(self) -> str:
         figures = table(("", "Before", "After") if self.before else ("", "Model"), self._figures(), numbers=(1, 2))
-        return paragraphs(self._headline(), figures, self._side_effects(), self._wrong(), _notes(self.notes))
+        return paragraphs(self._headline(), figures, self._side_effects(), self._wrong(), noted(self.notes))
 
     def _report(self, warnings: Sequence[str] = ()) -> Report:
         rows, kept = [Row.of(fact) for fact in self.facts], len(self.settings.get("keep", ()))
@@ -268,7 +259,7 @@ class Calibration(Evaluation):
 
 
 @dataclass(frozen=True)
-class Reply(_Result):
+class Reply(Result):
     """A model's answer, and its answer without the adapter (`base_answer`) when it has one."""
 
     prompt: str
@@ -286,13 +277,3 @@ class Reply(_Result):
 
 def _share(flags: Sequence[bool]) -> float | None:
     return sum(flags) / len(flags) if flags else None
-
-
-def _notes(notes: list[str]) -> str:
-    return "\n".join(f"Note: {printable(note)}" for note in notes)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value

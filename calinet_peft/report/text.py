@@ -61,3 +61,7 @@ def counted(count: int, noun: str) -> str:
 
 def paragraphs(*parts: str) -> str:
     return "\n\n".join(part for part in parts if part)
+
+
+def noted(notes: Iterable[str]) -> str:
+    return "\n".join(f"Note: {printable(note)}" for note in notes)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
+from calinet_peft.report.base import Result
 from calinet_peft.report.card import CARD
-from calinet_peft.report.results import _notes, _Result
-from calinet_peft.report.text import paragraphs, printable, table
+from calinet_peft.report.text import noted, paragraphs, printable, table
 from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, REPORT
 
 _CONTENTS = {
@@ -18,7 +18,7 @@ _CONTENTS = {
 
 
 @dataclass(frozen=True)
-class Upload(_Result):
+class Upload(Result):
     """What went to the Hub, or in a dry run would go.
 
     Attributes:
@@ -41,4 +41,4 @@ class Upload(_Result):
         if self.url is not None:
             headline = f"Uploaded to {place}, which is {'private' if self.private else 'public'}: {printable(self.url)}"
         rows = [(name, _CONTENTS[PurePosixPath(name).name]) for name in self.files]
-        return paragraphs(headline, table(("File", "Holds"), rows), _notes(self.notes))
+        return paragraphs(headline, table(("File", "Holds"), rows), noted(self.notes))
