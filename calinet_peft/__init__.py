@@ -1,6 +1,6 @@
 """Find the facts that a language model gets wrong, and correct them with a small PEFT adapter.
 
-The names in `__all__` are the public interface; submodules are internal. Importing this package makes peft
+The names in `__all__` are public, as docs/public.md says, and submodules are private. Importing this package makes peft
 know CaliNet adapters. It loads neither torch nor peft itself, so that commands which need no model start at once.
 """
 
@@ -13,8 +13,9 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.reading import read_facts
 
 if TYPE_CHECKING:
-    from calinet_peft.api import Assessment, Calibration, Evaluation, Reply, ask, assess, calibrate, evaluate
+    from calinet_peft.api.calibrating import calibrate
     from calinet_peft.api.explaining import explain
+    from calinet_peft.api.measuring import ask, assess, evaluate
     from calinet_peft.api.merging import merge
     from calinet_peft.api.own_training import Collator, make_dataset
     from calinet_peft.api.probe_callback import ProbeCallback
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from calinet_peft.report.probing import Probing
     from calinet_peft.report.pruned import Pruning
     from calinet_peft.report.pruning_sweep import PruningSweep
+    from calinet_peft.report.results import Assessment, Calibration, Evaluation, Reply
     from calinet_peft.report.upload import Upload
     from calinet_peft.tuner.config import CaliNetConfig
 
@@ -61,9 +63,12 @@ __all__ = [
     "read_facts",
     "sweep_pruning",
 ]
-_HOMES = {  # of the names that are not in `api` itself
+_HOMES = {  # of the names that are imported on first use
+    "Assessment": "report.results",
     "CaliNetConfig": "tuner.config",
+    "Calibration": "report.results",
     "Collator": "api.own_training",
+    "Evaluation": "report.results",
     "Explanation": "report.explanation",
     "IteratedReset": "pruning.reset",
     "Merge": "report.merged",
@@ -71,7 +76,12 @@ _HOMES = {  # of the names that are not in `api` itself
     "Probing": "report.probing",
     "Pruning": "report.pruned",
     "PruningSweep": "report.pruning_sweep",
+    "Reply": "report.results",
     "Upload": "report.upload",
+    "ask": "api.measuring",
+    "assess": "api.measuring",
+    "calibrate": "api.calibrating",
+    "evaluate": "api.measuring",
     "explain": "api.explaining",
     "make_dataset": "api.own_training",
     "merge": "api.merging",
@@ -83,9 +93,9 @@ _HOMES = {  # of the names that are not in `api` itself
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

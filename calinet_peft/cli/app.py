@@ -56,7 +56,7 @@ def library(quiet: bool) -> ModuleType:
     gc.disable()  # these imports make only objects that stay, so collecting among them is wasted time
     import transformers
 
-    import calinet_peft.api
+    import calinet_peft.api.calibrating  # with it comes nearly all that the other functions import
 
     gc.freeze()
     gc.enable()
