@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from calinet_peft.api.earlier import Earlier, take_apart, twin_tuner
 from calinet_peft.api.environment import environment_of
+from calinet_peft.api.model_folder import ModelFolder
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.template import Prompt
@@ -17,7 +16,6 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.loading import Loaded, load
 from calinet_peft.progress import showing_progress
 from calinet_peft.report.merged import Merge
-from calinet_peft.report.model_folder import ModelFolder
 from calinet_peft.report.text import counted
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Example, Scorer
@@ -63,7 +61,7 @@ def merge(
             f"{loaded.name} is quantised or partly offloaded. Load it plain and whole, with --device cpu if need be."
         )
     earlier, settings = _record(loaded), environment_of(loaded)
-    if Path(loaded.name).resolve() == Path(output).expanduser().resolve() and Path(loaded.name).is_dir():
+    if destination.holds(loaded.name):
         raise CaliNetError(f"{output} is the adapter's base model, which it still needs. Choose another folder.")
     if (tolerance := TOLERANCES.get(settings["dtype"])) is None:
         raise CaliNetError(f"{loaded.name} is in {settings['dtype']}. Give a model in {', '.join(TOLERANCES)}.")
@@ -72,7 +70,7 @@ def merge(
         scorer = make_scorer(loaded.base, loaded.tokenizer)
         questions = _questions(scorer, earlier)
         examples = [*questions.values(), *_ordinary_text(scorer)]
-        _save(loaded, folder)
+        destination.fill(folder, twin_tuner(loaded.adapted).merge_and_unload(), loaded.tokenizer)
         saved = load(folder, device="auto" if len(devices) > 1 else min(devices), dtype=settings["dtype"])
         error, said, still_said = _compare(scorer, make_scorer(saved.base, saved.tokenizer), examples)
         if error > tolerance:
@@ -131,15 +129,6 @@ def _base_parameters(loaded: Loaded) -> int:
     twin = twin_tuner(loaded.adapted)
     twin.unmerge_adapter()
     return twin.unload().num_parameters()
-
-
-def _save(loaded: Loaded, folder: Path) -> None:
-    merged = twin_tuner(loaded.adapted).merge_and_unload()
-    try:
-        merged.save_pretrained(folder)
-        loaded.tokenizer.save_pretrained(folder)
-    except (SafetensorError, ValueError) as error:  # a full disk, or a generation config that transformers rejects
-        raise CaliNetError(f"The merged model could not be saved: {error}") from None
 
 
 @torch.no_grad()

@@ -1,21 +1,19 @@
 """`prune`: a plain transformers checkpoint whose smallest weights are zero."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
-from safetensors import SafetensorError
 from torch import nn
 
 from calinet_peft.api.environment import environment_of
+from calinet_peft.api.model_folder import ModelFolder
 from calinet_peft.errors import CaliNetError
 from calinet_peft.loading import Loaded, adapter_config, load
 from calinet_peft.pruning.amounts import checked_amount
 from calinet_peft.pruning.layers import Layers, fully_connected, other_matrices
 from calinet_peft.pruning.magnitudes import pruned
-from calinet_peft.report.model_folder import ModelFolder
 from calinet_peft.report.pruned import PrunedLayer, Pruning
 from calinet_peft.report.text import counted
 from calinet_peft.storage import PathLike
@@ -52,15 +50,11 @@ def prune(
     amount, destination = checked_amount(amount), ModelFolder("prune", output, overwrite)
     destination.check()
     loaded, layers = load_prunable(model, tokenizer, device, dtype)
-    if os.path.isdir(loaded.name) and Path(loaded.name).resolve() == Path(output).expanduser().resolve():
+    if destination.holds(loaded.name):
         raise CaliNetError(f"{output} is the model to prune, and would be lost. Choose another folder.")
     with destination.staged() as folder, pruned(layers, amount, per_layer):
         counts = count_zeros(layers)
-        try:
-            loaded.base.save_pretrained(folder)
-            loaded.tokenizer.save_pretrained(folder)
-        except (SafetensorError, ValueError) as error:  # a full disk, or a generation config that transformers rejects
-            raise CaliNetError(f"The pruned model could not be saved: {error}") from None
+        destination.fill(folder, loaded.base, loaded.tokenizer)
     return Pruning(
         model_name=loaded.name,
         folder=str(output),

@@ -5,10 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from calinet_peft.api.model_folder import ModelFolder
 from calinet_peft.cli.app import app, runner
 from calinet_peft.cli.options import Device, Dtype, Json, Overwrite, Quiet, Seed
-from calinet_peft.errors import CaliNetError
-from calinet_peft.report.model_folder import ModelFolder
 
 
 @app.command()
@@ -23,8 +22,7 @@ def merge(
     quiet: Quiet = False,
 ) -> None:
     """Save an adapter and its base as one verified model, which transformers loads without this package."""
-    ModelFolder("merge", output, overwrite).check()
-    folder = output.resolve()
-    if json_file and (folder.is_relative_to(json_file.resolve()) or json_file.resolve().is_relative_to(folder)):
-        raise CaliNetError(f"--json names {json_file}, where the merged model goes. Choose another file.")
+    folder = ModelFolder("merge", output, overwrite)
+    folder.check()
+    folder.check_apart(json_file)
     runner(json_file, overwrite, device, dtype, quiet, inputs=[adapter])("merge", adapter, output, overwrite=overwrite)

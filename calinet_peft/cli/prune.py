@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from calinet_peft.api.model_folder import ModelFolder
 from calinet_peft.cli.app import app, library, runner
 from calinet_peft.cli.options import Device, Dtype, Json, Model, Overwrite, Quiet, Seed
 from calinet_peft.cli.probe_options import Data, Limit, Plot, Vocabulary, sources_of
@@ -12,7 +13,6 @@ from calinet_peft.cli.report_options import Outputs
 from calinet_peft.errors import CaliNetError
 from calinet_peft.probes.reading import read_sets
 from calinet_peft.pruning.amounts import SWEEP, checked_amount, checked_amounts
-from calinet_peft.report.model_folder import ModelFolder
 from calinet_peft.report.plots import plot_format
 
 _TASKS = ("lama", "cats", "blimp")
@@ -85,7 +85,6 @@ def _one_amount(amounts: list[float]) -> float:
 def _check_output(output: Path | None, json_file: Path | None, overwrite: bool) -> None:
     if output is None:
         raise CaliNetError("The pruned model needs a folder. Give -o DIR; or only probe it, with --sweep.")
-    ModelFolder("prune", output, overwrite).check()
-    folder = output.expanduser().resolve()
-    if json_file and (folder.is_relative_to(file := json_file.expanduser().resolve()) or file.is_relative_to(folder)):
-        raise CaliNetError(f"--json names {json_file}, where the pruned model goes. Choose another file.")
+    folder = ModelFolder("prune", output, overwrite)
+    folder.check()
+    folder.check_apart(json_file)

@@ -131,16 +131,16 @@ def test_an_offloaded_model_is_refused(adapter, tmp_path):
 @pytest.fixture
 def slots_get_lost(monkeypatch):
     """Spoil the checkpoint between its saving and its verification."""
-    save = merging._save
+    fill = merging.ModelFolder.fill
 
-    def spoil(loaded, folder):
-        save(loaded, folder)
+    def spoil(destination, folder, *saved):
+        fill(destination, folder, *saved)
         weights = load_file(folder / "model.safetensors")
         for name in (name for name in weights if name.endswith("mlp.c_proj.weight")):
             weights[name][tiny.INNER :] = 0
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
-    return lambda: monkeypatch.setattr(merging, "_save", spoil)
+    return lambda: monkeypatch.setattr(merging.ModelFolder, "fill", spoil)
 
 
 def test_a_checkpoint_with_other_logits_never_appears(calibrated, slots_get_lost, tmp_path):

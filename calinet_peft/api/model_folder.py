@@ -1,12 +1,16 @@
 """The folder of a model that a command makes. It is written whole, and replaces only what that command made."""
 
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.storage import ADAPTER_CONFIG, PathLike, check_file, staged_folder, write_json
@@ -30,6 +34,10 @@ class ModelFolder:
     def _record(self) -> str:
         return f"calinet_{self.command}.json"
 
+    @property
+    def _model(self) -> str:
+        return f"{self.command}d model"
+
     def check(self) -> None:
         """Fail now, before any long work, if the model could not be saved here."""
         target = self._target
@@ -48,6 +56,26 @@ class ModelFolder:
             )
         self._earlier_files()
         check_file(target / self._record, overwrite=True)
+
+    def check_apart(self, json_file: Path | None) -> None:
+        """Fail if --json would take this folder's place, or lie in it."""
+        if json_file is None:
+            return
+        folder, file = self._target.resolve(), json_file.expanduser().resolve()
+        if folder.is_relative_to(file) or file.is_relative_to(folder):
+            raise CaliNetError(f"--json names {json_file}, where the {self._model} goes. Choose another file.")
+
+    def holds(self, name: str) -> bool:
+        """Whether the model of this name was loaded from here."""
+        return os.path.isdir(name) and Path(name).resolve() == self._target.resolve()
+
+    def fill(self, draft: Path, model: Any, tokenizer: Any) -> None:
+        """Save both in the folder that `staged` gave."""
+        try:
+            model.save_pretrained(draft)
+            tokenizer.save_pretrained(draft)
+        except (SafetensorError, ValueError) as error:  # a full disk, or a generation config that transformers rejects
+            raise CaliNetError(f"The {self._model} could not be saved: {error}") from None
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
