@@ -15,6 +15,7 @@ RESULT_VERSION = 1
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 REPORT = "calibration.json"
+CARD = "README.md"
 _DRAFT = ".calinet-draft-"
 _WORK = ".calinet-unfinished"
 
@@ -39,7 +40,7 @@ def check_folder(path: PathLike, overwrite: bool) -> None:
         raise CaliNetError(f"{target} is a file. Give the name of a folder.")
     names = os.listdir(target) if target.is_dir() else []
     present = {name for name in names if not name.startswith((_DRAFT, _WORK))}
-    if "config.json" in present or ("README.md" in present and ADAPTER_CONFIG not in present):
+    if "config.json" in present or (CARD in present and ADAPTER_CONFIG not in present):
         raise CaliNetError(
             f"{target} holds a model or a README of its own, which an adapter's files would spoil. "
             "Choose another folder."

@@ -9,8 +9,8 @@ import peft
 from calinet_peft.api.pushing import push
 from calinet_peft.api.record import Record, digest, keep_record
 from calinet_peft.errors import CaliNetError
-from calinet_peft.report.card import CARD, Card, figures_of
-from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PathLike
+from calinet_peft.report.card import Card, figures_of
+from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, PathLike
 
 
 class PeftModel(peft.PeftModel):

@@ -70,6 +70,12 @@ def take_apart(loaded: Loaded) -> tuple[Loaded, Earlier]:
     return Loaded(twin_tuner(loaded.adapted).unload(), loaded.tokenizer), earlier
 
 
+def held_by(loaded: Loaded) -> Earlier:
+    """What the adapter holds, if `calibrate` could have made it. No other has a record of its facts."""
+    configs = [] if loaded.adapted is None else list(loaded.adapted.peft_config.values())
+    return take_apart(loaded)[1] if len(configs) == 1 and not configs[0].modules_to_save else Earlier()
+
+
 def twin_tuner(adapted: Any) -> Any:
     """A copy of a PeftModel's tuner over the same weights. Unloading or merging it leaves the original as it is."""
     shared: dict[int, Any] = {id(buffer): buffer for buffer in adapted.buffers()}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from calinet_peft.api.earlier import Earlier, take_apart
+from calinet_peft.api.earlier import Earlier, held_by
 from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.measuring import answers_to, without_and_with
 from calinet_peft.errors import CaliNetError
@@ -83,7 +83,7 @@ def explain(
                 "the model itself with --prompt, --value or --meanings."
             )
         banks, readout = [*slots, *original_banks(ffns, places)], Readout(scorer, ffns)
-        earlier = take_apart(loaded)[1] if slots and _has_one_plain_adapter(loaded) else Earlier()
+        earlier = held_by(loaded) if slots else Earlier()
         inputs = Inputs(inputs.facts or list(earlier.facts), inputs.templates or dict(earlier.templates), [])
         prompts, notes = _prompts(scorer, inputs) if banks else ({}, [])
         trace, traced = _trace(loaded, scorer, ffns, readout, parsed, top) if parsed else (None, None)
@@ -92,12 +92,6 @@ def explain(
         found = describe_values(scorer, ffns, readout, banks, prompts, traced, _subjects(banks, earlier), labels, top)
     settings = inputs.settings(loaded, values=names, ner_model=labeller.name if labeller else None, top=top, seed=seed)
     return Explanation(loaded.name, len(prompts), found, shares, trace, settings, notes)
-
-
-def _has_one_plain_adapter(loaded: Loaded) -> bool:
-    """`calibrate` makes no other kind, so no other has a record of its facts."""
-    configs = [] if loaded.adapted is None else list(loaded.adapted.peft_config.values())
-    return len(configs) == 1 and not configs[0].modules_to_save
 
 
 def _prompts(scorer: Scorer, inputs: Inputs) -> tuple[dict[Fact, Prompt], list[str]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from calinet_peft.api.earlier import Earlier, take_apart, twin_tuner
+from calinet_peft.api.earlier import Earlier, held_by, twin_tuner
 from calinet_peft.api.environment import environment_of
 from calinet_peft.api.model_folder import ModelFolder
 from calinet_peft.errors import CaliNetError
@@ -103,14 +103,14 @@ def merge(
 
 
 def _record(loaded: Loaded) -> Earlier:
-    """What the adapter lists. Only one that `calibrate` could have made lists anything."""
+    """What the adapter lists. One of another method is refused."""
     configs = [] if loaded.adapted is None else list(loaded.adapted.peft_config.values())
     if not configs or not all(isinstance(config, CaliNetConfig) for config in configs):
         raise CaliNetError(
             f"{loaded.adapter_name or loaded.name} is not a CaliNet adapter, or has adapters of other methods too. "
             "Give the folder that `calibrate` made, or its PeftModel."
         )
-    return take_apart(loaded)[1] if len(configs) == 1 and not configs[0].modules_to_save else Earlier()
+    return held_by(loaded)
 
 
 def _questions(scorer: Scorer, earlier: Earlier) -> dict[Fact, Example]:

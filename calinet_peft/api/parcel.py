@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from calinet_peft.api.record import Record, digest
 from calinet_peft.errors import CaliNetError
 from calinet_peft.loading import adapter_config, at_revision, file_of, weights_of
-from calinet_peft.report.card import CARD, Card, figures_in, figures_of
-from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, REPORT, RESULT_VERSION
+from calinet_peft.report.card import Card, figures_in, figures_of
+from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, REPORT, RESULT_VERSION
 from calinet_peft.tuner.config import CaliNetConfig, CaliNetType
 from calinet_peft.tuner.identity import is_repo_id, on_hub
 

@@ -13,9 +13,8 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from calinet_peft.api.parcel import Token, pack
 from calinet_peft.errors import CaliNetError
-from calinet_peft.report.card import CARD
 from calinet_peft.report.upload import Upload
-from calinet_peft.storage import REPORT
+from calinet_peft.storage import CARD, REPORT
 from calinet_peft.tuner.identity import is_repo_id
 
 logger = logging.getLogger(__name__)

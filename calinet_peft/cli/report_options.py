@@ -12,12 +12,12 @@ from typer import Option
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.folders import is_table
-from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, REPORT, check_file
+from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, REPORT, check_file
 
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also save a report, as one web page.")]
 Csv = Annotated[Path | None, Option("--csv", metavar="FILE", help="Also save a line for each fact, for a spreadsheet.")]
 
-_ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, REPORT, "README.md")
+_ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, REPORT, CARD)
 _MODEL_FILES = ("*config.json", "tokenizer*", "vocab.*", "*.safetensors*")
 
 

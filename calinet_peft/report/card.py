@@ -13,10 +13,9 @@ from yaml import YAMLError
 
 from calinet_peft.report.results import Calibration
 from calinet_peft.report.text import counted, paragraphs, percent
-from calinet_peft.storage import ADAPTER_CONFIG, REPORT
+from calinet_peft.storage import ADAPTER_CONFIG, CARD, REPORT
 from calinet_peft.tuner.identity import on_hub
 
-CARD = "README.md"
 _START, _END = "<!-- calinet: this part is rewritten with the adapter -->", "<!-- end of calinet -->"
 _TITLE = "# CaliNet adapter"
 _METRICS = {

@@ -5,9 +5,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from calinet_peft.report.base import Result
-from calinet_peft.report.card import CARD
 from calinet_peft.report.text import noted, paragraphs, printable, table
-from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, REPORT
+from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, REPORT
 
 _CONTENTS = {
     ADAPTER_CONFIG: "The slots' settings, and which base model they fit",
