@@ -10,7 +10,7 @@ from calinet_peft.cli.app import app, runner
 from calinet_peft.cli.options import Device, Dtype, Json, Overwrite, Quiet, Seed
 
 
-@app.command()
+@app.command(short_help="Save an adapter and its base as one plain model.")
 def merge(
     adapter: Annotated[str, Argument(metavar="ADAPTER", help="An adapter's folder or Hub name.")],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to save the merged model.")],
