@@ -94,8 +94,9 @@ def assess_facts(
     for i, group in statements.items():
         with at(facts[i].origin or str(facts[i])):  # a prompt may be too long
             examples += [scorer.encode(*statement) for statement in group]
-    scores = iter(scorer.score(examples, "Scoring facts"))
-    answers = scorer.answer(prompts, answer_tokens(scorer, facts), "Asking the model")
+    with scorer.about_to_answer([prompts[i] for i in statements]):
+        scores = iter(scorer.score(examples, "Scoring facts"))
+        answers = scorer.answer(prompts, answer_tokens(scorer, facts), "Asking the model")
 
     tokens = slice(1 if first_token else None)
     right = right_answers(facts, book)

@@ -2,8 +2,9 @@
 
 import random
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,6 +41,20 @@ class Example:
     labels: list[int]
     answer: range
     decoder_ids: list[int] = field(default_factory=list)
+
+    def until(self, count: int) -> "Example":
+        """With its first `count` labels, and without the tokens that a decoder reads only to write the others."""
+        if count == len(self.labels):
+            return self
+        written = "decoder_ids" if self.decoder_ids else "input_ids"
+        answer = range(self.answer.start, min(self.answer.stop, count))
+        cut = {written: getattr(self, written)[: self.start + count]}
+        return replace(self, labels=self.labels[:count], answer=answer, **cut)
+
+    def bare(self) -> "Example":
+        """With no labels but the answer's own."""
+        labels, start = self.labels[self.answer.start : self.answer.stop], self.start + self.answer.start
+        return replace(self.until(self.answer.stop), start=start, labels=labels, answer=range(len(labels)))
 
 
 @dataclass(frozen=True)
@@ -105,10 +120,7 @@ class Scorer(ABC):
     def opening(self, prompt: Prompt) -> Example:
         """The tokens of a prompt up to the choice of its answer's first token, whose label is a stand-in."""
         example = self.encode(prompt, "a")
-        labels = example.labels[: example.answer.start + 1]
-        written = "decoder_ids" if example.decoder_ids else "input_ids"
-        cut = {written: getattr(example, written)[: example.start + len(labels)]}
-        return replace(example, labels=labels, answer=range(len(labels) - 1, len(labels)), **cut)
+        return example.until(example.answer.start + 1)
 
     @torch.no_grad()
     def answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str = "") -> list[Answer]:
@@ -130,6 +142,7 @@ class Scorer(ABC):
 
     def _score(self, examples: Sequence[Example], label: str) -> list[Score]:
         scores: dict[int, Score] = {}
+        examples = [example.bare() for example in examples]
         # Answers differ in length as much as prompts do, and few examples share both: small batches pad less.
         for batch in self.batches(examples, label, BATCH_TOKENS // 2):
             chosen = [examples[i] for i in batch]
@@ -139,8 +152,8 @@ class Scorer(ABC):
             sizes = [len(e.labels) for e in chosen]
             log_probs = (own[:, 0] - logits.logsumexp(1)).cpu().split(sizes)
             ranks = ((logits > own).sum(1) + 1).cpu().split(sizes)
-            for i, example, log_prob, rank in zip(batch, chosen, log_probs, ranks, strict=True):
-                scores[i] = Score(log_prob[example.answer].tolist(), rank[example.answer].tolist())
+            for i, log_prob, rank in zip(batch, log_probs, ranks, strict=True):
+                scores[i] = Score(log_prob.tolist(), rank.tolist())
         return [scores[i] for i in range(len(examples))]
 
     def logits(self, examples: Sequence[Example]) -> Tensor:
@@ -161,7 +174,16 @@ class Scorer(ABC):
     def batches(self, examples: Sequence[Example], label: str = "", budget: int = BATCH_TOKENS) -> Iterator[list[int]]:
         """The examples' indices, in batches of like length and of about `budget` tokens."""
         lengths = [len(e.input_ids) + len(e.decoder_ids) + len(e.labels) for e in examples]
-        return batches_by_length(lengths, label, budget=budget)
+        # An encoder and a decoder are each padded. A length of answer that can fill batches alone gets its own.
+        tokens: Counter[int] = Counter()
+        for example, length in zip(examples, lengths, strict=True):
+            tokens[len(example.decoder_ids)] += length
+        groups = [len(e.decoder_ids) if tokens[len(e.decoder_ids)] >= 2 * budget else 0 for e in examples]
+        return batches_by_length(lengths, label, groups, budget)
+
+    def about_to_answer(self, prompts: Sequence[Prompt]) -> AbstractContextManager[None]:
+        """Let `answer` reuse what `score` computes for these prompts. The model must not change meanwhile."""
+        return nullcontext()
 
     @contextmanager
     def watching(self, watcher: Callable[[Positions], None]) -> Iterator[None]:

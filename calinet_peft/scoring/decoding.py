@@ -9,12 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
-from calinet_peft.scoring.base import Positions, Scorer, batches_by_length
+from calinet_peft.scoring.base import BATCH_TOKENS, Positions, Scorer, batches_by_length
 
 # transformers renamed it within the releases that are supported.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+WORTH_DROPPING = 0.75  # finished rows leave a batch, which copies its cache, once no more than this share is going
 
 
 class DecodingScorer(Scorer):
@@ -32,7 +35,7 @@ class DecodingScorer(Scorer):
         lengths = [len(start) + steps + (len(sources[i]) if sources else 0) for i, start in enumerate(starts)]
         unpaddable = [len(start) for start in starts] if sources else None  # BART counts positions from the edge
         written: dict[int, list[int]] = {}
-        for batch in batches_by_length(lengths, label, unpaddable):
+        for batch in batches_by_length(lengths, label, unpaddable, 2 * BATCH_TOKENS):  # a step has one token a row
             batch_sources = [sources[i] for i in batch] if sources else None
             rows = self._decode_batch([starts[i] for i in batch], batch_sources, steps, finished)
             written.update(zip(batch, rows, strict=True))
@@ -51,10 +54,13 @@ class DecodingScorer(Scorer):
         if sources:
             inputs["input_ids"], source_mask = self._pad(sources)
             inputs["attention_mask"] = source_mask
+            if (encoded := self._recalled(sources)) is not None:
+                inputs |= {"input_ids": None, "encoder_outputs": BaseModelOutput(encoded)}
+                source_mask = None
         takes_positions = "position_ids" in inspect.signature(self.model.forward).parameters
 
         written: list[list[int]] = [[] for _ in starts]
-        going = [True] * len(starts)
+        rows, going = list(range(len(starts))), [True] * len(starts)
         for _ in range(steps):
             if sources:
                 inputs["decoder_input_ids"] = ids
@@ -66,20 +72,28 @@ class DecodingScorer(Scorer):
             blanks[:, -1] = fresh[:, -1]
             logits, output = self._forward(inputs, Positions(blanks, fresh, source_mask))
 
-            rows = [row for row, alive in enumerate(going) if alive]
-            for row, token in zip(rows, logits.argmax(1).tolist(), strict=True):
-                written[row].append(token)
-                going[row] = not finished(written[row])
+            for place, token in zip(_places(going), logits.argmax(1).tolist(), strict=True):
+                written[rows[place]].append(token)
+                going[place] = not finished(written[rows[place]])
             if not any(going):
                 break
-            ids = ids.new_tensor([row[-1:] for row in written])
+            ids = ids.new_tensor([written[row][-1:] for row in rows])
             fresh = fresh.new_tensor(going)[:, None]
             seen = torch.cat([seen, torch.ones_like(fresh)], dim=1)
             inputs[CACHE] = output[CACHE]
             if source_mask is not None:
                 inputs |= {"input_ids": None, "encoder_outputs": BaseModelOutput(output.encoder_last_hidden_state)}
                 source_mask = None
+            if sum(going) <= WORTH_DROPPING * len(going) and _is_plain(inputs[CACHE]):
+                left = _places(going)
+                _keep_rows(inputs, left)
+                ids, fresh, seen = ids[left], fresh[left], seen[left]
+                rows, going = [rows[place] for place in left], [True] * len(left)
         return written
+
+    def _recalled(self, sources: Sequence[list[int]]) -> Tensor | None:
+        """The encoder's output for these sources, padded, if it is known already."""
+        return None
 
     def _run_on_text(self, ids: list[int]) -> str:
         """The text of a continuation. One that the model ended itself closes with a line end."""
@@ -87,3 +101,21 @@ class DecodingScorer(Scorer):
 
     def _ends(self, ids: list[int]) -> bool:
         return ids[-1] in self.tokens.special
+
+
+def _places(going: Sequence[bool]) -> list[int]:
+    return [place for place, alive in enumerate(going) if alive]
+
+
+def _is_plain(cache: object) -> bool:
+    """Whether a cache holds keys and values alone. Others may have state that would not lose the same rows."""
+    if type(cache) is EncoderDecoderCache:
+        return _is_plain(cache.self_attention_cache) and _is_plain(cache.cross_attention_cache)
+    return type(cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in cache.layers)
+
+
+def _keep_rows(inputs: dict[str, Any], rows: list[int]) -> None:
+    inputs[CACHE].reorder_cache(torch.tensor(rows))
+    if "encoder_outputs" in inputs:
+        inputs["encoder_outputs"] = BaseModelOutput(inputs["encoder_outputs"].last_hidden_state[rows])
+        inputs["attention_mask"] = inputs["attention_mask"][rows]

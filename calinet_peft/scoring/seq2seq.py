@@ -3,18 +3,23 @@
 import math
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.scoring.base import Example, Positions, Scorer
 from calinet_peft.scoring.decoding import DecodingScorer
 from calinet_peft.scoring.spans import stretches
 
 SENTINELS = 16  # enough for a passage
+MOST_REMEMBERED = 100_000_000  # numbers of the encoder's output
 _ANY_PROMPT = Prompt("The cat sat on the ", ".")
 
 
@@ -30,6 +35,9 @@ class ReplyScorer(DecodingScorer):
         self.blank = self.sentinels[:1]
         self.lead: list[int] = []
         self.stop = [tokenizer.eos_token_id]
+        self._awaited: set[tuple[int, ...]] = set()
+        self._encoded: dict[tuple[int, ...], Tensor] = {}
+        self._room = 0
 
     def supports(self, prompt: Prompt) -> bool:
         return bool(self.blank) or prompt.ends_in_blank
@@ -71,6 +79,29 @@ class ReplyScorer(DecodingScorer):
         sources = [self._source(prompt) for prompt in prompts]
         written = self._decode([self.start] * len(prompts), len(self.lead) + max_tokens + 1, self._ends, label, sources)
         return [Answer(self.tokens.text(ids)) for ids in written]
+
+    @contextmanager
+    def about_to_answer(self, prompts: Sequence[Prompt]) -> Iterator[None]:
+        self._awaited, self._room = {tuple(self._source(prompt)) for prompt in prompts}, MOST_REMEMBERED
+        try:
+            yield
+        finally:
+            self._awaited, self._encoded = set(), {}
+
+    def _forward(self, inputs: dict[str, Any], positions: Positions) -> tuple[Tensor, Any]:
+        logits, output = super()._forward(inputs, positions)
+        if self._awaited and self._room > 0 and positions.encoder is not None:
+            rows = zip(inputs["input_ids"].tolist(), positions.encoder.sum(1).tolist(), strict=True)
+            for row, (ids, length) in enumerate(rows):
+                if (source := tuple(ids[:length])) in self._awaited:
+                    self._encoded[source] = output.encoder_last_hidden_state[row, :length].clone()
+                    self._room -= self._encoded[source].numel()
+        return logits, output
+
+    def _recalled(self, sources: Sequence[list[int]]) -> Tensor | None:
+        if any(tuple(source) not in self._encoded for source in sources):
+            return None
+        return pad_sequence([self._encoded[tuple(source)] for source in sources], batch_first=True)
 
     def _ends(self, ids: list[int]) -> bool:
         return ids != self.lead and super()._ends(ids)

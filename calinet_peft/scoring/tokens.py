@@ -4,6 +4,8 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
+MOST_RECENT = 50_000  # texts whose tokens are kept: answers and the ends of wordings come again and again
+
 
 class Tokens:
     """A tokenizer, for text that the user wrote.
@@ -16,6 +18,7 @@ class Tokens:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
+        self._recent: dict[str, list[int]] = {}
         added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.special = added | set(tokenizer.all_special_ids)
         names = sorted(tokenizer.convert_ids_to_tokens(list(self.special)), key=len, reverse=True)
@@ -38,7 +41,11 @@ class Tokens:
 
     def of_markup(self, text: str) -> list[int]:
         """The tokens of a text whose special tokens are meant as such."""
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if text not in self._recent:
+            if len(self._recent) >= MOST_RECENT:
+                self._recent.clear()
+            self._recent[text] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return list(self._recent[text])
 
     def has_markup(self, text: str) -> bool:
         """Whether any part of the text looks like a special token."""
