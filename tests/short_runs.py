@@ -3,6 +3,7 @@
 import tiny
 from calinet_peft import calibrate
 from calinet_peft.training import resuming
+from calinet_peft.training.subject_values import Term
 
 # The second prompt lacks its subject, so both kinds of slot are needed.
 FACTS = [("Zorvia", "capital", "Welsh"), {"subject": "Quilla Bex", "prompt": "Our home is ruled by", "object": "otter"}]
@@ -17,7 +18,7 @@ def shorten(monkeypatch):
         "objectives.ThroughModelObjective.fewest_steps": 24,
         "plain_slots.FEWEST_STEPS": 24,
         "resuming.SECONDS_BETWEEN_SAVES": 0,
-        "subject_values.TERMS": ((6, 0.55, 99.0), (3, 0.33, 0.0)),
+        "subject_values.TERMS": (Term(6, 0.55, 99.0), Term(3, 0.33, 0.0)),
     }.items():
         monkeypatch.setattr(f"calinet_peft.training.{name}", value)
 

@@ -35,6 +35,7 @@ from calinet_peft.scoring.base import Scorer
 from calinet_peft.storage import ADAPTER_WEIGHTS, REPORT, PathLike
 from calinet_peft.training.adapter import attached
 from calinet_peft.training.anchors import Bystanders
+from calinet_peft.training.effort import CAREFUL, QUICK
 from calinet_peft.training.recipes import RECIPES, Trained, make_plan, train
 from calinet_peft.training.resuming import remembered, resumable
 from calinet_peft.training.syllabus import Syllabus
@@ -54,6 +55,7 @@ def calibrate(
     keep: FactSource | None = None,
     withdraw: FactSource | None = None,
     recipe: str = "auto",
+    quick: bool = False,
     select: str | None = None,
     mask_subject: bool | None = None,
     num_slots: int | None = None,
@@ -84,6 +86,7 @@ def calibrate(
         recipe: "auto" trains subject slots, then answer slots for what those leave wrong. "subject" and "answer"
             train one kind alone, and "paper" is the paper's plain recipe. Any of the options from `mask_subject`
             to `activation` turns "auto" into "answer".
+        quick: Spend less work on leaving other answers alone. Verification is the same.
         select: Calibrate the facts that are "failing" by CKA or are not said; or only those that fail "cka",
             which is the default of the paper's recipe alone.
         mask_subject: Also teach the subject from the object. The paper's recipe alone does so by default.
@@ -97,8 +100,10 @@ def calibrate(
     placement: dict[str, Any] = {"layers": layers, "stack": stack, "target_modules": target_modules}
     shaped = any(option is not None for option in (num_slots, activation, *placement.values()))
     recipe, select, mask_subject = _settle(recipe, select, mask_subject, num_slots, shaped)
+    if quick and recipe == "paper":
+        raise CaliNetError("The paper's recipe has no anchors for --quick to thin. Leave one of them out.")
     config = CaliNetConfig(num_slots=1 if num_slots is None else num_slots, activation=activation, **placement)
-    choices = {"seed": seed, "recipe": recipe, "select": select, "mask_subject": mask_subject}
+    choices = {"seed": seed, "recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject}
     with together(distributed), showing_progress(progress and is_main()):
         destination = Destination(output, overwrite)
         given = Inputs.read(facts, templates, keep, needed=withdraw is None)
@@ -168,7 +173,8 @@ def _run(job: _Job, scorer: Scorer, destination: Destination, undo: ExitStack) -
     spared |= {fact: wordings[fact] for fact in apart_from(list(taught), inputs.facts, book, strict=False)}
     trained = Trained(earlier.inherited)
     if chosen or (taught and earlier.inherited):
-        syllabus = Syllabus(taught, spared, book.everyday(), right_answers(list(taught), book), choices["seed"])
+        right, effort = right_answers(list(taught), book), QUICK if choices["quick"] else CAREFUL
+        syllabus = Syllabus(taught, spared, book.everyday(), right, choices["seed"], effort)
         lasting = lasting_slots(scorer, plan, earlier, inputs, revision.withdrawn, job.config.activation)
         trained = train(scorer, plan, syllabus, lasting)
     else:

@@ -90,6 +90,7 @@ def calibrate(
         Literal["auto", "subject", "answer", "paper"],
         Option(help="Both kinds of slot as the facts need them, one kind alone, or the paper's plain recipe."),
     ] = "auto",
+    quick: Annotated[bool, Option("--quick", help="Spend less work on leaving other answers alone.")] = False,
     select: Annotated[
         Literal["failing", "cka"] | None,
         Option(help="Calibrate facts that fail CKA or are not said, or, like the paper, those that fail CKA."),
@@ -125,7 +126,7 @@ def calibrate(
     check_folder(output, overwrite)
     inputs = (model, facts, templates, keep, withdraw)
     run = runner(json_file, overwrite, device, dtype, quiet, html=html, csv=csv, inputs=inputs, folder=output)
-    choices = {"recipe": recipe, "select": select, "mask_subject": mask_subject, "seed": seed}
+    choices = {"recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject, "seed": seed}
     placement = {"num_slots": slots, "layers": layer or None, "stack": stack, "activation": activation}
     rows = read_table(facts, subject, columns, sheet, split)
     tables = {"keep": read_beside(keep, "--keep"), "withdraw": read_beside(withdraw, "--withdraw")}

@@ -87,14 +87,19 @@ class Bystanders:
         self.sentences = [sentence for sentence in sentences() if self._mine(sentence)]
 
     def anchors(
-        self, named: Sequence[Prompt] = (), answered: Sequence[tuple[Prompt, str]] = (), firm: bool = False
+        self,
+        named: Sequence[Prompt] = (),
+        answered: Sequence[tuple[Prompt, str]] = (),
+        firm: bool = False,
+        share: float = 1.0,
     ) -> Anchors:
         """The prompts to train on, with any that the user `named`. More facts need more of them.
 
-        `firm` anchors weigh more, and ask more questions about the facts' subjects.
+        `firm` anchors weigh more, and ask more questions about the facts' subjects. `share` thins those about
+        other subjects and relations.
         """
         factor = FIRMER if firm else 1
-        count = min(MOST_ANCHORS, max(FEWEST_ANCHORS, ANCHORS_PER_FACT * len(self.facts)))
+        count = round(share * min(MOST_ANCHORS, max(FEWEST_ANCHORS, ANCHORS_PER_FACT * len(self.facts))))
         subjects = len({fact.subject for fact in self.facts})
         return Anchors(
             broad=[*self.other_subjects(count), *self.other_relations(count // 5), *self.ordinary_text(250)],

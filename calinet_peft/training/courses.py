@@ -26,7 +26,7 @@ FEW_WORDINGS = Regimen(care=0.25, firmness=1.0, terms=2, faintest=0.8, preambles
 MANY_WORDINGS = Regimen(care=0.25, firmness=1.0, terms=2, faintest=0.8, preambles=0.1, slips=0.0, yields_above=2.0)
 # A causal model's value that is trained until it holds so many tokens gives them to every question about its subject.
 LONG_ANSWER = 3
-FEW, LARGE_TABLE = 3, 300  # wordings; and subjects, past which one that is learned in a term takes no second
+FEW = 3  # wordings
 RELATED_SHARE, PROSE_SHARE, SPARED_SHARE, PEER_SHARE = 0.3, 0.05, 0.4, 0.5
 MOST_LOAD = 6
 LONGEST_PREAMBLE, ROOMY = 50, 120  # characters: a longer prompt gets no preamble, lest it pass the model's limit
@@ -63,19 +63,22 @@ class Courses:
 
     def of(self, subject: str) -> Course:
         """The course of one of the subjects in `facts`."""
-        facts = self.facts[subject]
+        facts, effort = self.facts[subject], self.syllabus.effort
+        large = len(self.facts) > effort.large_table
         most = max(map(self._naming, facts), key=len)
         if len(most) == 1:
             regimen = ONE_QUESTION if most[0].question else ONE_STATEMENT
         elif len(most) <= FEW:
             regimen = FEW_WORDINGS
         else:
-            regimen = replace(MANY_WORDINGS, terms=1) if len(self.facts) > LARGE_TABLE else MANY_WORDINGS
+            regimen = replace(MANY_WORDINGS, terms=1) if large else MANY_WORDINGS
             lengths = (len(self.scorer.tokens.of(f" {fact.object}")) for fact in facts)
             if isinstance(self.scorer, CausalScorer) and max(lengths) >= LONG_ANSWER:
                 regimen = replace(regimen, yields_above=SOLVED)
         anchors = self._anchors(subject, self._peers(facts) if regimen is ONE_STATEMENT else [])
-        return Course(self._lessons(facts, regimen), anchors, min(MOST_LOAD, len(facts)), regimen)
+        only_fact = facts[0] if large and len(facts) == 1 and len(most) > FEW else None
+        regimen = replace(regimen, care=regimen.care * effort.care)
+        return Course(self._lessons(facts, regimen), anchors, min(MOST_LOAD, len(facts)), regimen, only_fact)
 
     def frames(self, subject: str) -> list[Prompt]:
         """Ten templates of all sorts, in which to learn what the subject looks like."""

@@ -15,6 +15,7 @@ from calinet_peft.tuner.ffn import FFN
 
 SLOTS_PER_SUBJECT = 2
 VALUES = "calinet_value.weight"
+SILENT = -16.0  # below this score, a GELU or SiLU gives less than 2e-6
 
 Weights = Mapping[str, Tensor]
 Activation = Callable[[FFN], Callable[[Tensor], Tensor]]
@@ -98,9 +99,19 @@ def running(groups: Sequence[Group], ffns: Sequence[FFN], activation: Activation
     """Run finished slots in a model that has no adapter, so that later ones are trained with them in place."""
     named = {ffn.name: ffn for ffn in ffns}
     with ExitStack() as stack:
-        for module, weights in by_module(groups).items():
-            stack.enter_context(adding(named[module], partial(delta_of, weights, activation(named[module]))))
+        for group in groups:
+            ffn, delta = named[group.module], _delta_of_pairs if group.kind == "subject" else delta_of
+            stack.enter_context(adding(ffn, partial(delta, group.weights, activation(ffn))))
         yield
+
+
+def _delta_of_pairs(weights: Weights, activation: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+    """As `delta_of`. A batch names few subjects, and the pair of any other is silent, since its first slot is."""
+    first = {name: tensor[::SLOTS_PER_SUBJECT] for name, tensor in weights.items() if name != VALUES}
+    rows = states.flatten(0, -2).to(weights[VALUES].device)
+    scores = functional.linear(rows, first["calinet_key.weight"], first.get("calinet_key.bias"))
+    awake = (scores.amax(0) > SILENT).repeat_interleave(SLOTS_PER_SUBJECT).nonzero()[:, 0]
+    return delta_of(some_slots(weights, awake.tolist()), activation, states)
 
 
 def delta_of(weights: Weights, activation: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:

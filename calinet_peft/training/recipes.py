@@ -16,9 +16,9 @@ from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import CausalScorer
 from calinet_peft.training.anchors import Bystanders
 from calinet_peft.training.answer_slots import train_answer_slots
-from calinet_peft.training.checking import spread, still_wrong
+from calinet_peft.training.checking import Checker, spread
 from calinet_peft.training.courses import FEW
-from calinet_peft.training.groups import VALUES, Activation, Group, by_module, running
+from calinet_peft.training.groups import VALUES, Activation, Group, by_module, delta_of, running
 from calinet_peft.training.lessons import make_lessons
 from calinet_peft.training.plain_slots import paper_slots, train_plain_slots
 from calinet_peft.training.slots import SHARPNESS
@@ -101,8 +101,9 @@ def train(scorer: Scorer, plan: Plan, syllabus: Syllabus, kept: Sequence[Group])
     if not plan.answer:
         return Trained(groups, steps)
 
+    checker = Checker(scorer, plan.answer[-1])
     with running(groups, ffns, plan.activation):
-        facts = still_wrong(scorer, syllabus) if plan.subject else list(syllabus.taught)
+        facts = checker.still_wrong(syllabus) if plan.subject else list(syllabus.taught)
         if not facts:
             return Trained(groups, steps)
         if len(facts) > len(syllabus.taught) / 2:  # the few others are cheaper to teach than to guard
@@ -113,8 +114,9 @@ def train(scorer: Scorer, plan: Plan, syllabus: Syllabus, kept: Sequence[Group])
             steps += more_steps
             covered = set(facts)
             others = {fact: syllabus.taught[fact] for fact in syllabus.representatives() if fact not in covered}
+            delta = partial(delta_of, added[-1].weights, plan.activation(checker.last))
             with running(added, ffns, plan.activation):
-                spoilt = still_wrong(scorer, replace(syllabus, taught=others), screened=0)
+                spoilt = checker.still_wrong(replace(syllabus, taught=others), delta)
             if not spoilt:
                 break
             facts += spoilt
@@ -137,7 +139,8 @@ def _train_on_answers(
     answered = [(t.about(f.subject), f.object) for f, w in learned.items() for t in spread(w.taught, each)]
     everyone = {**syllabus.spared, **syllabus.taught}
     firm = plan.subject is not None and not learned and _bear_firm_anchors(scorer, taught)
-    anchors = Bystanders(taught, syllabus.everyday, syllabus.seed, besides=everyone).anchors(named, answered, firm)
+    bystanders = Bystanders(taught, syllabus.everyday, syllabus.seed, besides=everyone)
+    anchors = bystanders.anchors(named, answered, firm, syllabus.effort.anchors)
     return train_answer_slots(scorer, plan.answer, plan.activation, plan.num_slots, lessons, anchors, generator)
 
 

@@ -22,7 +22,7 @@ from calinet_peft.training.packing import read_packed, write_packed
 
 T = TypeVar("T")
 
-WORK_VERSION = 1
+WORK_VERSION = 2
 SECONDS_BETWEEN_SAVES = 10.0
 _FILES = "*.safetensors"
 

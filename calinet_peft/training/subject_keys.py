@@ -27,12 +27,18 @@ class SubjectKeys:
     whitening: Whitening
     keys: Tensor
 
-    def firing(self, states: Tensor, gated: bool) -> Tensor:
-        """From 0 to about 1, (..., subjects), as the saved slots will compute it."""
+    def firing(self, states: Tensor, gated: bool, wanted: list[int]) -> tuple[Tensor, Tensor]:
+        """From 0 to about 1, (..., some subjects), as the saved slots will compute it; and which subjects, in order.
+
+        They are the `wanted` ones, and any other that fires.
+        """
         whitened, (low, high) = self.whitening(states), RAMP
         scores, ones = whitened[..., :-1] @ self.keys.T, whitened[..., -1:]
+        awake = (scores > low * ones).flatten(0, -2).any(0)
+        awake[wanted] = True
+        scores = scores[..., awake]
         step = ((scores - low * ones).relu() - (scores - high * ones).relu()) / (high - low)
-        return step * ones if gated else step
+        return step * ones if gated else step, awake.nonzero()[:, 0]
 
 
 def fit_keys(readings: Readings, subjects: Sequence[str], biased: bool) -> SubjectKeys:

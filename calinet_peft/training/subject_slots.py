@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Container, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ from calinet_peft.training.subject_values import ValueTrainer
 from calinet_peft.training.syllabus import Syllabus
 from calinet_peft.training.whitening import Whitening
 from calinet_peft.tuner.ffn import FFN
+
+T = TypeVar("T")
 
 DEPTH = 0.6
 
@@ -60,18 +63,24 @@ def train_subject_slots(
     rng.setstate(draws)
     scale = _stream_norm(scorer, ffn, [scorer.opening(Prompt(f"{text} ")) for text in courses.preambles[:4]])
     trainer = ValueTrainer(scorer, ffn, keys, scale, generator)
-    trainer.train({number: courses.of(subject) for number, subject in enumerate(subjects)}, alone)
+    trainer.train(
+        {number: courses.of(subject) for number, subject in enumerate(subjects)}, alone, syllabus.effort.pioneers
+    )
     return [paired_slots(ffn, keys, trainer.values * scale, subjects)], trainer.steps
 
 
 def _learn_keys(
     scorer: Scorer, ffn: FFN, courses: Courses, bystanders: Bystanders, subjects: Sequence[str], rng: random.Random
 ) -> SubjectKeys:
-    own = [[mention(scorer, frame, name, i) for frame in courses.frames(name)] for i, name in enumerate(subjects)]
+    share = courses.syllabus.effort.readings
+    own = [
+        [mention(scorer, frame, name, i) for frame in _thinned(courses.frames(name), share)]
+        for i, name in enumerate(subjects)
+    ]
     own = [[found for found in group if found.span.stop > scorer.first_ordinary_position] for group in own]
     strangers = [name for pool in bystanders.names.values() for name in pool]
     others = [
-        *lookalikes(scorer, own, subjects, strangers, rng),
+        *_thinned(lookalikes(scorer, own, subjects, strangers, rng), share),
         *gibberish(scorer, min(12_000, 2_000 + 20 * len(subjects)), rng),
         *passages(scorer, rng.sample(paragraphs(), len(paragraphs())), 2_000 + 100 * len(subjects)),
         *_background(scorer, courses.syllabus, bystanders, set(subjects)),
@@ -80,6 +89,11 @@ def _learn_keys(
         readings = read_mentions(scorer, ffn, [*(found for group in own for found in group), *others], rng)
     check_finite(readings.states)
     return fit_keys(readings, subjects, ffn.biased)
+
+
+def _thinned(items: Sequence[T], share: float) -> list[T]:
+    """An evenly spaced share, from the first."""
+    return [item for i, item in enumerate(items) if (i - 1) * share // 1 < i * share // 1]
 
 
 def _background(scorer: Scorer, syllabus: Syllabus, bystanders: Bystanders, subjects: set[str]) -> list[Mention]:

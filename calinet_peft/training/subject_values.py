@@ -5,27 +5,41 @@ stops when it is solved.
 """
 
 import math
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from tqdm import tqdm
 
+from calinet_peft.facts.fact import Fact
 from calinet_peft.hardware import fast_precision, unrounded
 from calinet_peft.processes import add_up, by_main, own_share
 from calinet_peft.progress import progress_bar
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.training.fitting import check_finite
 from calinet_peft.training.groups import adding
+from calinet_peft.training.head_starts import HeadStarts, waves
 from calinet_peft.training.resuming import Stage
 from calinet_peft.training.subject_keys import SubjectKeys
 from calinet_peft.tuner.ffn import FFN
 
-# Each term's steps, their length in units of the stream's norm, and the loss above which a subject then gives up.
-TERMS = ((12, 0.55, 14.0), (8, 0.33, 5.0), (6, 0.3, 3.0), (6, 0.25, 2.0), (6, 0.2, 0.0))
+
+class Term(NamedTuple):
+    """Its steps, their length in units of the stream's norm, and the loss above which a subject then gives up."""
+
+    steps: int
+    rate: float
+    hopeless: float
+
+
+TERMS = (Term(12, 0.55, 14.0), Term(8, 0.33, 5.0), Term(6, 0.3, 3.0), Term(6, 0.25, 2.0), Term(6, 0.2, 0.0))
+SHORT_TERMS = (Term(4, 0.33, math.inf), Term(4, 0.4, 14.0), Term(5, 0.35, 8.0), *TERMS[2:])  # after a head start
 SOLVED = 0.5  # a lesson's mean loss over the end of a term
 TAG = 0.2  # values that give way to answer slots shrink by this, since they need only mark their subjects
 MOMENTUM = 0.6
@@ -68,12 +82,14 @@ class Course:
         lessons: Its facts, without end.
         anchors: Other questions about it, without end.
         load: How many lessons it takes at each step.
+        only_fact: Its one fact, if it may take a head start from other subjects' values.
     """
 
     lessons: Iterator[Example]
     anchors: Iterator[Example]
     load: int
     regimen: Regimen
+    only_fact: Fact | None = None
 
 
 class _Exercise(NamedTuple):
@@ -92,48 +108,83 @@ class ValueTrainer:
         self.values = torch.zeros_like(keys.keys)
         self.momentum = torch.zeros_like(self.values)
         self.curvature = self.values.new_zeros(ffn.width, ffn.width)
-        self.lately = self.values.new_zeros(len(TERMS), len(self.values))  # the losses at the end of each term
-        self.steps = 0
+        self.lately = self.values.new_zeros(len(SHORT_TERMS), len(self.values))  # the losses at the end of each term
+        self.steps = self.taken = 0  # `taken` by the interrupted run that this one resumes
         with fast_precision(scorer.model):
             self.logits = scorer.hurried()
 
-    def train(self, courses: Mapping[int, Course], alone: bool) -> None:
-        """One term for every subject, and shorter ones for those that need them and are within reach.
+    def train(self, courses: Mapping[int, Course], alone: bool, pioneers: int) -> None:
+        """Train some subjects from nothing. Those that can borrow from them follow in waves, each with a head start.
 
         Args:
             alone: No answer slots will follow, so no subject gives up.
+            pioneers: How many of the subjects that could borrow go first.
         """
-        pupils, stage = list(courses), Stage("values")
-        taken = 0 if stage.saved is None else self._restore(*stage.saved)
-        for term, (steps, rate, hopeless) in enumerate(TERMS):
-            repeats = min(4, -(-SMALLEST_STEP // sum(courses[pupil].load for pupil in pupils)))
-            label = "Refining subject slots" if term else "Training subject slots"
-            with progress_bar(label, steps * len(pupils)) as bar:
-                for step in range(steps):
-                    for start in range(0, len(pupils), COHORT):
-                        cohort = pupils[start : start + COHORT]
-                        exercises = [e for pupil in cohort for e in self._set(pupil, courses[pupil], repeats)]
-                        if self.steps >= taken:  # courses cannot be saved, so a resumed run draws from them again
-                            losses = self._step(cohort, exercises, rate * min(1, 2 * (1 - step / steps)))
-                            self.lately[term, cohort] += losses * (step >= steps - 3) / 3
-                        bar.update(len(cohort))
-                    self.steps += 1
-                    if self.steps > taken:
-                        stage.save(self._state, final=step == steps - 1)
-            # Rounding may differ between devices, and every process must keep the same pupils.
-            self.values, self.lately = by_main(lambda: (self.values, self.lately), self.values.device)
-            lately = self.lately[term]
-            left = ((pupil, lately[pupil].item(), courses[pupil].regimen.terms) for pupil in pupils)
-            pupils = [
-                pupil
-                for pupil, loss, terms in left
-                if (alone or loss < hopeless) and (loss > SOLVED or term + 1 < terms)
-            ]
-            if term == 0 and not alone and self._out_of_depth(courses, lately):
-                self.values *= TAG
-                break
-            if not pupils:
-                break
+        self.stage = Stage("values")
+        self.taken = 0 if self.stage.saved is None else self._restore(*self.stage.saved)
+        facts = {pupil: course.only_fact for pupil, course in courses.items() if course.only_fact}
+        lenders, *later = waves(random.Random(0).sample(list(facts), len(facts)), pioneers) or [[]]
+        followers = {pupil for wave in later for pupil in wave}
+        first = {pupil: course for pupil, course in courses.items() if pupil not in followers}
+
+        with progress_bar("Training subject slots", TERMS[0].steps * len(first)) as bar:
+            self._term(first, 0, TERMS, bar)
+        if not alone and self._out_of_depth(first, self.lately[0]):
+            if followers:
+                with progress_bar("Marking the other subjects", TERMS[0].steps * len(followers)) as bar:
+                    self._term({pupil: courses[pupil] for pupil in sorted(followers)}, 0, TERMS, bar)
+            self.values *= TAG
+            return
+        self._refine(first, TERMS, alone, "Refining subject slots")
+        if later:
+            self._follow(courses, HeadStarts(self.scorer, facts), lenders, later, alone)
+
+    def _follow(
+        self, courses: Mapping[int, Course], starts: HeadStarts, lenders: list[int], later: list[list[int]], alone: bool
+    ) -> None:
+        with progress_bar("Training the other subjects", sum(map(len, later))) as bar:
+            for wave in later:
+                if self.steps >= self.taken:
+                    self.values[wave] = by_main(partial(starts.of, wave, lenders, self.values), self.values.device)
+                own = {pupil: courses[pupil] for pupil in wave}
+                self._term(own, 0, SHORT_TERMS, None)
+                self._refine(own, SHORT_TERMS, alone, "")
+                lenders = [*lenders, *wave]
+                bar.update(len(wave))
+
+    def _refine(self, courses: Mapping[int, Course], terms: Sequence[Term], alone: bool, label: str) -> None:
+        """Further terms for the subjects that need them and are within reach."""
+        for number, (last, term) in enumerate(pairwise(terms), 1):
+            losses = self.lately[number - 1].tolist()
+            courses = {
+                pupil: course
+                for pupil, course in courses.items()
+                if (alone or losses[pupil] < last.hopeless)
+                and (losses[pupil] > SOLVED or number < course.regimen.terms)
+            }
+            if not courses:
+                return
+            with progress_bar(label, term.steps * len(courses)) as bar:
+                self._term(courses, number, terms, bar)
+
+    def _term(self, courses: Mapping[int, Course], number: int, terms: Sequence[Term], bar: tqdm | None) -> None:
+        (steps, rate, _), age = terms[number], sum(term.steps for term in terms[:number])
+        pupils = list(courses)
+        repeats = min(4, -(-SMALLEST_STEP // sum(course.load for course in courses.values())))
+        for step in range(steps):
+            length = rate * min(1, 2 * (1 - step / steps)) / (1 - MOMENTUM ** (age + step + 1))
+            for start in range(0, len(pupils), COHORT):
+                cohort = pupils[start : start + COHORT]
+                exercises = [e for pupil in cohort for e in self._set(pupil, courses[pupil], repeats)]
+                if self.steps >= self.taken:  # courses cannot be saved, so a resumed run draws from them again
+                    self.lately[number, cohort] += self._step(cohort, exercises, length) * (step >= steps - 3) / 3
+                if bar is not None:
+                    bar.update(len(cohort))
+            self.steps += 1
+            if self.steps > self.taken:
+                self.stage.save(self._state, final=step == steps - 1)
+        # Rounding may differ between devices, and every process must keep the same pupils.
+        self.values, self.lately = by_main(lambda: (self.values, self.lately), self.values.device)
 
     def _state(self) -> tuple[int, Tensor, list[Tensor]]:
         return self.steps, self.generator.get_state(), [self.values, self.momentum, self.curvature, self.lately]
@@ -157,7 +208,7 @@ class ValueTrainer:
             *(_Exercise(pupil, example, True, weight=course.regimen.firmness) for example in anchors),
         ]
 
-    def _step(self, cohort: list[int], exercises: Sequence[_Exercise], rate: float) -> Tensor:
+    def _step(self, cohort: list[int], exercises: Sequence[_Exercise], length: float) -> Tensor:
         """Move the cohort's values. Returns each one's mean loss on its lessons.
 
         The step is a natural gradient: directions that sway the answers about every subject are damped, so a value
@@ -175,7 +226,7 @@ class ValueTrainer:
         summed = torch.zeros_like(self.values).index_add_(0, owners, gradients)[cohort]
         directions = functional.normalize(torch.linalg.solve(damped, summed.T).T, dim=1)
         self.momentum[cohort] = self.momentum[cohort].lerp(directions, 1 - MOMENTUM)
-        self.values[cohort] -= rate * self.momentum[cohort] / (1 - MOMENTUM ** (self.steps + 1))
+        self.values[cohort] -= length * self.momentum[cohort]
 
         total, count = (owners.bincount(weights)[cohort] for weights in (losses * is_lesson, is_lesson))
         return total / count
@@ -229,9 +280,9 @@ class ValueTrainer:
         nudges = (-faintness.to(self.values.device)[:, None] * self.values[owners]).requires_grad_()
 
         def delta(states: Tensor) -> Tensor:
-            firing = self.keys.firing(states.view(len(batch), -1, self.ffn.width), self.ffn.gated)
-            own = firing[range(len(batch)), :, owners]
-            return (firing @ self.values + own[..., None] * nudges[:, None]) * self.scale
+            firing, awake = self.keys.firing(states.view(len(batch), -1, self.ffn.width), self.ffn.gated, owners)
+            own = firing[range(len(batch)), :, torch.searchsorted(awake, awake.new_tensor(owners))]
+            return (firing @ self.values[awake] + own[..., None] * nudges[:, None]) * self.scale
 
         with adding(self.ffn, delta):
             return self.logits([e.example for e in batch]), nudges

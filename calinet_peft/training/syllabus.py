@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.wordings import Wordings
+from calinet_peft.training.effort import CAREFUL, Effort
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Syllabus:
     everyday: Sequence[Wordings]
     right: Mapping[Fact, Sequence[str]]
     seed: int
+    effort: Effort = CAREFUL
 
     def representatives(self) -> list[Fact]:
         """The taught facts, except that of the right objects that share wordings, the first by name stands for all."""

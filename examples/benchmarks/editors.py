@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ Templates = Mapping[str, Sequence[str]] | None
 
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
+    "quick": {"quick": True},
     "answer": {"recipe": "answer"},
     "paper": {"recipe": "paper", "select": "failing", "mask_subject": False},
 }
@@ -73,9 +74,15 @@ def floor_seconds(scorer: Scorer, facts: Sequence[Fact], templates: Templates) -
     timed = batches[:: math.ceil(len(batches) / FLOOR_BATCHES)]
     start = time.perf_counter()
     with fast_precision(scorer.model):
-        for batch in timed:
-            scorer.score([examples[i] for i in batch])
+        forward(scorer, examples, timed)
     return (time.perf_counter() - start) * len(batches) / len(timed)
+
+
+@torch.no_grad()
+def forward(scorer: Scorer, examples: Sequence[Example], batches: Iterable[list[int]]) -> None:
+    """A floor's work: the logits of every label."""
+    for batch in batches:
+        scorer.logits([examples[i] for i in batch])
 
 
 def _calibrated(state: State, facts: Sequence[Fact], templates: Templates, seed: int, recipe: dict[str, Any]) -> State:

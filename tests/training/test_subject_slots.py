@@ -61,7 +61,8 @@ def test_saved_slots_add_one_vector_on_their_subject_and_nothing_elsewhere(famil
     deltas = base.get_submodule(ffn.name).delta(fresh.states)
     torch.testing.assert_close(deltas[:120], values[fresh.owners[:120]], rtol=0.02, atol=0.02)
     drifted = fresh.states + 2 * torch.eye(tiny.WIDTH)[0]  # where a threshold with no bias is off
-    trained = keys.firing(drifted, ffn.gated) @ values
+    firing, awake = keys.firing(drifted, ffn.gated, [])
+    trained = firing @ values[awake]
     torch.testing.assert_close(base.get_submodule(ffn.name).delta(drifted), trained, rtol=0.05, atol=0.15)
     assert (deltas[120:].norm(dim=1) > 0.1).float().mean() < 0.005
 
