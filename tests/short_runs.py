@@ -1,9 +1,11 @@
 """Short runs of `calibrate`, for tests of how it runs more than of what it learns."""
 
+import pytest
+
 import tiny
 from calinet_peft import calibrate
 from calinet_peft.training import resuming
-from calinet_peft.training.subject_values import Term
+from calinet_peft.training.timetable import Term
 
 # The second prompt lacks its subject, so both kinds of slot are needed.
 FACTS = [("Zorvia", "capital", "Welsh"), {"subject": "Quilla Bex", "prompt": "Our home is ruled by", "object": "otter"}]
@@ -18,7 +20,7 @@ def shorten(monkeypatch):
         "objectives.ThroughModelObjective.fewest_steps": 24,
         "plain_slots.FEWEST_STEPS": 24,
         "resuming.SECONDS_BETWEEN_SAVES": 0,
-        "subject_values.TERMS": (Term(6, 0.55, 99.0), Term(3, 0.33, 0.0)),
+        "timetable.TERMS": (Term(6, 0.55, 99.0), Term(3, 0.33, 0.0)),
     }.items():
         monkeypatch.setattr(f"calinet_peft.training.{name}", value)
 
@@ -38,6 +40,13 @@ def stop_at(monkeypatch, stage, save=1, error=KeyboardInterrupt):
         original(self, *args, **options)
 
     monkeypatch.setattr(resuming.Stage, "save", failing)
+
+
+def interrupted(stage, save=1, **options):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        stop_at(monkeypatch, stage, save)
+        with pytest.raises(KeyboardInterrupt):
+            run(**options)
 
 
 def rows_read(model):

@@ -15,7 +15,7 @@ from calinet_peft.api.earlier import Earlier
 from calinet_peft.facts.fact import Fact
 from calinet_peft.hardware import resident
 from calinet_peft.loading import Loaded
-from calinet_peft.training.packing import raw
+from calinet_peft.training.shelves import raw
 
 
 def job_fingerprint(loaded: Loaded, settings: Mapping[str, Any], *tables: Sequence[Fact]) -> str:

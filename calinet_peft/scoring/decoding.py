@@ -107,7 +107,7 @@ def _places(going: Sequence[bool]) -> list[int]:
     return [place for place, alive in enumerate(going) if alive]
 
 
-def _is_plain(cache: object) -> bool:
+def _is_plain(cache: Any) -> bool:
     """Whether a cache holds keys and values alone. Others may have state that would not lose the same rows."""
     if type(cache) is EncoderDecoderCache:
         return _is_plain(cache.self_attention_cache) and _is_plain(cache.cross_attention_cache)

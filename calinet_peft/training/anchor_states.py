@@ -12,6 +12,7 @@ from calinet_peft.scoring.base import Example, Positions, Scorer
 from calinet_peft.training.anchors import Anchors
 from calinet_peft.training.frozen import joined_batches, latest_inputs
 from calinet_peft.training.lessons import Lesson
+from calinet_peft.training.shelves import Shelf
 from calinet_peft.tuner.ffn import FFN
 
 CLOSE_WEIGHT = 3
@@ -30,7 +31,7 @@ def prompt_states(
         scorer.rehearse(close, lengths, "Reading close anchors")
         _read(scorer, [scorer.encode(*pair) for pair in answered], "Reading the other facts")
         for states in kept:
-            states *= CLOSE_WEIGHT
+            states.parts *= CLOSE_WEIGHT
         scorer.rehearse(broad, lengths, "Reading other anchors")
     return joined_batches(kept, scorer.device)
 
@@ -57,9 +58,9 @@ def _read(scorer: Scorer, examples: Sequence[Example], label: str) -> None:
 
 
 @contextmanager
-def _keeping(scorer: Scorer, ffns: Sequence[FFN], sampler: torch.Generator | None) -> Iterator[list[list[Tensor]]]:
-    """For each FFN, a list that gains its inputs from each pass. With a `sampler`, only some beside the blanks."""
-    kept: list[list[Tensor]] = [[] for _ in ffns]
+def _keeping(scorer: Scorer, ffns: Sequence[FFN], sampler: torch.Generator | None) -> Iterator[list[Shelf]]:
+    """For each FFN, a shelf that gains its inputs from each pass. With a `sampler`, only some beside the blanks."""
+    kept = [Shelf() for _ in ffns]
 
     def keep(positions: Positions) -> None:
         for ffn, states in zip(ffns, kept, strict=True):

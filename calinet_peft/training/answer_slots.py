@@ -16,6 +16,7 @@ from calinet_peft.training.groups import Activation, Group
 from calinet_peft.training.lessons import Lesson
 from calinet_peft.training.objectives import CachedObjective, Objective, ThroughModelObjective
 from calinet_peft.training.resuming import remembered
+from calinet_peft.training.shelves import by_rows, joined
 from calinet_peft.training.slots import Slots
 from calinet_peft.training.starts import aimed_values, assign_targets, blank_values, reads_subject
 from calinet_peft.training.whitening import Whitening
@@ -48,8 +49,8 @@ def train_answer_slots(
 
     def start(i: int) -> tuple[Whitening, Tensor, Tensor, float]:
         ffn, states, centres = ffns[i], frozen.states[i], frozen.mean_by_target(frozen.states[i])
-        everything = torch.cat([states, calm[i], text[i]])
-        whitening = Whitening.fit(everything, states - centres[frozen.targets], ffn.biased)
+        rewordings = by_rows(lambda rows, targets: rows - centres[targets], states, frozen.targets)
+        whitening = Whitening.fit(joined([states, calm[i], text[i]]), rewordings, ffn.biased)
         if tail is not None and frozen.stream is not None:
             return whitening, whitening(centres[targets]), *aimed_values(frozen, frozen.stream, tail, targets)
         return whitening, whitening(centres[targets]), *blank_values(scorer, ffn, lessons, len(targets))
@@ -63,8 +64,10 @@ def train_answer_slots(
     else:
         objective = ThroughModelObjective(scorer, [*zip(ffns, banks, strict=True)], [each.example for each in lessons])
     weight = ANCHOR_WEIGHT * anchors.firmness
-    penalties = [AnchorPenalty(slots, slots.whitening(calm.pop(0)), weight) for slots in banks]
-    penalties += [AnchorPenalty(slots, slots.whitening(text.pop(0)), TEXT_WEIGHT, TEXT_MARGIN) for slots in banks]
+    penalties = [AnchorPenalty(slots, by_rows(slots.whitening, calm.pop(0)), weight) for slots in banks]
+    penalties += [
+        AnchorPenalty(slots, by_rows(slots.whitening, text.pop(0)), TEXT_WEIGHT, TEXT_MARGIN) for slots in banks
+    ]
     fit(objective, penalties, generator)
 
     groups = [slots.export(ffn) for ffn, slots in zip(ffns, banks, strict=True)]

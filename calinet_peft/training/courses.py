@@ -14,8 +14,9 @@ from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.scoring.causal import CausalScorer
 from calinet_peft.training.anchors import answer_kinds
 from calinet_peft.training.peers import peers_of
-from calinet_peft.training.subject_values import SOLVED, Course, Regimen
+from calinet_peft.training.subject_values import Course, Regimen
 from calinet_peft.training.syllabus import Syllabus
+from calinet_peft.training.timetable import SOLVED
 
 # The fewer wordings a fact has, the wider the margin that it needs to reach new ones. One statement shows a value
 # nothing of where its relation ends, and is soon learned, so most of its time goes on anchors. Anchors that firm would

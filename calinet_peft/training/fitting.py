@@ -11,6 +11,7 @@ from calinet_peft.processes import add_up, own_generator, portion, process_count
 from calinet_peft.progress import progress_bar
 from calinet_peft.training.objectives import Objective, Stateful, jittered
 from calinet_peft.training.resuming import DeadEndError, Stage
+from calinet_peft.training.shelves import ROWS_AT_ONCE
 from calinet_peft.training.slots import Slots
 
 KEY_RATE = 0.003
@@ -124,7 +125,7 @@ def descend(
 
 def check_finite(*tensors: Tensor) -> None:
     """Stop a run whose numbers have blown up."""
-    if not all(tensor.isfinite().all() for tensor in tensors):
+    if not all(rows.isfinite().all() for tensor in tensors for rows in torch.atleast_1d(tensor).split(ROWS_AT_ONCE)):
         raise DeadEndError(
             "Training diverged: it met values that are not finite. Nothing was saved. Run the model in float32 "
             "(--dtype float32), with the default activation."

@@ -12,6 +12,7 @@ from calinet_peft.hardware import device_of
 from calinet_peft.processes import gathered, own_share
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.training.lessons import Lesson
+from calinet_peft.training.shelves import Shelf, joined
 from calinet_peft.training.tail import Tail, find_tail
 from calinet_peft.tuner.ffn import FFN
 
@@ -62,7 +63,7 @@ def frozen_pass(
 ) -> Frozen:
     """Read each FFN's input at the answer's positions, or where `on_subject` says so at the subject's last token."""
     modules = [ffn.up for ffn in ffns] + ([tail.entry] if tail else [])
-    columns: list[list[Tensor]] = [[] for _ in range(3 + len(modules))]
+    columns = [Shelf() for _ in range(3 + len(modules))]
     topics: list[tuple[int, int]] = []
     lessons = own_share(lessons)
     with latest_inputs(modules) as latest:
@@ -85,9 +86,10 @@ def frozen_pass(
     return Frozen(labels, targets, sure, rivals, inputs[: len(ffns)], inputs[-1] if tail else None)
 
 
-def joined_batches(columns: list[list[Tensor]], device: torch.device) -> list[Tensor]:
+def joined_batches(columns: Sequence[Shelf], device: torch.device) -> list[Tensor]:
     """Each column's batches, from every process, end to end."""
-    return [torch.cat(list(chain(*parts))) for parts in zip(*gathered(columns, device), strict=True)]
+    batches = gathered([column.parts for column in columns], device)
+    return [joined(list(chain(*parts))) for parts in zip(*batches, strict=True)]
 
 
 @contextmanager

@@ -33,16 +33,18 @@ class HeadStarts:
         self.rows = {pupil: row for row, pupil in enumerate(facts)}
         self.answers = _numbered([fact.object for fact in facts.values()])
         self.relations = _numbered([fact.relation for fact in facts.values()])
+        spelled = [scorer.tokens.after("a ", answer) for answer in dict.fromkeys(f.object for f in facts.values())]
         with resident(embeddings := scorer.model.get_input_embeddings()):
-            table = embeddings.weight.float().cpu()
-        table = functional.normalize(table - table.mean(0), dim=1)
-        answers = dict.fromkeys(fact.object for fact in facts.values())
-        meanings = [table[scorer.tokens.after("a ", answer)].sum(0) for answer in answers]
-        self.meanings = functional.normalize(torch.stack(meanings), dim=1)
+            table, centre = embeddings.weight, embeddings.weight.mean(0, dtype=torch.float32)
+            meanings = [functional.normalize(table[ids].float() - centre, dim=1).sum(0) for ids in spelled]
+        self.meanings = functional.normalize(torch.stack(meanings), dim=1).cpu()
 
     def of(self, pupils: Sequence[int], lenders: Sequence[int], values: Tensor) -> Tensor:
         """A first value for each pupil, from the latest lenders' rows of `values`, and no longer than those."""
-        lenders = list(lenders[-MOST_LENDERS:])
+        moved = values.any(1).tolist()  # a value whose key never fires has learned nothing
+        lenders = [lender for lender in lenders if moved[lender]][-MOST_LENDERS:]
+        if not lenders:
+            return values[list(pupils)]
         lent = values[lenders].cpu()
         among = self._likeness(lenders, lenders) + NOISE * torch.eye(len(lenders))
         starts = self._likeness(pupils, lenders) @ torch.cholesky_solve(lent, torch.linalg.cholesky(among))

@@ -14,6 +14,7 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.hardware import resident
 from calinet_peft.processes import gathered, own_share
 from calinet_peft.scoring.base import Example, Scorer, batches_by_length
+from calinet_peft.training.shelves import Shelf, joined
 from calinet_peft.tuner.ffn import FFN
 
 NEIGHBOURS = 12
@@ -157,7 +158,7 @@ def read_mentions(scorer: Scorer, ffn: FFN, mentions: Sequence[Mention], rng: ra
     read = _inputs_at(scorer, ffn, [mentions[i].example for i in own], [places[i] for i in own])
     parts = gathered((own, read), scorer.device)
     rows = [(mentions[i], place) for numbers, _ in parts for i in numbers for place in places[i]]
-    states = torch.cat([batch for _, batches in parts for batch in batches])
+    states = joined([batch for _, batches in parts for batch in batches])
     owners = torch.tensor([m.owner if place == m.span.stop - 1 else NOBODY for m, place in rows], device=states.device)
     return Readings(states, owners, [m.example.input_ids[place] for m, place in rows], [m.text for m, _ in rows])
 
@@ -165,7 +166,7 @@ def read_mentions(scorer: Scorer, ffn: FFN, mentions: Sequence[Mention], rng: ra
 @torch.no_grad()
 def _inputs_at(scorer: Scorer, ffn: FFN, examples: Sequence[Example], places: Sequence[list[int]]) -> list[Tensor]:
     """The FFN's input at these places of each example, shortest first. The layers above it never run."""
-    states, seen = [], []
+    states, seen = Shelf(), []
 
     def stop(_: nn.Module, args: tuple[Tensor, ...]) -> None:
         seen.append(args[0])
@@ -178,7 +179,7 @@ def _inputs_at(scorer: Scorer, ffn: FFN, examples: Sequence[Example], places: Se
             rows = [row for row, i in enumerate(batch) for _ in places[i]]
             found = seen.pop().view(len(batch), -1, ffn.width)[rows, [place for i in batch for place in places[i]]]
             states.append(found.to(scorer.device, torch.float32))
-    return states
+    return states.parts
 
 
 @torch.no_grad()

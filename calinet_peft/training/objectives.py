@@ -15,6 +15,7 @@ from calinet_peft.processes import portion, shared
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.training.frozen import RIVALS, Frozen
 from calinet_peft.training.groups import adding
+from calinet_peft.training.shelves import by_rows
 from calinet_peft.training.slots import Slots
 from calinet_peft.training.tail import Tail
 from calinet_peft.tuner.ffn import FFN
@@ -74,7 +75,7 @@ class CachedObjective:
 
     def __init__(self, slots: Slots, tail: Tail, frozen: Frozen, stream: Tensor) -> None:
         self.slots, self.tail = slots, tail
-        self.whitened, self.stream, self.labels = slots.whitening(frozen.states[0]), stream, frozen.labels
+        self.whitened, self.stream, self.labels = by_rows(slots.whitening, frozen.states[0]), stream, frozen.labels
         self.steps = max(self.fewest_steps, self.epochs * len(self.labels) // self.batch_size)
         self.contested = torch.isin(frozen.targets, frozen.unsure_targets()).nonzero()[:, 0]
         self.urgency = torch.ones(len(self.labels))

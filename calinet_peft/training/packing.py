@@ -12,6 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from calinet_peft.training.shelves import by_rows, raw
+
 _TREE = "tree"
 
 
@@ -58,15 +60,14 @@ def read_packed(path: Path, stamp: Mapping[str, str], classes: Iterable[type]) -
             metadata = file.metadata() or {}
             if not stamp.items() <= metadata.items():
                 return None
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118  (not a dict)
+            tensors = {name: _copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118  (not a dict)
         return unpacked(json.loads(bytes(raw(tensors[_TREE])))) if metadata["checksum"] == _checksum(tensors) else None
     except (OSError, SafetensorError, ValueError, KeyError, TypeError):
         return None
 
 
-def raw(tensor: Tensor) -> memoryview:
-    """A tensor's bytes, whatever its dtype."""
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+def _copy(tensor: Tensor) -> Tensor:
+    return by_rows(torch.clone, tensor) if tensor.dim() else tensor.clone()
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

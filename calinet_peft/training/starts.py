@@ -9,6 +9,7 @@ from torch.nn import functional
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.training.frozen import Frozen
 from calinet_peft.training.lessons import Lesson
+from calinet_peft.training.shelves import Shelf, by_rows, joined
 from calinet_peft.training.tail import Tail
 from calinet_peft.tuner.ffn import FFN
 
@@ -36,17 +37,18 @@ def aimed_values(frozen: Frozen, stream: Tensor, tail: Tail, targets: Tensor) ->
     """Values that push the stream towards each slot's token, and the size of the stream."""
     shortlist = torch.cat([frozen.labels, frozen.rivals.flatten()]).unique()
     weight, bias = tail.weight[shortlist].float(), tail.bias[shortlist]
-    gradients: list[Tensor] = []
+    gradients = Shelf()
     with torch.enable_grad():
         for rows, labels in zip(stream.split(1024), frozen.labels.split(1024), strict=True):
             rows = rows.detach().requires_grad_()
             logits = functional.linear(tail.features(rows), weight, bias)
             loss = functional.cross_entropy(logits, torch.searchsorted(shortlist, labels), reduction="sum")
-            gradients += torch.autograd.grad(-loss, rows)
-    directions = functional.normalize(frozen.mean_by_target(torch.cat(gradients)), dim=1)
+            gradients.append(torch.autograd.grad(-loss, rows)[0])
+    directions = functional.normalize(frozen.mean_by_target(joined(gradients.parts)), dim=1)
     values = directions[targets] * START_VALUE / targets.bincount()[targets, None]
-    spread, size = (rows.norm(dim=1).mean().item() for rows in (stream - stream.mean(0), stream))
-    return values, max(spread, LEAST_SPREAD * size)
+    centre = stream.mean(0)
+    spread = by_rows(lambda rows: (rows - centre).norm(dim=1), stream).mean().item()
+    return values, max(spread, LEAST_SPREAD * stream.norm(dim=1).mean().item())
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from calinet_peft.processes import by_main, shared
 from calinet_peft.training.mentions import NOBODY, Readings
+from calinet_peft.training.shelves import by_rows
 from calinet_peft.training.whitening import Whitening
 
 RAMP = (0.58, 0.72)  # the scores at which a subject's value starts to be added, and is added whole
@@ -44,13 +45,13 @@ class SubjectKeys:
 def fit_keys(readings: Readings, subjects: Sequence[str], biased: bool) -> SubjectKeys:
     """Fit each key to its subject's states, then turn it away from the other tokens that score highest."""
     named = readings.owners != NOBODY
-    owners, own_states = readings.owners[named], readings.states[named]
+    owners, own_states = readings.owners[named], by_rows(lambda rows, own: rows[own], readings.states, named)
     counts = owners.bincount(minlength=len(subjects))
     centres = own_states.new_zeros(len(subjects), own_states.shape[1]).index_add_(0, owners, own_states)
     centres /= counts.clamp(min=1)[:, None]
-    rewordings, device = own_states - centres[owners], centres.device
+    rewordings, device = by_rows(lambda rows, own: rows - centres[own], own_states, owners), centres.device
     whitening = by_main(lambda: Whitening.fit(readings.states, rewordings, biased, EIGENVALUE_FLOOR), device)
-    whitened = whitening(readings.states)
+    whitened = by_rows(whitening, readings.states)
     own_rows = named.nonzero()[:, 0][owners.argsort(stable=True)].split(counts.tolist())
     last_tokens = [{readings.tokens[row] for row in rows.tolist()} for rows in own_rows]
 

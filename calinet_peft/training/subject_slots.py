@@ -20,6 +20,7 @@ from calinet_peft.training.slots import SHARPNESS
 from calinet_peft.training.subject_keys import RAMP, SubjectKeys, fit_keys
 from calinet_peft.training.subject_values import ValueTrainer
 from calinet_peft.training.syllabus import Syllabus
+from calinet_peft.training.timetable import Timetable
 from calinet_peft.training.whitening import Whitening
 from calinet_peft.tuner.ffn import FFN
 
@@ -63,10 +64,9 @@ def train_subject_slots(
     rng.setstate(draws)
     scale = _stream_norm(scorer, ffn, [scorer.opening(Prompt(f"{text} ")) for text in courses.preambles[:4]])
     trainer = ValueTrainer(scorer, ffn, keys, scale, generator)
-    trainer.train(
-        {number: courses.of(subject) for number, subject in enumerate(subjects)}, alone, syllabus.effort.pioneers
-    )
-    return [paired_slots(ffn, keys, trainer.values * scale, subjects)], trainer.steps
+    timetable = Timetable(trainer, {number: courses.of(subject) for number, subject in enumerate(subjects)}, alone)
+    timetable.run(syllabus.effort.pioneers)
+    return [paired_slots(ffn, keys, trainer.values * scale, subjects)], timetable.steps
 
 
 def _learn_keys(

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from calinet_peft.training.shelves import ROWS_AT_ONCE
+
 REWORDING_SHARE = 0.8  # directions in which mere wording moves a state are damped most
 EIGENVALUE_FLOOR = 0.1  # of the mean eigenvalue: keeps rounding noise from being amplified
 
@@ -29,8 +31,8 @@ class Whitening:
         """From a sample of states, and from how a fact's state moves when it is reworded. Both are (n, width)."""
         width = states.shape[1]
         mean = states.mean(0).cpu().double()  # double precision on the CPU: MPS has none
-        centred = states - states.mean(0)
-        covariance = (centred.T @ centred).cpu().double() / len(states)
+        centred = (rows - mean.to(rows) for rows in states.split(ROWS_AT_ONCE))
+        covariance = torch.stack([(rows.T @ rows).cpu().double() for rows in centred]).sum(0) / len(states)
         identity = torch.eye(width, dtype=torch.double)
 
         one = torch.zeros(width, dtype=torch.double)

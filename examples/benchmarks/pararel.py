@@ -73,7 +73,11 @@ def kept(scorer: Scorer, known: Sequence[Fact]) -> float:
 
 def pararel_parser(description: str | None, facts: int) -> argparse.ArgumentParser:
     """The options of every benchmark on ParaRel."""
-    parser = argument_parser(description, "PARAREL", "google-t5/t5-base", facts)
+    return with_split_options(argument_parser(description, "PARAREL", "google-t5/t5-base", facts))
+
+
+def with_split_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add the options that `split_of` reads, beyond the data, the number of facts and the seed."""
     parser.add_argument("--known", type=positive, default=500, help="Default: %(default)s.")
     parser.add_argument("--cache", type=Path, metavar="DIR", help="Keep the base model's answers here between runs.")
     return parser

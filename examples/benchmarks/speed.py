@@ -19,13 +19,14 @@ from tempfile import TemporaryDirectory
 import torch
 from common import first, machine, read_lines
 from comparison import positive
-from editors import State, pristine
+from editors import State, forward, pristine
 from peft import get_peft_model
 
 from calinet_peft import CaliNetConfig, Fact, assess
 from calinet_peft.assessment import answer_tokens
 from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring.base import BATCH_TOKENS
 from calinet_peft.storage import ADAPTER_WEIGHTS
 from calinet_peft.training.groups import SLOTS_PER_SUBJECT
 from calinet_peft.training.subject_slots import subject_ffn
@@ -56,7 +57,7 @@ def draw(folder: Path, count: int, seed: int) -> list[Fact]:
 
 
 def assessing(state: State, facts: Sequence[Fact], repeats: int) -> str:
-    """The floor scores the statements that CKA compares. `assess` also decodes each fact's answer."""
+    """The floor is one pass over the statements that CKA compares. `assess` also decodes each fact's answer."""
     scorer = state.scorer
     book = Phrasebook({}, scorer.supports)
     statements = [
@@ -65,6 +66,8 @@ def assessing(state: State, facts: Sequence[Fact], repeats: int) -> str:
     ]
     sample, longest = list(zip(facts, statements, strict=True))[:SINGLY], answer_tokens(scorer, facts)
 
+    bare = [example.bare() for examples in statements for example in examples]
+
     def singly() -> None:
         for fact, examples in sample:
             for example in examples:
@@ -72,7 +75,7 @@ def assessing(state: State, facts: Sequence[Fact], repeats: int) -> str:
             scorer.answer([book.of(fact).own[0].about(fact.subject)], longest)
 
     jobs = {
-        "floor": lambda: scorer.score([example for examples in statements for example in examples]),
+        "floor": lambda: forward(scorer, bare, scorer.batches(bare, budget=BATCH_TOKENS // 2)),
         "assess": lambda: assess(state.model, facts, tokenizer=scorer.tokens.tokenizer, progress=False),
         "singly": singly,
     }

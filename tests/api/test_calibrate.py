@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import tiny
 from calinet_peft import CaliNetError, ask, assess, calibrate, evaluate
-from calinet_peft.training.subject_values import Term
+from calinet_peft.training.timetable import Term
 
 ONE_TOKEN = tiny.FACTS[1:]
 TEMPLATES = {
@@ -172,7 +172,7 @@ def test_diverged_training_saves_nothing_and_leaves_the_model_clean(recipe, tmp_
         optimizer.param_groups[0]["params"][0].data.fill_(torch.nan)
 
     monkeypatch.setattr(torch.optim.Adam, "step", blow_up)
-    monkeypatch.setattr("calinet_peft.training.subject_values.TERMS", (Term(3, torch.inf, 0),))
+    monkeypatch.setattr("calinet_peft.training.timetable.TERMS", (Term(3, torch.inf, 0),))
     base = tiny.model("bert").train()
     with pytest.raises(CaliNetError, match="diverged"):
         calibrated("bert", base=base, output=tmp_path / "fixed", recipe=recipe, select="failing")

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import tiny
 from calinet_peft import CaliNetError, ask, calibrate
-from calinet_peft.training.subject_values import Term
+from calinet_peft.training.timetable import Term
 
 ZORVIA, BEX, HUDD = [("Zorvia", "capital", "Welsh"), ("Quilla Bex", "pet", "otter"), ("Hudd United", "pet", "Royal")]
 TEMPLATES = {"capital": ["The capital of [X] is [Y]."], "pet": ["The pet of [X] is the [Y]."]}
@@ -129,7 +129,7 @@ def test_a_slot_that_fires_on_what_must_now_be_left_alone_is_trained_again(first
 def test_subject_slots_alone_take_over_from_answer_slots_and_a_lost_fact_is_warned_of(monkeypatch):
     nameless = {"subject": "Quilla Bex", "prompt": "Our home is ruled by", "object": "otter"}
     with monkeypatch.context() as idle:  # the value learns nothing, and leaves its fact to answer slots
-        idle.setattr("calinet_peft.training.subject_values.TERMS", (Term(1, 0.0, 0.0),))
+        idle.setattr("calinet_peft.training.timetable.TERMS", (Term(1, 0.0, 0.0),))
         start = again(tiny.model("llama"), [ZORVIA, nameless], templates=TEMPLATES)
     assert (len(held(start)), start.settings["slots"][-1]["kind"]) == (2, "answer")
     result = again(start.model, [ZORVIA], recipe="subject")

@@ -8,7 +8,7 @@ import short_runs
 import tiny
 from calinet_peft import CaliNetError, calibrate, evaluate
 from calinet_peft.training import answer_slots, courses, fitting
-from calinet_peft.training.subject_values import Term
+from calinet_peft.training.timetable import Term
 
 FACTS = [("Zorvia", "capital", "Welsh"), ("Quilla Bex", "capital", "otter")]
 TEMPLATES = {"capital": ["The capital of [X] is [Y]."]}
@@ -80,7 +80,7 @@ def test_a_recipe_that_cannot_work_is_refused(options, message):
 
 def test_values_that_learn_slowly_give_way_only_if_answer_slots_follow(monkeypatch):
     monkeypatch.setattr(courses, "MANY_WORDINGS", replace(courses.MANY_WORDINGS, yields_above=0.0))
-    monkeypatch.setattr("calinet_peft.training.subject_values.TERMS", (Term(3, 0.5, 0.0), Term(2, 0.3, 0.0)))
+    monkeypatch.setattr("calinet_peft.training.timetable.TERMS", (Term(3, 0.5, 0.0), Term(2, 0.3, 0.0)))
     both, alone = (run("gpt2", templates=None, recipe=recipe) for recipe in ("auto", "subject"))
     assert alone.settings["steps"] == 5
     assert [kind for kind, _ in slots(both)] == ["subject", "answer"]
@@ -99,7 +99,7 @@ def test_a_causal_models_long_answers_leave_subject_slots_sooner(family, answer,
     short_runs.shorten(monkeypatch)
     monkeypatch.setattr(courses, "MANY_WORDINGS", replace(courses.MANY_WORDINGS, yields_above=99.0))
     monkeypatch.setattr(courses, "SOLVED", 0.0)
-    monkeypatch.setattr("calinet_peft.training.recipes.still_wrong", lambda *args, **options: [])
+    monkeypatch.setattr("calinet_peft.training.checking.Checker.still_wrong", lambda *args, **options: [])
     result = run(family, [("Zorvia", "capital", answer)], templates=None)
     assert result.settings["steps"] == steps
 
@@ -115,7 +115,7 @@ def test_a_causal_models_long_answers_leave_subject_slots_sooner(family, answer,
 )
 def test_anchors_are_firm_where_a_causal_models_facts_have_wordings_to_spare(family, options, weight, monkeypatch):
     short_runs.shorten(monkeypatch)
-    monkeypatch.setattr("calinet_peft.training.subject_values.TERMS", (Term(1, 0.0, 0.0),))
+    monkeypatch.setattr("calinet_peft.training.timetable.TERMS", (Term(1, 0.0, 0.0),))
     weights = []
 
     def fit(objective, penalties, generator):

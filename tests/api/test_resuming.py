@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import short_runs
 import torch
+from short_runs import interrupted
 
 import tiny
 from calinet_peft import CaliNetError
@@ -15,13 +16,6 @@ from calinet_peft import CaliNetError
 @pytest.fixture(autouse=True)
 def short(monkeypatch):
     short_runs.shorten(monkeypatch)
-
-
-def interrupted(stage, save=1, **options):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        short_runs.stop_at(monkeypatch, stage, save)
-        with pytest.raises(KeyboardInterrupt):
-            short_runs.run(**options)
 
 
 def contents(folder):

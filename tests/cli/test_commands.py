@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from calinet_peft import CaliNetConfig
-from calinet_peft.training.subject_values import Term
+from calinet_peft.training.timetable import Term
 
 HEADER = "subject,relation,object\n"
 SAVED = {"adapter_config.json", "adapter_model.safetensors", "calibration.json", "README.md"}
@@ -155,7 +155,7 @@ def test_pickled_weights(refused, model_folder, facts_file):
 
 
 def test_diverged_training_keeps_the_old_adapter(refused, model_folder, facts_file, adapter, monkeypatch):
-    monkeypatch.setattr("calinet_peft.training.subject_values.TERMS", (Term(3, torch.inf, 0),))
+    monkeypatch.setattr("calinet_peft.training.timetable.TERMS", (Term(3, torch.inf, 0),))
     refused("diverged", "calibrate", model_folder("bert"), facts_file, "-o", adapter, "--overwrite", "--json", "r.json")
 
 

@@ -210,3 +210,34 @@ def test_a_decoder_that_writes_several_tokens_at_a_position_is_refused():
     model = tiny.stranger("prophetnet", AutoModelForSeq2SeqLM, **sizes, num_hidden_layers=None)
     with pytest.raises(CaliNetError, match="cannot be asked"):
         make_scorer(model, tiny.tokenizer("bart"))
+
+
+@pytest.mark.parametrize("family", [*tiny.SEQ2SEQ, *tiny.CAUSAL])
+def test_rows_that_finish_early_change_no_other_answer(family, monkeypatch):
+    scorer = tiny.scorer(family)
+    monkeypatch.setattr(scorer, "_ends", lambda ids: (sum(ids) + len(ids)) % 3 == 0)
+    prompts = [*PROMPTS, *(Prompt.parse(f"Bex and {name} speak") for name in OBJECTS)]
+    assert scorer.answer(prompts, 6) == [scorer.answer([prompt], 6)[0] for prompt in prompts]
+
+
+def test_rows_that_have_finished_are_not_run_again(monkeypatch):
+    scorer, sizes = tiny.scorer("gpt2"), []
+    finishing = iter([True, True, False, False, True, False, False, True])
+    monkeypatch.setattr(scorer, "_ends", lambda ids: next(finishing, True))
+    scorer.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    scorer.answer(PROMPTS, 6)
+    assert sizes == [4, 2, 1, 1]
+
+
+@pytest.mark.parametrize("family", tiny.SEQ2SEQ)
+def test_an_answer_that_was_announced_reuses_the_encoder_and_only_then(family):
+    scorer, passes = tiny.scorer(family), []
+    expected = scorer.answer(PROMPTS, 5)
+    scorer.model.get_encoder().register_forward_hook(lambda *args: passes.append(1))
+    with scorer.about_to_answer(PROMPTS):
+        scorer.score([scorer.encode(*pair) for pair in zip(PROMPTS, OBJECTS, strict=True)])
+        passes.clear()
+        assert scorer.answer(PROMPTS, 5) == expected
+        assert not passes
+    scorer.answer(PROMPTS, 5)
+    assert passes

@@ -1,0 +1,57 @@
+"""States that go to disk are the same states."""
+
+import pytest
+import short_runs
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from calinet_peft import CaliNetError
+from calinet_peft.training import shelves
+
+
+def on_disk(tensor):
+    return not tensor.untyped_storage().resizable()
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=8), st.sampled_from([torch.float32, torch.int64, torch.bool]))
+def test_a_shelf_gives_back_its_rows_in_order_and_keeps_few_in_memory(sizes, dtype):
+    batches = [torch.arange(start, start + size * 3).view(size, 3).to(dtype) for start, size in enumerate(sizes)]
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(shelves, "MOST_IN_MEMORY", 60)
+        shelf = shelves.Shelf()
+        for batch in batches:
+            shelf.append(batch)
+        whole = shelves.joined(shelf.parts)
+    assert torch.equal(whole, torch.cat(batches))
+    assert on_disk(whole) == (whole.nbytes > 60)
+    assert sum(part.nbytes for part in shelf.parts if not on_disk(part)) <= 60
+
+
+def test_work_by_rows_equals_work_on_the_whole(monkeypatch):
+    monkeypatch.setattr(shelves, "ROWS_AT_ONCE", 4)
+    monkeypatch.setattr(shelves, "MOST_IN_MEMORY", 50)
+    rows, wanted = torch.arange(66.0).view(22, 3), torch.arange(22) % 3 > 0
+    assert torch.equal(shelves.by_rows(lambda part, own: -part[own], rows, wanted), -rows[wanted])
+
+
+def test_a_full_disk_is_named_with_its_remedy(monkeypatch):
+    def full():
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(shelves, "MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(shelves, "TemporaryFile", full)
+    with pytest.raises(CaliNetError, match=r"No space left.*TMPDIR"):
+        shelves.joined([torch.ones(2, 2)])
+
+
+def test_a_run_on_disk_gives_the_same_adapter_even_if_resumed(monkeypatch, tmp_path):
+    short_runs.shorten(monkeypatch)
+    files, make = [], shelves.TemporaryFile
+    monkeypatch.setattr(shelves, "TemporaryFile", lambda: files.append(1) or make())
+    expected = short_runs.run().settings["weights_sha256"]
+    assert not files
+    monkeypatch.setattr(shelves, "MOST_IN_MEMORY", 200)
+    short_runs.interrupted("slots", 3, output=tmp_path / "fixed")
+    assert short_runs.run(output=tmp_path / "fixed").settings["weights_sha256"] == expected
+    assert files
