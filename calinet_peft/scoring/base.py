@@ -54,7 +54,7 @@ class Example:
     def bare(self) -> "Example":
         """With no labels but the answer's own."""
         labels, start = self.labels[self.answer.start : self.answer.stop], self.start + self.answer.start
-        return replace(self.until(self.answer.stop), start=start, labels=labels, answer=range(len(labels)))
+        return replace(self.until(max(1, self.answer.stop)), start=start, labels=labels, answer=range(len(labels)))
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Scorer(ABC):
         for batch in self.batches(examples, label, BATCH_TOKENS // 2):
             chosen = [examples[i] for i in batch]
             logits = self.logits(chosen).float()
-            labels = torch.tensor([token for e in chosen for token in e.labels], device=logits.device)
+            labels = torch.tensor([token for e in chosen for token in e.labels], device=logits.device).long()
             own = logits.gather(1, labels[:, None])
             sizes = [len(e.labels) for e in chosen]
             log_probs = (own[:, 0] - logits.logsumexp(1)).cpu().split(sizes)

@@ -6,6 +6,7 @@ the answers would then not be the model's most likely ones.
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +19,13 @@ from calinet_peft.scoring.base import BATCH_TOKENS, Positions, Scorer, batches_b
 # transformers renamed it within the releases that are supported.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 WORTH_DROPPING = 0.75  # finished rows leave a batch, which copies its cache, once no more than this share is going
+
+
+@dataclass
+class _Encoded(BaseModelOutput):
+    """An encoder's output, with what a mixture of experts also reads from it."""
+
+    router_logits: None = None
 
 
 class DecodingScorer(Scorer):
@@ -55,7 +63,7 @@ class DecodingScorer(Scorer):
             inputs["input_ids"], source_mask = self._pad(sources)
             inputs["attention_mask"] = source_mask
             if (encoded := self._recalled(sources)) is not None:
-                inputs |= {"input_ids": None, "encoder_outputs": BaseModelOutput(encoded)}
+                inputs |= {"input_ids": None, "encoder_outputs": _Encoded(encoded)}
                 source_mask = None
         takes_positions = "position_ids" in inspect.signature(self.model.forward).parameters
 
@@ -82,7 +90,7 @@ class DecodingScorer(Scorer):
             seen = torch.cat([seen, torch.ones_like(fresh)], dim=1)
             inputs[CACHE] = output[CACHE]
             if source_mask is not None:
-                inputs |= {"input_ids": None, "encoder_outputs": BaseModelOutput(output.encoder_last_hidden_state)}
+                inputs |= {"input_ids": None, "encoder_outputs": _Encoded(output.encoder_last_hidden_state)}
                 source_mask = None
             if sum(going) <= WORTH_DROPPING * len(going) and _is_plain(inputs[CACHE]):
                 left = _places(going)
@@ -117,5 +125,5 @@ def _is_plain(cache: Any) -> bool:
 def _keep_rows(inputs: dict[str, Any], rows: list[int]) -> None:
     inputs[CACHE].reorder_cache(torch.tensor(rows))
     if "encoder_outputs" in inputs:
-        inputs["encoder_outputs"] = BaseModelOutput(inputs["encoder_outputs"].last_hidden_state[rows])
+        inputs["encoder_outputs"] = _Encoded(inputs["encoder_outputs"].last_hidden_state[rows])
         inputs["attention_mask"] = inputs["attention_mask"][rows]

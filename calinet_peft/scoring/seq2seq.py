@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
+from calinet_peft.processes import process_count
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Example, Positions, Scorer
 from calinet_peft.scoring.decoding import DecodingScorer
@@ -82,7 +83,8 @@ class ReplyScorer(DecodingScorer):
 
     @contextmanager
     def about_to_answer(self, prompts: Sequence[Prompt]) -> Iterator[None]:
-        self._awaited, self._room = {tuple(self._source(prompt)) for prompt in prompts}, MOST_REMEMBERED
+        if process_count() == 1:  # of several, one seldom answers the prompts that it scored
+            self._awaited, self._room = {tuple(self._source(prompt)) for prompt in prompts}, MOST_REMEMBERED
         try:
             yield
         finally:
@@ -93,7 +95,7 @@ class ReplyScorer(DecodingScorer):
         if self._awaited and self._room > 0 and positions.encoder is not None:
             rows = zip(inputs["input_ids"].tolist(), positions.encoder.sum(1).tolist(), strict=True)
             for row, (ids, length) in enumerate(rows):
-                if (source := tuple(ids[:length])) in self._awaited:
+                if (source := tuple(ids[:length])) in self._awaited and source not in self._encoded:
                     self._encoded[source] = output.encoder_last_hidden_state[row, :length].clone()
                     self._room -= self._encoded[source].numel()
         return logits, output

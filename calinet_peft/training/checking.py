@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.template import Prompt
 from calinet_peft.hardware import fast_precision
-from calinet_peft.processes import by_main, shared
+from calinet_peft.processes import by_main, moved, shared
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.training.frozen import latest_inputs
 from calinet_peft.training.resuming import remembered
@@ -61,7 +62,8 @@ class Checker:
         asked = [(prompt, answer) for fact in facts for prompt in prompts[fact] for answer in syllabus.right[fact]]
         said = self._untouched(asked, added) if added else {}
         new = [statement for statement in asked if statement not in said]
-        heard = dict(zip(new, remembered("check", lambda: shared(self._hear, new, torch.device("cpu"))), strict=True))
+        cpu, hear = torch.device("cpu"), partial(self._hear, keeping=added is None)
+        heard = dict(zip(new, moved(remembered("check", lambda: shared(hear, new, cpu)), cpu), strict=True))
         if added is None:
             self.heard |= heard
         said |= {statement: verdict for statement, (verdict, _) in heard.items()}
@@ -78,7 +80,7 @@ class Checker:
             found: list[bool] = []
             for start in range(0, len(known), 1024):
                 parts = [self.heard[statement][1] for statement in known[start : start + 1024]]
-                states = torch.cat([part.cpu() for part in parts])
+                states = torch.cat(parts)
                 silent = added(states).norm(dim=1).cpu() <= FAINT * states.norm(dim=1)
                 found += [bool(part.all()) for part in silent.split([len(part) for part in parts])]
             return found
@@ -87,7 +89,7 @@ class Checker:
         return {statement: self.heard[statement][0] for statement, silent in zip(known, marks, strict=True) if silent}
 
     @torch.no_grad()
-    def _hear(self, asked: Sequence[Statement]) -> list[tuple[bool, Tensor]]:
+    def _hear(self, asked: Sequence[Statement], keeping: bool) -> list[tuple[bool, Tensor]]:
         """One pass tells: greedy decoding gives an answer exactly when each of its tokens leads after those before."""
         scorer, found = self.scorer, {}
         examples = [scorer.encode(*statement) for statement in asked]
@@ -97,7 +99,8 @@ class Checker:
                 tops = scorer.logits(chosen).argmax(1).split([len(example.labels) for example in chosen])
                 states = latest[self.last.up].view(len(batch), -1, self.last.width).float().cpu()
                 for i, example, top, row in zip(batch, chosen, tops, states, strict=True):
-                    found[i] = top.tolist() == example.labels, row[example.start : example.start + len(top)].clone()
+                    kept = row[example.start :][: len(top) if keeping else 0]
+                    found[i] = top.tolist() == example.labels, kept.clone()
         return [found[i] for i in range(len(asked))]
 
 

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Container, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +22,6 @@ from calinet_peft.training.syllabus import Syllabus
 from calinet_peft.training.timetable import Timetable
 from calinet_peft.training.whitening import Whitening
 from calinet_peft.tuner.ffn import FFN
-
-T = TypeVar("T")
 
 DEPTH = 0.6
 
@@ -79,8 +76,9 @@ def _learn_keys(
     ]
     own = [[found for found in group if found.span.stop > scorer.first_ordinary_position] for group in own]
     strangers = [name for pool in bystanders.names.values() for name in pool]
+    misses = lookalikes(scorer, own, subjects, strangers, rng)
     others = [
-        *_thinned(lookalikes(scorer, own, subjects, strangers, rng), share),
+        *(misses if share == 1 else rng.sample(misses, round(share * len(misses)))),
         *gibberish(scorer, min(12_000, 2_000 + 20 * len(subjects)), rng),
         *passages(scorer, rng.sample(paragraphs(), len(paragraphs())), 2_000 + 100 * len(subjects)),
         *_background(scorer, courses.syllabus, bystanders, set(subjects)),
@@ -91,9 +89,9 @@ def _learn_keys(
     return fit_keys(readings, subjects, ffn.biased)
 
 
-def _thinned(items: Sequence[T], share: float) -> list[T]:
+def _thinned(frames: Sequence[Prompt], share: float) -> list[Prompt]:
     """An evenly spaced share, from the first."""
-    return [item for i, item in enumerate(items) if (i - 1) * share // 1 < i * share // 1]
+    return [frame for i, frame in enumerate(frames) if (i - 1) * share // 1 < i * share // 1]
 
 
 def _background(scorer: Scorer, syllabus: Syllabus, bystanders: Bystanders, subjects: set[str]) -> list[Mention]:

@@ -53,7 +53,7 @@ class Timetable:
         first = [pupil for pupil in self.courses if pupil not in followers]
 
         self._term(first, TERMS, 0, "Training subject slots")
-        if not self.alone and self._out_of_depth(first):
+        if not self.alone and self._out_of_depth(first, lenders, len(followers)):
             self._term(sorted(followers), TERMS, 0, "Marking the other subjects")
             self.trainer.values *= TAG
             return
@@ -114,10 +114,14 @@ class Timetable:
             *(Exercise(pupil, example, True, weight=course.regimen.firmness) for example in anchors),
         ]
 
-    def _out_of_depth(self, pupils: Sequence[int]) -> bool:
-        """Whether most subjects learn too slowly, and have the wordings that answer slots need to take over."""
+    def _out_of_depth(self, pupils: Sequence[int], pioneers: Sequence[int], followers: int) -> bool:
+        """Whether most subjects learn too slowly, and have the wordings that answer slots need to take over.
+
+        The pioneers, who are among the pupils, also stand for their followers.
+        """
         losses = self.lately[0].tolist()
-        return sum(losses[pupil] > self.courses[pupil].regimen.yields_above for pupil in pupils) > len(pupils) / 2
+        far = {pupil for pupil in pupils if losses[pupil] > self.courses[pupil].regimen.yields_above}
+        return len(far) + followers * len(far.intersection(pioneers)) / max(1, len(pioneers)) > len(self.courses) / 2
 
     def _state(self) -> tuple[int, Tensor, list[Tensor]]:
         trainer = self.trainer

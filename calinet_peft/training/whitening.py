@@ -31,8 +31,10 @@ class Whitening:
         """From a sample of states, and from how a fact's state moves when it is reworded. Both are (n, width)."""
         width = states.shape[1]
         mean = states.mean(0).cpu().double()  # double precision on the CPU: MPS has none
-        centred = (rows - mean.to(rows) for rows in states.split(ROWS_AT_ONCE))
-        covariance = torch.stack([(rows.T @ rows).cpu().double() for rows in centred]).sum(0) / len(states)
+        covariance = torch.zeros(width, width, dtype=torch.double)
+        for rows in states.split(ROWS_AT_ONCE):
+            centred = rows - mean.to(rows)
+            covariance += (centred.T @ centred).cpu().double() / len(states)
         identity = torch.eye(width, dtype=torch.double)
 
         one = torch.zeros(width, dtype=torch.double)

@@ -241,3 +241,16 @@ def test_an_answer_that_was_announced_reuses_the_encoder_and_only_then(family):
         assert not passes
     scorer.answer(PROMPTS, 5)
     assert passes
+
+
+def test_an_answer_of_no_tokens_has_an_empty_score():
+    scorer = scorer_of("flan-t5")
+    empty, whole = scorer.score([scorer.encode(CAPITAL, ""), scorer.encode(CAPITAL, "Welsh")])
+    assert (empty.log_probs, empty.ranks) == ([], [])
+    assert whole.log_probs
+
+
+def test_a_seq2seq_mixture_of_experts_answers():
+    settings = {"num_experts": 2, "encoder_sparse_step": 1, "decoder_sparse_step": 1, "decoder_layers": 2}
+    scorer = make_scorer(tiny.stranger("nllb-moe", AutoModelForSeq2SeqLM, **settings), tiny.tokenizer("marian"))
+    assert scorer.answer(PROMPTS[:1], 3)[0].decoded

@@ -1,6 +1,8 @@
 """In a large table, values start from those of subjects with like answers."""
 
 from dataclasses import replace
+from itertools import repeat
+from types import SimpleNamespace
 
 import pytest
 import short_runs
@@ -11,8 +13,9 @@ from hypothesis import strategies as st
 import tiny
 from calinet_peft import CaliNetError, Fact
 from calinet_peft.training import effort, head_starts, subject_values
+from calinet_peft.training.courses import MANY_WORDINGS
 from calinet_peft.training.head_starts import HeadStarts, waves
-from calinet_peft.training.timetable import Term
+from calinet_peft.training.timetable import Term, Timetable
 
 NAMES = ("Zorvia", "Quilla Bex", "Obdura", "Mirk Vale", "Tessaly", "Yon Harrow", "Pell", "Drumna")
 FACTS = [(name, "capital", ("Welsh", "otter")[i % 2]) for i, name in enumerate(NAMES)]
@@ -70,6 +73,18 @@ def test_where_values_give_way_to_answer_slots_every_subject_is_still_marked(fir
     result = short_runs.run(**LARGE | {"recipe": "auto"})
     assert [group["kind"] for group in result.settings["slots"]] == ["subject", "answer"]
     assert first == dict.fromkeys(range(len(FACTS)), 0)
+
+
+@pytest.mark.parametrize(("followers_loss", "others_loss", "gives_way"), [(0.1, 9.0, False), (9.0, 0.1, True)])
+def test_pioneers_stand_for_their_followers_in_giving_way(followers_loss, others_loss, gives_way, monkeypatch):
+    monkeypatch.setattr(Timetable, "_follow", lambda *args: None)
+    monkeypatch.setattr("calinet_peft.training.timetable.HeadStarts", lambda *args: None)
+    facts = [Fact(*FACTS[0])] * 30 + [None] * 9
+    losses = torch.tensor([followers_loss if fact else others_loss for fact in facts])
+    trainer = SimpleNamespace(values=torch.ones(39, 1), scorer=None, step=lambda cohort, *args: losses[cohort])
+    course = subject_values.Course(repeat(None), repeat(None), 1, MANY_WORDINGS)
+    Timetable(trainer, {i: replace(course, only_fact=fact) for i, fact in enumerate(facts)}, False).run(pioneers=4)
+    assert bool(trainer.values.max() < 1) == gives_way
 
 
 def test_a_quick_run_reads_less_and_verifies_as_much(monkeypatch):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calinet_peft import CaliNetError
-from calinet_peft.training import shelves
+from calinet_peft.training import shelves, whitening
 
 
 def on_disk(tensor):
@@ -33,6 +33,14 @@ def test_work_by_rows_equals_work_on_the_whole(monkeypatch):
     monkeypatch.setattr(shelves, "MOST_IN_MEMORY", 50)
     rows, wanted = torch.arange(66.0).view(22, 3), torch.arange(22) % 3 > 0
     assert torch.equal(shelves.by_rows(lambda part, own: -part[own], rows, wanted), -rows[wanted])
+
+
+def test_whitening_is_the_same_from_many_parts(monkeypatch):
+    states = torch.randn(50, 6, generator=torch.Generator().manual_seed(0)) + 3
+    whole = whitening.Whitening.fit(states, states[:20] - 3, biased=False)(states)
+    monkeypatch.setattr(whitening, "ROWS_AT_ONCE", 7)
+    parts = whitening.Whitening.fit(states, states[:20] - 3, biased=False)(states)
+    torch.testing.assert_close(parts @ parts.T, whole @ whole.T)  # its axes may turn round
 
 
 def test_a_full_disk_is_named_with_its_remedy(monkeypatch):

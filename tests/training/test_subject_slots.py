@@ -1,5 +1,6 @@
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,11 +14,13 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.training.adapter import save_adapter
 from calinet_peft.training.anchors import Bystanders, sentences
 from calinet_peft.training.courses import Courses
+from calinet_peft.training.groups import running
 from calinet_peft.training.mentions import NOBODY, Readings, mention
 from calinet_peft.training.subject_keys import fit_keys
 from calinet_peft.training.subject_slots import paired_slots, subject_ffn
 from calinet_peft.training.syllabus import Syllabus
 from calinet_peft.tuner.ffn import find_ffns
+from calinet_peft.tuner.layer import slot_activation
 
 BOOK = Phrasebook({}, lambda template: template.ends_in_blank)
 
@@ -64,6 +67,13 @@ def test_saved_slots_add_one_vector_on_their_subject_and_nothing_elsewhere(famil
     firing, awake = keys.firing(drifted, ffn.gated, [])
     trained = firing @ values[awake]
     torch.testing.assert_close(base.get_submodule(ffn.name).delta(drifted), trained, rtol=0.05, atol=0.15)
+    group, act = paired_slots(ffn, keys, values, ["A", "B", "C"]), partial(slot_activation, config=CaliNetConfig())
+    plain = tiny.model(family)
+    with running([group], find_ffns(plain), act):  # it skips the pairs that are silent
+        for rows in (slice(0, 3), slice(120, 123), slice(None)):
+            own = next(each for each in find_ffns(plain) if each.name == ffn.name)
+            inner = torch.zeros_like(own.up(fresh.states[rows]))[:, : tiny.INNER]
+            torch.testing.assert_close(own.down(inner) - own.down.forward(inner), deltas[rows], rtol=1e-3, atol=1e-3)
     assert (deltas[120:].norm(dim=1) > 0.1).float().mean() < 0.005
 
 
