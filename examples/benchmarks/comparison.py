@@ -55,8 +55,8 @@ class Table:
 def argument_parser(description: str | None, data: str, model: str, facts: int) -> argparse.ArgumentParser:
     """The options of every editing benchmark, with this one's name for its data and its defaults."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=_existing, metavar=data)
-    parser.add_argument("--wikitext", type=_existing, required=True, metavar="FILE", help="WikiText-2's wiki.test.raw.")
+    parser.add_argument("data", type=existing, metavar=data)
+    parser.add_argument("--wikitext", type=existing, required=True, metavar="FILE", help="WikiText-2's wiki.test.raw.")
     parser.add_argument("--wikitext-tokens", type=positive, default=wikitext.TOKENS, metavar="N")
     parser.add_argument("--model", default=model, help="Default: %(default)s.")
     parser.add_argument("--dtype", help="Load the model in this dtype, as for `calinet calibrate`.")
@@ -116,7 +116,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _existing(text: str) -> Path:
+def existing(text: str) -> Path:
     if not Path(text).exists():
         raise argparse.ArgumentTypeError(f"there is no {text}")
     return Path(text)

@@ -52,7 +52,7 @@ def edit(
 ) -> State:
     """Teach the facts, in place. `state` is pristine, or else the same editor's last result, which is added to."""
     if editor in RECIPES:
-        return _calibrated(state, facts, templates, seed, RECIPES[editor])
+        return calibrated(state, facts, templates, seed, RECIPES[editor])
     schedule = schedule or Schedule()
     rate = {"lora": schedule.lora_rate, "full": schedule.full_rate}[editor]
     torch.manual_seed(seed)
@@ -85,7 +85,7 @@ def forward(scorer: Scorer, examples: Sequence[Example], batches: Iterable[list[
         scorer.logits([examples[i] for i in batch])
 
 
-def _calibrated(state: State, facts: Sequence[Fact], templates: Templates, seed: int, recipe: dict[str, Any]) -> State:
+def calibrated(state: State, facts: Sequence[Fact], templates: Templates, seed: int, recipe: dict[str, Any]) -> State:
     tokenizer = state.scorer.tokens.tokenizer
     start = time.perf_counter()
     result = calibrate(

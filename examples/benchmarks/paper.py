@@ -18,7 +18,7 @@ from pathlib import Path
 
 import wikitext
 from common import TUNING_SEED, machine
-from comparison import _existing, positive
+from comparison import existing, positive
 from paper_methods import ANSWER, CONTINUED, DEFAULT, PLAIN
 from paper_qa import table5
 from paper_questions import SETS
@@ -36,7 +36,7 @@ def argument_parser() -> argparse.ArgumentParser:
     def result(run: Callable[[argparse.Namespace], None], *methods: str, facts: tuple = ()) -> argparse.ArgumentParser:
         own = results.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         own.set_defaults(run=run)
-        own.add_argument("data", type=_existing, metavar="DATA")
+        own.add_argument("data", type=existing, metavar="DATA")
         own.add_argument("--model", default="google-t5/t5-base", help=f"A T5. {_SHOWN}")
         own.add_argument("--dtype", help="Load the model in this dtype, as for `calinet calibrate`.")
         if methods:

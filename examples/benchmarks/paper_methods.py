@@ -6,7 +6,7 @@ from typing import Any
 
 from baselines import fit
 from comparison import reloaded
-from editors import State, Templates, _calibrated
+from editors import State, Templates, calibrated
 
 from calinet_peft import Fact
 from calinet_peft.facts.template_files import read_templates
@@ -43,7 +43,7 @@ def teach(
     if method == UNEDITED:
         return state
     if method != CONTINUED:
-        return _calibrated(state, facts, templates, args.seed, options)
+        return calibrated(state, facts, templates, args.seed, options)
     book = Phrasebook(read_templates(templates or {}), state.scorer.supports)
     lessons = make_lessons(state.scorer, {fact: book.of(fact) for fact in facts}, mask_subject=True)
     examples = [lesson.example for lesson in lessons]
