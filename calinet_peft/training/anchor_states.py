@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from calinet_peft.scoring.base import Example, Positions, Scorer
 from calinet_peft.training.anchors import Anchors
 from calinet_peft.training.frozen import joined_batches, latest_inputs
 from calinet_peft.training.lessons import Lesson
-from calinet_peft.training.shelves import Shelf
+from calinet_peft.training.shelves import Shelf, joined
 from calinet_peft.tuner.ffn import FFN
 
 CLOSE_WEIGHT = 3
@@ -20,20 +21,43 @@ OTHER_TOKENS_KEPT = 0.3  # they outnumber the blanks, and slots are seldom tempt
 MOST_READINGS = 5  # of one paragraph, each with other words hidden
 
 
+@dataclass
+class Background:
+    """Each FFN's inputs on the broad anchors and on running text. A second attempt at answer slots adds to them."""
+
+    prompts: list[Tensor] = field(default_factory=list)
+    text: list[Tensor] = field(default_factory=list)
+
+    def add(self, prompts: list[Tensor], text: list[Tensor]) -> None:
+        self.prompts, self.text = end_to_end(self.prompts, prompts), end_to_end(self.text, text)
+
+
+def end_to_end(old: list[Tensor], new: list[Tensor]) -> list[Tensor]:
+    """Each FFN's rows from both lists, of which either may be empty."""
+    return list(map(joined, zip(old, new, strict=True))) if old and new else old or new
+
+
 def prompt_states(
     scorer: Scorer, ffns: Sequence[FFN], anchors: Anchors, lessons: Sequence[Lesson], generator: torch.Generator
-) -> list[Tensor]:
-    """Each FFN's inputs while the model answers the anchors: at every blank, and at a sample of other tokens."""
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Each FFN's inputs on the close anchors, and on the broad ones: at every blank, and at a sample of other tokens.
+
+    Where there are no such anchors, the list is empty.
+    """
     generator = own_generator(generator)
-    close, answered, broad = own_share(anchors.close), own_share(anchors.answered), own_share(anchors.broad)
     lengths = list({lesson.topic: len(lesson.example.answer) for lesson in lessons}.values())
-    with _keeping(scorer, ffns, generator) as kept:
+    close, answered, broad = own_share(anchors.close), own_share(anchors.answered), own_share(anchors.broad)
+    with _keeping(scorer, ffns, generator) as near:
         scorer.rehearse(close, lengths, "Reading close anchors")
         _read(scorer, [scorer.encode(*pair) for pair in answered], "Reading the other facts")
-        for states in kept:
+        for states in near:
             states.parts *= CLOSE_WEIGHT
+    with _keeping(scorer, ffns, generator) as far:
         scorer.rehearse(broad, lengths, "Reading other anchors")
-    return joined_batches(kept, scorer.device)
+    return (
+        joined_batches(near, scorer.device) if anchors.close or anchors.answered else [],
+        joined_batches(far, scorer.device) if anchors.broad else [],
+    )
 
 
 def text_states(scorer: Scorer, ffns: Sequence[FFN], anchors: Anchors) -> list[Tensor]:

@@ -5,7 +5,7 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 from itertools import islice
@@ -109,6 +109,11 @@ class Bystanders:
             text_tokens=FEWEST_TEXT_TOKENS + TEXT_TOKENS_PER_ANCHOR * count,
             firmness=factor,
         )
+
+    def further(self, anchors: Anchors, share: float) -> Anchors:
+        """For a second attempt, which these facts join. The first one's broad anchors and text are read already."""
+        count = round(share * min(MOST_ANCHORS, ANCHORS_PER_FACT * len(self.facts)))
+        return replace(anchors, broad=self.other_subjects(count), text=())
 
     def probes(self) -> dict[str, list[Prompt]]:
         """The prompts to measure side effects with, by kind. None is one that a row brings into training."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from calinet_peft.hardware import fast_precision
 from calinet_peft.processes import by_main
 from calinet_peft.scoring.base import Scorer
-from calinet_peft.training.anchor_states import prompt_states, text_states
+from calinet_peft.training.anchor_states import Background, end_to_end, prompt_states, text_states
 from calinet_peft.training.anchors import Anchors
 from calinet_peft.training.fitting import ANCHOR_WEIGHT, TEXT_MARGIN, TEXT_WEIGHT, AnchorPenalty, check_finite, fit
 from calinet_peft.training.frozen import Frozen, frozen_pass, tail_after
@@ -30,20 +30,28 @@ def train_answer_slots(
     num_slots: int | None,
     lessons: Sequence[Lesson],
     anchors: Anchors,
+    background: Background,
     generator: torch.Generator,
 ) -> tuple[list[Group], int, bool]:
-    """The slots, the number of steps, and whether they trained on cached states. The facts set `num_slots` if None."""
+    """The slots, the number of steps, and whether they trained on cached states. The facts set `num_slots` if None.
+
+    The broad anchors and the text join the `background`, all of which the slots must be silent on.
+    """
     tail = tail_after(scorer, ffns, lessons)
     on_subject = [tail is None and reads_subject(ffn, find_ffns(scorer.model)) for ffn in ffns]
 
-    def read() -> tuple[Frozen, list[Tensor], list[Tensor], Tensor]:
+    def read() -> tuple[Frozen, list[Tensor], list[Tensor], list[Tensor], Tensor]:
         with fast_precision(scorer.model):
             frozen = frozen_pass(scorer, ffns, on_subject, tail, lessons)
-            calm = prompt_states(scorer, ffns, anchors, lessons, generator)
-            return frozen, calm, text_states(scorer, ffns, anchors), generator.get_state()
+            close, broad = prompt_states(scorer, ffns, anchors, lessons, generator)
+            text = text_states(scorer, ffns, anchors) if anchors.text else []
+            return frozen, close, broad, text, generator.get_state()
 
-    frozen, calm, text, draws = remembered("states", read, Frozen)
+    frozen, close, broad, text, draws = remembered("states", read, Frozen)
     generator.set_state(draws.cpu())
+    background.add(broad, text)
+    calm, text = end_to_end(close, background.prompts), background.text
+    del close, broad
     check_finite(*frozen.states, *calm, *text)
     targets = assign_targets(frozen, num_slots, generator)
 
@@ -64,10 +72,12 @@ def train_answer_slots(
     else:
         objective = ThroughModelObjective(scorer, [*zip(ffns, banks, strict=True)], [each.example for each in lessons])
     weight = ANCHOR_WEIGHT * anchors.firmness
-    penalties = [AnchorPenalty(slots, by_rows(slots.whitening, calm.pop(0)), weight) for slots in banks]
-    penalties += [
-        AnchorPenalty(slots, by_rows(slots.whitening, text.pop(0)), TEXT_WEIGHT, TEXT_MARGIN) for slots in banks
+    penalties = [
+        AnchorPenalty(slots, by_rows(slots.whitening, states), *strength)
+        for tables, strength in ((calm, (weight,)), (text, (TEXT_WEIGHT, TEXT_MARGIN)))
+        for slots, states in zip(banks, tables, strict=True)
     ]
+    calm = []  # only its whitened form is needed now
     fit(objective, penalties, generator)
 
     groups = [slots.export(ffn) for ffn, slots in zip(ffns, banks, strict=True)]

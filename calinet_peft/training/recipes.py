@@ -14,6 +14,7 @@ from calinet_peft.hardware import resident
 from calinet_peft.processes import moved
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import CausalScorer
+from calinet_peft.training.anchor_states import Background
 from calinet_peft.training.anchors import Bystanders
 from calinet_peft.training.answer_slots import train_answer_slots
 from calinet_peft.training.checking import Checker, spread
@@ -108,9 +109,13 @@ def train(scorer: Scorer, plan: Plan, syllabus: Syllabus, kept: Sequence[Group])
             return Trained(groups, steps)
         if len(facts) > len(syllabus.taught) / 2:  # the few others are cheaper to teach than to guard
             facts = syllabus.representatives()
+        background = Background()
+        spoilt: list[Fact] = []
         for _ in range(ATTEMPTS):  # answer slots can spill onto a fact that was right, which must then join them
             with resident(scorer.model.get_output_embeddings()):  # training on cached states reads its weights
-                added, more_steps, cached = _train_on_answers(scorer, plan, syllabus, facts, generator)
+                added, more_steps, cached = _train_on_answers(
+                    scorer, plan, syllabus, facts, spoilt, background, generator
+                )
             steps += more_steps
             covered = set(facts)
             others = {fact: syllabus.taught[fact] for fact in syllabus.representatives() if fact not in covered}
@@ -124,8 +129,15 @@ def train(scorer: Scorer, plan: Plan, syllabus: Syllabus, kept: Sequence[Group])
 
 
 def _train_on_answers(
-    scorer: Scorer, plan: Plan, syllabus: Syllabus, facts: Sequence[Fact], generator: torch.Generator
+    scorer: Scorer,
+    plan: Plan,
+    syllabus: Syllabus,
+    facts: Sequence[Fact],
+    newcomers: Sequence[Fact],
+    background: Background,
+    generator: torch.Generator,
 ) -> tuple[list[Group], int, bool]:
+    """`newcomers` are those of the facts that an earlier attempt spoilt. It left its anchors in `background`."""
     taught = {fact: syllabus.taught[fact] for fact in facts}
     lessons = make_lessons(scorer, taught, plan.mask_subject)
     if plan.recipe == "paper":
@@ -141,7 +153,11 @@ def _train_on_answers(
     firm = plan.subject is not None and not learned and _bear_firm_anchors(scorer, taught)
     bystanders = Bystanders(taught, syllabus.everyday, syllabus.seed, besides=everyone)
     anchors = bystanders.anchors(named, answered, firm, syllabus.effort.anchors)
-    return train_answer_slots(scorer, plan.answer, plan.activation, plan.num_slots, lessons, anchors, generator)
+    if newcomers:
+        bystanders = Bystanders({f: taught[f] for f in newcomers}, syllabus.everyday, syllabus.seed, besides=everyone)
+        anchors = bystanders.further(anchors, syllabus.effort.anchors)
+    slots = (plan.answer, plan.activation, plan.num_slots)
+    return train_answer_slots(scorer, *slots, lessons, anchors, background, generator)
 
 
 def _bear_firm_anchors(scorer: Scorer, taught: Mapping[Fact, Wordings]) -> bool:

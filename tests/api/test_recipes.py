@@ -125,3 +125,24 @@ def test_anchors_are_firm_where_a_causal_models_facts_have_wordings_to_spare(fam
     monkeypatch.setattr(answer_slots, "fit", fit)
     run(family, **options)
     assert weights == [weight]
+
+
+def test_a_second_attempt_keeps_the_first_ones_anchors_without_reading_them_again(monkeypatch, tmp_path):
+    short_runs.shorten(monkeypatch)
+    facts, read, guarded = [*FACTS, ("Obdura", "capital", "Welsh")], [], []
+    reading, penalty = answer_slots.prompt_states, answer_slots.AnchorPenalty
+
+    def still_wrong(checker, syllabus, added=None):
+        return list(syllabus.taught)[: len(syllabus.taught) > 1]  # one fails, and then one is spoilt
+
+    monkeypatch.setattr("calinet_peft.training.checking.Checker.still_wrong", still_wrong)
+    monkeypatch.setattr(answer_slots, "prompt_states", lambda *args: read.append(args[2]) or reading(*args))
+    monkeypatch.setattr(answer_slots, "AnchorPenalty", lambda *args: guarded.append(len(args[1])) or penalty(*args))
+    whole = short_runs.run(facts=facts).settings["weights_sha256"]
+    assert [(len(anchors.broad) > 200, bool(anchors.text)) for anchors in read] == [(True, True), (False, False)]
+    prompts, text, later_prompts, later_text = guarded
+    assert later_prompts > prompts
+    assert later_text == text
+
+    short_runs.interrupted("slots", 70, facts=facts, output=tmp_path / "fixed")
+    assert short_runs.run(facts=facts, output=tmp_path / "fixed").settings["weights_sha256"] == whole
