@@ -1,8 +1,7 @@
 """The loss on the facts: from cached states for slots in the last FFN, and through the model for any others."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
 
@@ -68,6 +67,11 @@ def _weakened(firing: Tensor, generator: torch.Generator) -> Tensor:
     return firing * (factor if firing.dim() == 2 else factor[:, None])
 
 
+def _urge(urgency: Tensor, failing: Tensor) -> None:
+    """Give more weight to the rows that still fail, so that a fact wins where anchors pull against it."""
+    urgency[failing] = (2 * urgency[failing]).clamp(max=MOST_URGENCY)
+
+
 class CachedObjective:
     """Nothing before the last FFN depends on its slots, so only the tail is run, over a shortlist of tokens."""
 
@@ -90,16 +94,12 @@ class CachedObjective:
 
     @torch.no_grad()
     def review(self, thorough: bool) -> None:
-        """Give more weight to the rows that still fail, so that a fact wins where anchors pull against it.
-
-        A thorough review first shortlists the tokens that now lead over the whole vocabulary.
-        """
+        """A thorough review first shortlists the tokens that now lead over the whole vocabulary."""
         device = self.labels.device
         if thorough:
             self._extend_shortlist(torch.cat(shared(self._leaders, self.contested.split(512), device)))
         failing = shared(self._failing, torch.arange(len(self.labels), device=device).split(2048), device)
-        self.urgency[torch.cat(failing).cpu()] *= 2
-        self.urgency.clamp_(max=MOST_URGENCY)
+        _urge(self.urgency, torch.cat(failing).cpu())
 
     def state_dict(self) -> dict[str, Any]:
         return {"urgency": self.urgency, "shortlist": self.shortlist}
@@ -128,41 +128,50 @@ class CachedObjective:
         self.weight, self.bias = self.tail.weight[self.shortlist].float(), self.tail.bias[self.shortlist]
 
 
-@dataclass
 class ThroughModelObjective:
     """Runs the whole model at every step. Slower, and good for slots in any layers."""
 
-    scorer: Scorer
-    slots: Sequence[tuple[FFN, Slots]]
-    examples: Sequence[Example]
     batch_size, epochs, fewest_steps = 16, 8, 150
 
-    @property
-    def steps(self) -> int:
-        return max(self.fewest_steps, self.epochs * len(self.examples) // self.batch_size)
+    def __init__(self, scorer: Scorer, slots: Sequence[tuple[FFN, Slots]], examples: Sequence[Example]) -> None:
+        self.scorer, self.slots, self.examples = scorer, slots, examples
+        self.steps = max(self.fewest_steps, self.epochs * len(examples) // self.batch_size)
+        self.urgency = torch.ones(len(examples))
 
     def loss(self, generator: torch.Generator) -> Tensor:
         rows = random_rows(len(self.examples), self.batch_size, generator)
-        batch = [self.examples[row] for row in rows.tolist()]
-        with self._attached(generator), fast_precision(self.scorer.model):
-            logits = self.scorer.logits(batch).float()
-        return functional.cross_entropy(logits, torch.tensor([t for e in batch for t in e.labels]).to(logits.device))
+        logits, labels, owners = self._pass(rows, generator)
+        weights = self.urgency[owners].to(logits.device)
+        return (functional.cross_entropy(logits, labels, reduction="none") * weights).mean()
 
+    @torch.no_grad()
     def review(self, thorough: bool) -> None:
-        """The loss covers the whole vocabulary already."""
+        """A thorough review asks every example, and any other those that have failed before."""
+        rows = ((self.urgency > 1) | thorough).nonzero()[:, 0]
+        if len(rows):
+            _urge(self.urgency, torch.cat(shared(self._failing, rows.split(self.batch_size), rows.device)))
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {"urgency": self.urgency}
 
     def load_state_dict(self, state: dict[str, Any], /) -> None:
-        """It does not change."""
+        self.urgency = state["urgency"].cpu()
 
-    @contextmanager
-    def _attached(self, generator: torch.Generator) -> Iterator[None]:
+    def _failing(self, batches: Sequence[Tensor]) -> list[Tensor]:
+        passes = (self._pass(rows, None) for rows in batches)
+        return [owners[(logits.argmax(1) != labels).cpu()].unique() for logits, labels, owners in passes]
+
+    def _pass(self, rows: Tensor, weakening: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:
+        """For each label of these examples: its logits, itself, and its example's row."""
+
         def delta(slots: Slots, states: Tensor) -> Tensor:
-            return slots.delta(_weakened(slots.firing(slots.whitening(states)), generator))
+            firing = slots.firing(slots.whitening(states))
+            return slots.delta(firing if weakening is None else _weakened(firing, weakening))
 
-        with ExitStack() as stack:
+        batch = [self.examples[row] for row in rows.tolist()]
+        with ExitStack() as stack, fast_precision(self.scorer.model):
             for ffn, slots in self.slots:
                 stack.enter_context(adding(ffn, partial(delta, slots)))
-            yield
+            logits = self.scorer.logits(batch).float()
+        labels = torch.tensor([label for example in batch for label in example.labels], device=logits.device)
+        return logits, labels, rows.repeat_interleave(torch.tensor([len(example.labels) for example in batch]))

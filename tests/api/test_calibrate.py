@@ -67,6 +67,13 @@ def test_facts_are_learned_and_the_saved_adapter_is_the_one_verified(family, tmp
     tiny.assert_untouched(result.model.unload(), family)
 
 
+def test_a_fact_wins_against_anchors_through_the_whole_model_too():
+    """With this seed, and all lessons weighed alike, the mascot's answer does not stop."""
+    result = calibrated("gemma2", seed=1)
+    assert not result.settings["cached_states"]
+    assert_learned(result)
+
+
 @pytest.mark.parametrize(
     ("family", "placement", "places"),
     [
