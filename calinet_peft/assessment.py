@@ -16,7 +16,6 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import Scorer
 
 ALPHA = 0.001
-CONTRASTS = ("relation", "object")
 RIVAL_OBJECTS = 3
 
 

@@ -11,10 +11,11 @@ from calinet_peft.api.calibrated import remember
 from calinet_peft.api.destination import Destination
 from calinet_peft.api.earlier import Earlier, take_apart
 from calinet_peft.api.fingerprints import job_fingerprint, run_fingerprint
-from calinet_peft.api.inputs import Inputs, check_choice
+from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.record import digest
 from calinet_peft.api.revising import apart_from, check_size, joined, lasting_slots, losses
 from calinet_peft.assessment import FactAssessment
+from calinet_peft.choices import Recipe, Selection, check_choice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam, Metrics, Said, Snapshot
 from calinet_peft.facts.reading import FactSource, read_facts
@@ -36,7 +37,7 @@ from calinet_peft.storage import ADAPTER_WEIGHTS, REPORT, PathLike
 from calinet_peft.training.adapter import attached
 from calinet_peft.training.anchors import Bystanders
 from calinet_peft.training.effort import CAREFUL, QUICK
-from calinet_peft.training.recipes import RECIPES, Trained, make_plan, train
+from calinet_peft.training.recipes import Trained, make_plan, train
 from calinet_peft.training.resuming import remembered, resumable
 from calinet_peft.training.syllabus import Syllabus
 from calinet_peft.tuner.config import CaliNetConfig
@@ -219,9 +220,9 @@ def _settle(
     recipe: str, select: str | None, mask_subject: bool | None, num_slots: int | None, shaped: bool
 ) -> tuple[str, str, bool]:
     """The recipe, selection and masking that the arguments come to."""
-    check_choice("recipe", recipe, RECIPES)
+    check_choice("recipe", recipe, Recipe)
     select = select if select is not None else "cka" if recipe == "paper" else "failing"
-    check_choice("select", select, ("failing", "cka"))
+    check_choice("select", select, Selection)
     if recipe == "subject" and (mask_subject or num_slots is not None):
         raise CaliNetError(
             "Subject slots come two to a subject, and need it in the prompt. Leave out --slots and --mask-subject, or "

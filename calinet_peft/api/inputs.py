@@ -1,7 +1,6 @@
 """Read and check what the public functions share."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +54,3 @@ def _facts_of(source: FactSource) -> list[Fact]:
     """A file's duplicates are folded. Rows given in Python each keep their result, so that the two can be zipped."""
     facts = read_facts(source)
     return folded(facts) if isinstance(source, str | os.PathLike) else facts
-
-
-def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise CaliNetError(f"`{name}` is {value!r}. Give {' or '.join(map(repr, choices))}.")

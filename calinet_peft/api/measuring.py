@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from calinet_peft.api.fingerprints import job_fingerprint
-from calinet_peft.api.inputs import Inputs, check_choice
-from calinet_peft.assessment import CONTRASTS, assess_facts, false_rate
+from calinet_peft.api.inputs import Inputs
+from calinet_peft.assessment import assess_facts, false_rate
+from calinet_peft.choices import Contrast, check_choice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam
 from calinet_peft.facts.reading import FactSource
@@ -56,7 +57,7 @@ def assess(
     Raises:
         CaliNetError: Some input is wrong. The message says which, and how to mend it.
     """
-    check_choice("contrast", contrast, CONTRASTS)
+    check_choice("contrast", contrast, Contrast)
     with together(distributed), showing_progress(progress and is_main()):
         inputs = Inputs.read(facts, templates)
         loaded = load(model, tokenizer, device, dtype)

@@ -1,14 +1,20 @@
-"""The `calinet` command. Results go to standard output; progress, warnings and errors to standard error."""
+"""The `calinet` command. Results go to standard output; progress, warnings and errors to standard error.
+
+Each command checks its outputs first, and imports torch only once it needs a model.
+"""
 
 import io
 import logging
 import sys
+from importlib import import_module
 
-from calinet_peft.cli import commands, explain, merge, probe, prune, push  # noqa: F401 (they join the app)
 from calinet_peft.cli.app import app
 from calinet_peft.cli.launching import launch
 from calinet_peft.errors import CaliNetError
 from calinet_peft.report.text import printable
+
+for command in ("facts", "assess", "calibrate", "evaluate", "ask", "explain", "merge", "probe", "prune", "push"):
+    import_module(f"{__name__}.{command}")  # it joins the app, and the help lists them in this order
 
 
 def main() -> None:

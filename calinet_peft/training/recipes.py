@@ -30,7 +30,6 @@ from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.ffn import FFN, choose_ffns, find_ffns
 from calinet_peft.tuner.layer import slot_activation
 
-RECIPES = ("auto", "subject", "answer", "paper")
 ATTEMPTS = 3
 GUARDED = 400  # wordings of the facts that subject slots have learned, and at least one of each
 

@@ -1,0 +1,76 @@
+"""`calinet calibrate`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from calinet_peft.choices import Recipe, Selection, Stack
+from calinet_peft.cli.app import app, runner
+from calinet_peft.cli.options import Device, Dtype, Json, Keep, Model, Overwrite, Quiet, Seed, Templates
+from calinet_peft.cli.report_options import Csv, Html
+from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_beside, read_table
+from calinet_peft.report.text import printable
+from calinet_peft.storage import check_folder
+
+
+@app.command(short_help="Correct them with an adapter, and verify it.")
+def calibrate(
+    model: Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to save the adapter and its report.")],
+    facts: Annotated[
+        str | None,
+        Argument(metavar="FACTS", help="The table to teach; - for standard input. Optional with --withdraw."),
+    ] = None,
+    templates: Templates = None,
+    keep: Keep = None,
+    withdraw: Annotated[
+        Path | None, Option(metavar="FILE", help="Facts to take out of the adapter, laid out like FACTS.")
+    ] = None,
+    recipe: Annotated[
+        Recipe,
+        Option(help="Both kinds of slot as the facts need them, one kind alone, or the paper's plain recipe."),
+    ] = "auto",
+    quick: Annotated[bool, Option("--quick", help="Spend less work on leaving other answers alone.")] = False,
+    select: Annotated[
+        Selection | None,
+        Option(help="Calibrate facts that fail CKA or are not said, or, like the paper, those that fail CKA."),
+    ] = None,
+    mask_subject: Annotated[
+        bool | None,
+        Option("--mask-subject/--no-mask-subject", help="Also teach the subject from the object, as the paper does."),
+    ] = None,
+    slots: Annotated[
+        int | None, Option(min=1, help="Answer slots for each FFN. By default, chosen from the facts.")
+    ] = None,
+    layer: Annotated[
+        list[int] | None, Option(help="A layer to put slots in; repeat for more. By default, chosen from the model.")
+    ] = None,
+    stack: Annotated[Stack | None, Option(help="The stack of --layer in a seq2seq model.")] = None,
+    activation: Annotated[str | None, Option(help="Such as the paper's gelu. By default, the FFN's own.")] = None,
+    subject: Subject = None,
+    columns: Columns = None,
+    sheet: Sheet = None,
+    split: Split = None,
+    json_file: Json = None,
+    html: Html = None,
+    csv: Csv = None,
+    overwrite: Overwrite = False,
+    seed: Seed = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    quiet: Quiet = False,
+) -> None:
+    """Assess the facts, train slots for the wrong ones, save and verify them. Given an adapter, add to it."""
+    check_folder(output, overwrite)
+    inputs = (model, facts, templates, keep, withdraw)
+    run = runner(json_file, overwrite, device, dtype, quiet, html=html, csv=csv, inputs=inputs, folder=output)
+    choices = {"recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject, "seed": seed}
+    placement = {"num_slots": slots, "layers": layer or None, "stack": stack, "activation": activation}
+    rows = read_table(facts, subject, columns, sheet, split)
+    tables = {"keep": read_beside(keep, "--keep"), "withdraw": read_beside(withdraw, "--withdraw")}
+    options = {"templates": templates, **tables, **choices, **placement}
+    run("calibrate", model, rows, output=output, overwrite=overwrite, **options)
+    if not quiet:
+        print(f"Saved the adapter and its report in {printable(str(output))}", file=sys.stderr)

@@ -1,0 +1,42 @@
+"""`calinet facts`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from calinet_peft.cli.app import app
+from calinet_peft.cli.options import Facts, Json, Overwrite, Seed
+from calinet_peft.cli.report_options import Outputs
+from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_table
+from calinet_peft.facts.review import warn_of_conflicts
+from calinet_peft.facts.template_files import read_templates
+from calinet_peft.report.text import printable
+from calinet_peft.storage import write_json
+
+
+@app.command("facts", short_help="Print the facts of a table as they are read.")
+def facts_command(
+    facts: Facts,
+    templates: Annotated[
+        Path | None, Option(metavar="FILE", help="Also check these wordings, and heed what they mark as many.")
+    ] = None,
+    subject: Subject = None,
+    columns: Columns = None,
+    sheet: Sheet = None,
+    split: Split = None,
+    json_file: Json = None,
+    overwrite: Overwrite = False,
+    seed: Seed = 0,
+) -> None:
+    """Print the facts as read, in JSON Lines. Loads no model."""
+    Outputs(json_file, inputs=(facts, templates)).check(overwrite)
+    table = read_table(facts, subject, columns, sheet, split)
+    warn_of_conflicts(table, None if templates is None else read_templates(templates))
+    rows = [fact.to_dict() for fact in table]
+    if json_file:
+        write_json(json_file, {"facts": rows}, overwrite)
+    for row in rows:
+        line = json.dumps(row, ensure_ascii=False)
+        print(line if line.isprintable() or printable(line) == line else json.dumps(row))
