@@ -49,7 +49,7 @@ class Table:
 
     def _print(self, name: str, cells: Sequence[str], note: str) -> None:
         padded = (cell.rjust(max(6, len(column))) for cell, column in zip(cells, self.columns, strict=True))
-        print("  ".join([name.ljust(11), *padded, note]).rstrip(), flush=True)
+        print("  ".join([name.ljust(12), *padded, note]).rstrip(), flush=True)
 
 
 def argument_parser(description: str | None, data: str, model: str, facts: int) -> argparse.ArgumentParser:

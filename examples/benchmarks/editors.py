@@ -25,6 +25,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
     "quick": {"quick": True},
     "answer": {"recipe": "answer"},
+    "quick-answer": {"recipe": "answer", "quick": True},
     "paper": {"recipe": "paper", "select": "failing", "mask_subject": False},
 }
 EDITORS = (*RECIPES, "lora", "full")
