@@ -79,6 +79,7 @@ def fit(objective: Objective, penalties: Sequence[AnchorPenalty], generator: tor
     def review(step: int) -> None:
         number, since = divmod(step, -(-steps // REVIEWS))
         if since == 0 and step < steps:
+            check_finite(*(parameter for group in optimizer.param_groups for parameter in group["params"]))
             objective.review(thorough=number in THOROUGH_REVIEWS)
             for penalty in penalties:
                 penalty.rerank()

@@ -3,13 +3,17 @@
 They know no language, so they are checked in the taught wordings. Real checkpoints are checked in unseen ones.
 """
 
+import itertools
+
 import pytest
+import short_runs
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 
 import tiny
 from calinet_peft import CaliNetError, ask, assess, calibrate, evaluate
+from calinet_peft.training import fitting
 from calinet_peft.training.timetable import Term
 
 ONE_TOKEN = tiny.FACTS[1:]
@@ -188,6 +192,22 @@ def test_diverged_training_saves_nothing_and_leaves_the_model_clean(recipe, tmp_
     assert all(parameter.requires_grad for parameter in base.parameters())
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in base.modules())
     tiny.assert_untouched(base, "bert")
+
+
+def test_slots_that_diverge_just_before_a_review_are_not_blamed_on_the_model(tmp_path, monkeypatch):
+    step, steps = torch.optim.Adam.step, itertools.count(1)
+
+    def blow_up(optimizer):
+        step(optimizer)
+        if next(steps) == fitting.THOROUGH_REVIEWS[0]:
+            optimizer.param_groups[0]["params"][0].data.fill_(torch.nan)
+
+    short_runs.shorten(monkeypatch)
+    monkeypatch.setattr(torch.optim.Adam, "step", blow_up)
+    monkeypatch.setattr("calinet_peft.training.objectives.ThroughModelObjective.fewest_steps", fitting.REVIEWS)
+    with pytest.raises(CaliNetError, match="diverged"):
+        calibrated("gpt2", output=tmp_path / "fixed", layers=0)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_an_interrupt_after_training_saves_no_adapter_and_leaves_the_model_clean(tmp_path, monkeypatch, own_answer):
