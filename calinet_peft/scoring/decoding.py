@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
 from calinet_peft.scoring.base import BATCH_TOKENS, Positions, Scorer, batches_by_length
@@ -58,14 +58,15 @@ class DecodingScorer(Scorer):
     ) -> list[list[int]]:
         ids, fresh = self._pad(starts, left=True)
         seen, source_mask = fresh, None
-        inputs: dict[str, Any] = {"use_cache": True}
+        takes = inspect.signature(self.model.forward).parameters
+        # Switch Transformers would hand the option on to its encoder, which refuses it.
+        inputs: dict[str, Any] = {"use_cache": True} if "use_cache" in takes or not sources else {}
         if sources:
             inputs["input_ids"], source_mask = self._pad(sources)
             inputs["attention_mask"] = source_mask
             if (encoded := self._recalled(sources)) is not None:
                 inputs |= {"input_ids": None, "encoder_outputs": _Encoded(encoded)}
                 source_mask = None
-        takes_positions = "position_ids" in inspect.signature(self.model.forward).parameters
 
         written: list[list[int]] = [[] for _ in starts]
         rows, going = list(range(len(starts))), [True] * len(starts)
@@ -74,11 +75,13 @@ class DecodingScorer(Scorer):
                 inputs["decoder_input_ids"] = ids
             else:
                 inputs |= {"input_ids": ids, "attention_mask": seen}
-                if takes_positions:
+                if "position_ids" in takes:
                     inputs["position_ids"] = (seen.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             blanks = torch.zeros_like(fresh)
             blanks[:, -1] = fresh[:, -1]
             logits, output = self._forward(inputs, Positions(blanks, fresh, source_mask))
+            if not _can_continue(output.get(CACHE)):
+                return self._decode_afresh(starts, sources, steps, finished)
 
             for place, token in zip(_places(going), logits.argmax(1).tolist(), strict=True):
                 written[rows[place]].append(token)
@@ -99,6 +102,29 @@ class DecodingScorer(Scorer):
                 rows, going = [rows[place] for place in left], [True] * len(left)
         return written
 
+    def _decode_afresh(
+        self,
+        starts: list[list[int]],
+        sources: list[list[int]] | None,
+        steps: int,
+        finished: Callable[[list[int]], bool],
+    ) -> list[list[int]]:
+        """Read the whole text at each step. Padding goes on the right, where it cannot enter a recurrent state."""
+        written: list[list[int]] = [[] for _ in starts]
+        rows = list(range(len(starts)))
+        while rows := [row for row in rows if len(written[row]) < steps]:
+            ids, mask = self._pad([starts[row] + written[row] for row in rows])
+            blanks = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
+            inputs, source_mask = {"input_ids": ids, "attention_mask": mask}, None
+            if sources:
+                source, source_mask = self._pad([sources[row] for row in rows])
+                inputs = {"input_ids": source, "attention_mask": source_mask, "decoder_input_ids": ids}
+            logits, _ = self._forward(inputs, Positions(blanks, blanks, source_mask))
+            for row, token in zip(rows, logits.argmax(1).tolist(), strict=True):
+                written[row].append(token)
+            rows = [row for row in rows if not finished(written[row])]
+        return written
+
     def _recalled(self, sources: Sequence[list[int]]) -> Tensor | None:
         """The encoder's output for these sources, padded, if it is known already."""
         return None
@@ -113,6 +139,13 @@ class DecodingScorer(Scorer):
 
 def _places(going: Sequence[bool]) -> list[int]:
     return [place for place, alive in enumerate(going) if alive]
+
+
+def _can_continue(cache: Any) -> bool:
+    """Whether there is a cache that goes with a growing attention mask. One of recurrent states alone does not."""
+    if isinstance(cache, DynamicCache):
+        return any(isinstance(layer, CacheLayerMixin) for layer in cache.layers)
+    return cache is not None
 
 
 def _is_plain(cache: Any) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import tiny
 from calinet_peft import CaliNetError
@@ -254,3 +254,40 @@ def test_a_seq2seq_mixture_of_experts_answers():
     settings = {"num_experts": 2, "encoder_sparse_step": 1, "decoder_sparse_step": 1, "decoder_layers": 2}
     scorer = make_scorer(tiny.stranger("nllb-moe", AutoModelForSeq2SeqLM, **settings), tiny.tokenizer("marian"))
     assert scorer.answer(PROMPTS[:1], 3)[0].decoded
+
+
+def greedy(model, written, **source):
+    """Four more tokens, from one whole pass each."""
+    for _ in range(4):
+        inputs = source | {"decoder_input_ids" if source else "input_ids": torch.tensor([written])}
+        written = [*written, model(**inputs).logits[0, -1].argmax().item()]
+    return written[-4:]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("openai-gpt", {"initializer_range": 0.5}),
+        ("mamba", {"initializer_range": 0.5, "tie_word_embeddings": False}),
+        ("recurrent_gemma", {"num_hidden_layers": 3, "tie_word_embeddings": False}),
+    ],
+)
+def test_a_model_without_a_cache_of_keys_and_values_answers_as_it_does_alone(family, settings):
+    tokenizer = tiny.tokenizer("gpt2")
+    model = tiny.stranger(family, AutoModelForCausalLM, vocab_size=len(tokenizer), **settings)
+    starts = [[5, 9, 14, 20, 8], [7, 11], [30, 6, 12]]
+    with torch.no_grad():
+        written = make_scorer(model, tokenizer)._decode(starts, 4, lambda ids: False, "")
+        assert written == [greedy(model, start) for start in starts]
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_switch_transformers_answers_as_it_does_alone(use_cache):
+    tokenizer = tiny.tokenizer("t5")
+    settings = {"num_experts": 2, "d_ff": 32, "d_kv": 8, "num_decoder_layers": 2, "tie_word_embeddings": False}
+    settings |= {"vocab_size": len(tokenizer), "decoder_start_token_id": 0, "use_cache": use_cache}
+    model = tiny.stranger("switch_transformers", AutoModelForSeq2SeqLM, **settings)
+    sources = [[5, 9, 14, 20, 8], [7, 11]]
+    with torch.no_grad():
+        written = make_scorer(model, tokenizer)._decode([[0], [0]], 4, lambda ids: False, "", sources)
+        assert written == [greedy(model, [0], input_ids=torch.tensor([source])) for source in sources]
