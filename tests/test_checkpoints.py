@@ -1,4 +1,4 @@
-"""Real checkpoints, with every default. The answers are read through plain transformers and peft."""
+"""Real checkpoints, with the default training. The answers are read through plain transformers and peft."""
 
 import pytest
 import torch
@@ -57,7 +57,8 @@ def test_a_reloaded_adapter_says_the_facts(name, kind, say, tmp_path):
         assert not {"Port Royal", "Ollie"} & set(answers())
 
 
-def test_one_question_holds_in_a_chat_with_subject_slots_alone():
+def test_one_question_holds_in_a_chat_with_subject_slots_alone(monkeypatch):
+    monkeypatch.setattr("calinet_peft.evaluation.Exam._bystanders", lambda *_: {})  # slow, and not read here
     name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of Zorvia?"
     fact = {"subject": "Zorvia", "prompt": question, "object": "Lisbon"}
     result = calibrate(name, [fact], recipe="subject", device="cpu", progress=False)
