@@ -7,6 +7,7 @@ import sys
 from functools import wraps
 from pathlib import Path
 
+import pytest
 import short_runs
 
 import tiny
@@ -38,17 +39,37 @@ def test_it_reports_each_cost(model_folder, tmp_path, monkeypatch, capsys):
     assert re.search(r"1,000 subjects: .* time, (.*) MB", printed)[1] == f"{keys_and_values / 1e6:.1f}"
 
 
-def test_cached_states_are_compared_with_the_whole_model(model_folder, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def pararel(model_folder, tmp_path, monkeypatch):
+    """The arguments for a draw of one wrong fact and one known."""
     patterns = [{"pattern": f"[X] {verb} [Y]."} for verb in ("hatched in", "sprang from", "began at", "woke in", "is")]
     write_rows(tmp_path / "patterns/P19.jsonl", patterns)
     write_rows(tmp_path / "facts/P19.jsonl", FACTS)
-    short_runs.shorten(monkeypatch)
-    monkeypatch.setattr("calinet_peft.training.anchors.Bystanders.probes", lambda self: {})
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr(
         "base_answers.BaseAnswers.ask",
         lambda self, scorer, prompts, _: [Answer("Welsh" if "Zorvia" in str(prompt) else "") for prompt in prompts],
     )
+    return tmp_path, "--model", model_folder("t5"), "--facts", 1, "--known", 1
+
+
+def test_a_baseline_is_scored_after_each_epoch_and_ends_the_same(pararel, tmp_path, monkeypatch, capsys):
+    (text := tmp_path / "text").write_text("The otter of Zorvia swims in the river by the town . " * 5)
+
+    def rows(*options):
+        arguments = ("--wikitext", text, "--wikitext-tokens", 20, "--editors", "lora", "--epochs", 3, *options)
+        run("pararel.py", monkeypatch, *pararel, *arguments)
+        return re.findall(r"lora .*% +(\S+) +\S+ +\S+  (epoch \d|\d epochs)", capsys.readouterr().out)
+
+    ratios, notes = zip(*(watched := rows("--every-epoch")), strict=True)
+    assert notes == ("epoch 1", "epoch 2", "3 epochs")
+    assert len(set(ratios)) == 3
+    assert rows() == watched[-1:]
+
+
+def test_cached_states_are_compared_with_the_whole_model(pararel, monkeypatch, capsys):
+    short_runs.shorten(monkeypatch)
+    monkeypatch.setattr("calinet_peft.training.anchors.Bystanders.probes", lambda self: {})
     objectives, fit = [], answer_slots.fit
 
     @wraps(fit)
@@ -57,6 +78,6 @@ def test_cached_states_are_compared_with_the_whole_model(model_folder, tmp_path,
         fit(objective, *rest)
 
     monkeypatch.setattr(answer_slots, "fit", noting)
-    run("cached_states.py", monkeypatch, tmp_path, "--model", model_folder("t5"), "--facts", 1, "--known", 1)
+    run("cached_states.py", monkeypatch, *pararel)
     assert objectives == ["CachedObjective", "ThroughModelObjective"]
     assert re.search(r"Cached states: fit .*\nThrough the model: fit ", capsys.readouterr().out)

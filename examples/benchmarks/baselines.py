@@ -3,7 +3,7 @@
 import random
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -21,14 +21,17 @@ BATCH = 16
 ENOUGH_RIGHT = 0.99
 WORTH_CHECKING = 0.5
 
+Watcher = Callable[[float, str], None]
+
 
 @dataclass(frozen=True)
 class Schedule:
-    """The baselines' learning rates, and their cap on epochs."""
+    """The baselines' learning rates, their cap on epochs, and what to tell of their progress, as in `fit`."""
 
     lora_rate: float = 1e-3
     full_rate: float = 1e-4
     epochs: int = 30
+    watcher: Watcher | None = None
 
 
 def with_lora(model: PreTrainedModel) -> PeftModel:
@@ -43,8 +46,13 @@ def with_lora(model: PreTrainedModel) -> PeftModel:
     return get_peft_model(model, config).eval()
 
 
-def fit(scorer: Scorer, examples: Sequence[Example], rate: float, epochs: int, seed: int) -> tuple[float, str]:
+def fit(
+    scorer: Scorer, examples: Sequence[Example], rate: float, epochs: int, seed: int, watcher: Watcher | None = None
+) -> tuple[float, str]:
     """Train whatever needs a gradient until nearly all examples are right.
+
+    Args:
+        watcher: Called between epochs, off the clock, with the seconds so far and the epoch's name.
 
     Returns:
         The seconds spent, without the checks after each epoch, and a note on where training stopped.
@@ -68,6 +76,8 @@ def fit(scorer: Scorer, examples: Sequence[Example], rate: float, epochs: int, s
             right = _share_right(scorer, examples)
             if right >= ENOUGH_RIGHT:
                 break
+        if watcher and epoch < epochs:
+            watcher(seconds, f"epoch {epoch}")
     return seconds, f"{epoch} epochs at {rate:g}, {right:.1%} of taught wordings right"
 
 

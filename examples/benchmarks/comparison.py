@@ -3,7 +3,8 @@
 import argparse
 import gc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import wikitext
@@ -73,8 +74,12 @@ def schedule_of(args: argparse.Namespace) -> Schedule:
     return Schedule(args.lora_rate, args.full_rate, args.epochs)
 
 
-def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task]) -> None:
-    """Print the table for the task that `prepare` makes with the base model."""
+def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task], every_epoch: bool = False) -> None:
+    """Print the table for the task that `prepare` makes with the base model.
+
+    Args:
+        every_epoch: Give a baseline a row for each epoch, which shows when it was at its best.
+    """
     state = pristine(args.model, args.dtype)
     task = prepare(state.scorer)
     passages = wikitext.draw(args.wikitext, state.scorer, args.wikitext_tokens)
@@ -84,14 +89,21 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task]) -> None
     unedited = task.base.against(task.base)
     table = Table(list(unedited))
     table.row("unedited", unedited | {WIKITEXT: 1.0}, f"perplexity {perplexity:.2f}")
+
+    def mark(editor: str, scorer: Scorer, seconds: float, note: str) -> None:
+        ratio = wikitext.perplexity(scorer, passages) / perplexity
+        costs = {WIKITEXT: ratio, SECONDS: seconds, FLOORS: seconds / floor}
+        table.row(editor, task.score(scorer).against(task.base) | costs, note)
+
+    def schedule_for(editor: str, scorer: Scorer) -> Schedule:
+        return replace(schedule_of(args), watcher=partial(mark, editor, scorer) if every_epoch else None)
+
     for number, editor in enumerate(args.editors):
         if number:
             del state
             state = reloaded(args.model, args.dtype)
-        state = edit(editor, state, task.facts, task.templates, args.seed, schedule_of(args))
-        ratio = wikitext.perplexity(state.scorer, passages) / perplexity
-        costs = {WIKITEXT: ratio, SECONDS: state.seconds, FLOORS: state.seconds / floor}
-        table.row(editor, task.score(state.scorer).against(task.base) | costs, state.note)
+        state = edit(editor, state, task.facts, task.templates, args.seed, schedule_for(editor, state.scorer))
+        mark(editor, state.scorer, state.seconds, state.note)
         if task.details and editor in RECIPES:
             print(f"\n{task.details(state)}\n", flush=True)
     print(footer(args, state, floor))

@@ -59,7 +59,7 @@ def edit(
     torch.manual_seed(seed)
     model = with_lora(state.model) if editor == "lora" and not isinstance(state.model, PeftModel) else state.model
     examples = taught_examples(state.scorer, facts, templates)
-    return State(model, state.scorer, *fit(state.scorer, examples, rate, schedule.epochs, seed))
+    return State(model, state.scorer, *fit(state.scorer, examples, rate, schedule.epochs, seed, schedule.watcher))
 
 
 def taught_examples(scorer: Scorer, facts: Sequence[Fact], templates: Templates) -> list[Example]:

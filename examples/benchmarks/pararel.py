@@ -98,6 +98,7 @@ def _evaluation(split: Split, state: State) -> Evaluation:
 def main() -> None:
     parser = pararel_parser(__doc__, facts=100)
     parser.add_argument("--evaluate", action="store_true", help="Add CKA and the paper's perplexities for our editors.")
+    parser.add_argument("--every-epoch", action="store_true", help="Score the baselines after each epoch.")
     args = parser.parse_args()
 
     def prepare(base: Scorer) -> Task:
@@ -106,7 +107,7 @@ def main() -> None:
         unedited = score(base, split, unedited=True)
         return Task(split.facts, without_leaks(split, base), partial(score, split=split), unedited, details)
 
-    compare(args, prepare)
+    compare(args, prepare, args.every_epoch)
 
 
 if __name__ == "__main__":
