@@ -96,7 +96,9 @@ def test_slots_in_other_layers_train(family, placement, places, tmp_path):
     assert len(values) == len(places)
 
 
-def test_the_seed_alone_decides_the_adapter():
+def test_the_seed_alone_decides_the_adapter(monkeypatch):
+    short_runs.shorten(monkeypatch)
+
     def run(seed, global_seed):
         torch.manual_seed(global_seed)
         return weights(calibrated("bert", ONE_TOKEN, seed=seed))
