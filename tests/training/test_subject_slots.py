@@ -41,11 +41,12 @@ def test_a_mention_ends_on_the_names_last_letter(family, template, name):
 
 
 @pytest.mark.parametrize("family", ["bert", "t5", "llama"], ids=["biased", "bias-free", "gated"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "crowd"), [(0, 3), (1, 3), (2, 3), (0, 2)])
 @torch.no_grad()
-def test_saved_slots_add_one_vector_on_their_subject_and_nothing_elsewhere(family, seed, tmp_path):
+def test_saved_slots_add_one_vector_on_their_subject_and_nothing_elsewhere(family, seed, crowd, tmp_path, monkeypatch):
     """States as a real model has them: each subject's cluster, near misses of it, and a direction that all share."""
     torch.manual_seed(seed)
+    monkeypatch.setattr("calinet_peft.training.subject_keys.CROWD", crowd)
     base, centres, values = tiny.model(family), torch.randn(3, tiny.WIDTH), torch.randn(3, tiny.WIDTH)
     ffn = subject_ffn(find_ffns(base))
 
@@ -75,6 +76,25 @@ def test_saved_slots_add_one_vector_on_their_subject_and_nothing_elsewhere(famil
             inner = torch.zeros_like(own.up(fresh.states[rows]))[:, : tiny.INNER]
             torch.testing.assert_close(own.down(inner) - own.down.forward(inner), deltas[rows], rtol=1e-3, atol=1e-3)
     assert (deltas[120:].norm(dim=1) > 0.1).float().mean() < 0.005
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_crowd_of_keys_leans_less_on_directions_that_new_text_may_take(seed, monkeypatch):
+    """Like names differ in directions that are faint in the text read, and that other text fills."""
+    torch.manual_seed(seed)
+    count, spread = 40, torch.logspace(0, -1, 64)
+    centres = (torch.randn(4, 64).repeat(10, 1) + 0.5 * torch.randn(count, 64)) * spread
+    owners = torch.cat([torch.arange(count).repeat(10), torch.full((1000,), NOBODY)])
+    states = torch.cat([centres.repeat(10, 1) + 0.1 * torch.randn(400, 64) * spread, torch.randn(1000, 64) * spread])
+    readings, text = Readings(states, owners, [0] * 1400, [""] * 1400), torch.randn(2000, 64) * spread**0.7
+
+    def strays(crowd):
+        monkeypatch.setattr("calinet_peft.training.subject_keys.CROWD", crowd)
+        keys, everyone = fit_keys(readings, [f"S{i}" for i in range(count)], biased=True), list(range(count))
+        assert keys.firing(centres, False, everyone)[0].diag().mean() > 0.9
+        return keys.firing(text, False, everyone)[0].sum()
+
+    assert strays(crowd=count - 1) < 0.75 * strays(crowd=count)
 
 
 def anchors_of(fact, count=600, **options):
