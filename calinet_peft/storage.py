@@ -4,8 +4,8 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +74,13 @@ def write_bytes(path: PathLike, data: bytes, overwrite: bool = False) -> None:
         draft.write_bytes(data)
         target.parent.mkdir(parents=True, exist_ok=True)
         draft.replace(target)
+
+
+def share_like(config: Path, weights: Iterable[Path]) -> None:
+    """Give weights the permissions of their config: safetensors 0.8 lets only their owner read them."""
+    for file in weights:
+        with suppress(OSError):  # some file systems keep no permissions
+            shutil.copymode(config, file)
 
 
 def work_folder(path: PathLike) -> Path:

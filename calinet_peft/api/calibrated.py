@@ -10,7 +10,7 @@ from calinet_peft.api.pushing import push
 from calinet_peft.api.record import Record, digest, keep_record
 from calinet_peft.errors import CaliNetError
 from calinet_peft.report.card import Card, figures_of
-from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, PathLike
+from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, PathLike, share_like
 
 
 class PeftModel(peft.PeftModel):
@@ -23,6 +23,7 @@ class PeftModel(peft.PeftModel):
         super().save_pretrained(save_directory, *args, **kwargs)
         selected = kwargs.get("selected_adapters") or self.peft_config
         if kwargs.get("is_main_process", True) and "default" in selected and config.is_file() and weights.is_file():
+            share_like(config, [weights])
             report = Record.of_model(self).report
             figures = figures_of(report) if report else {}
             described = Card(peft.PeftConfig.from_json_file(config), digest(weights), figures, _listed(save_directory))

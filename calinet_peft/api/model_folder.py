@@ -13,7 +13,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.storage import ADAPTER_CONFIG, PathLike, check_file, staged_folder, write_json
+from calinet_peft.storage import ADAPTER_CONFIG, PathLike, check_file, share_like, staged_folder, write_json
 
 _HIDDEN = ".calinet-"
 
@@ -76,6 +76,7 @@ class ModelFolder:
             tokenizer.save_pretrained(draft)
         except (SafetensorError, ValueError) as error:  # a full disk, or a generation config that transformers rejects
             raise CaliNetError(f"The {self._model} could not be saved: {error}") from None
+        share_like(draft / "config.json", draft.glob("*.safetensors"))
 
     @contextmanager
     def staged(self) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """`merge` and `calinet merge`."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -62,6 +63,17 @@ def calinet(monkeypatch, capsys):
 
 def files(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a umask")
+def test_saved_weights_follow_the_umask(model_folder, tmp_path, request):
+    earlier = os.umask(0o027)
+    request.addfinalizer(lambda: os.umask(earlier))
+    result = calibrate(model_folder("gpt2"), FACTS[:1], output=tmp_path / "adapter", recipe="answer", progress=False)
+    result.model.save_pretrained(tmp_path / "again")
+    merge(tmp_path / "adapter", output=tmp_path / "merged", progress=False)
+    modes = {file.parent.name: file.stat().st_mode & 0o777 for file in tmp_path.glob("*/*.safetensors")}
+    assert modes == {"adapter": 0o640, "again": 0o640, "merged": 0o640}
 
 
 def test_plain_transformers_says_the_facts(calibrated, calinet, model_folder, python, tmp_path):
