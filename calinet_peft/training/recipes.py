@@ -110,12 +110,14 @@ def train(scorer: Scorer, plan: Plan, syllabus: Syllabus, kept: Sequence[Group])
             facts = syllabus.representatives()
         background = Background()
         spoilt: list[Fact] = []
-        for _ in range(ATTEMPTS):  # answer slots can spill onto a fact that was right, which must then join them
+        for left in reversed(range(ATTEMPTS)):  # answer slots can spoil a right fact, which must then join them
             with resident(scorer.model.get_output_embeddings()):  # training on cached states reads its weights
                 added, more_steps, cached = _train_on_answers(
                     scorer, plan, syllabus, facts, spoilt, background, generator
                 )
             steps += more_steps
+            if not left:
+                break
             covered = set(facts)
             others = {fact: syllabus.taught[fact] for fact in syllabus.representatives() if fact not in covered}
             delta = partial(delta_of, added[-1].weights, plan.activation(checker.last))
