@@ -79,7 +79,7 @@ def write_bytes(path: PathLike, data: bytes, overwrite: bool = False) -> None:
 def share_like(config: Path, weights: Iterable[Path]) -> None:
     """Give weights the permissions of their config: safetensors 0.8 lets only their owner read them."""
     for file in weights:
-        with suppress(OSError):  # some file systems keep no permissions
+        with suppress(OSError):  # some file systems keep no permissions, and only the main process writes
             shutil.copymode(config, file)
 
 

@@ -22,8 +22,9 @@ class PeftModel(peft.PeftModel):
         earlier = card.read_text("utf-8", "replace") if card.is_file() else ""
         super().save_pretrained(save_directory, *args, **kwargs)
         selected = kwargs.get("selected_adapters") or self.peft_config
+        for folder in (Path(save_directory, "" if name == "default" else name) for name in selected):
+            share_like(folder / ADAPTER_CONFIG, [folder / ADAPTER_WEIGHTS])
         if kwargs.get("is_main_process", True) and "default" in selected and config.is_file() and weights.is_file():
-            share_like(config, [weights])
             report = Record.of_model(self).report
             figures = figures_of(report) if report else {}
             described = Card(peft.PeftConfig.from_json_file(config), digest(weights), figures, _listed(save_directory))

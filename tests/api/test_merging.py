@@ -70,10 +70,11 @@ def test_saved_weights_follow_the_umask(model_folder, tmp_path, request):
     earlier = os.umask(0o027)
     request.addfinalizer(lambda: os.umask(earlier))
     result = calibrate(model_folder("gpt2"), FACTS[:1], output=tmp_path / "adapter", recipe="answer", progress=False)
+    result.model.add_adapter("other", CaliNetConfig(num_slots=2))
     result.model.save_pretrained(tmp_path / "again")
     merge(tmp_path / "adapter", output=tmp_path / "merged", progress=False)
-    modes = {file.parent.name: file.stat().st_mode & 0o777 for file in tmp_path.glob("*/*.safetensors")}
-    assert modes == {"adapter": 0o640, "again": 0o640, "merged": 0o640}
+    modes = {file.parent.name: file.stat().st_mode & 0o777 for file in tmp_path.rglob("*.safetensors")}
+    assert modes == {"adapter": 0o640, "again": 0o640, "other": 0o640, "merged": 0o640}
 
 
 def test_plain_transformers_says_the_facts(calibrated, calinet, model_folder, python, tmp_path):
