@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.causal import CausalScorer
 from calinet_peft.training.mentions import Mention, renamed
 
 OTHER_STARTS, OTHER_ENDINGS, MOST_LONGER = 6, 2, 8
@@ -50,6 +51,8 @@ def namesakes(
         for before, kept, after in misses(subject) if group and everyone else ():
             model, words = rng.choice(models), [*before, *subject.split()[-kept:]]
             if before and " ".join(words) in kinds:  # it would be a rival of that subject's own key
+                continue
+            if not before and isinstance(scorer, CausalScorer):  # what follows a name cannot change its state
                 continue
             name = tokens(words) if before else model.example.input_ids[model.span.start : model.span.stop]
             made += renamed(scorer, model, name, tokens(after))

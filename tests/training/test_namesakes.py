@@ -31,9 +31,15 @@ def test_names_borrow_from_their_own_kind_and_meet_those_that_contain_them(famil
     kinds = {"Zorvia": 1, "Upper Zorvia Bay": 1, "Quilla Bex": 2, "Otto Lark": 2}
     found = misses(family, kinds)
     assert {("UpperZorvia", "Bay"), ("QuillaLark", ""), ("OttoBex", "")} <= found
-    assert any(name == "Zorvia" and more for name, more in found)
     assert not found & {("".join(name.split()), "") for name in kinds}
     assert not {name for name, _ in found} & {"QuillaBay", "OttoBay", "UpperZorviaBex", "UpperZorviaLark"}
+
+
+@pytest.mark.parametrize(("family", "expected"), [("t5", {"BayLark"}), ("gpt2", set())])
+def test_a_longer_name_is_a_rival_where_the_model_reads_ahead(family, expected, monkeypatch):
+    monkeypatch.setattr("calinet_peft.training.namesakes.OTHER_ENDINGS", 0)
+    found = misses(family, {"Zorvia": 1, "Zorvia Bay Lark": 1})
+    assert {more for name, more in found if name == "Zorvia"} == expected
 
 
 def test_no_miss_is_a_subject_of_the_table():
