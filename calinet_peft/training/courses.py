@@ -81,12 +81,12 @@ class Courses:
         regimen = replace(regimen, care=regimen.care * effort.care)
         return Course(self._lessons(facts, regimen), anchors, min(MOST_LOAD, len(facts)), regimen, only_fact)
 
-    def frames(self, subject: str, more: bool = False) -> list[Prompt]:
-        """Ten templates of all sorts, or with `more` fourteen, in which to learn what the subject looks like."""
+    def frames(self, subject: str) -> list[Prompt]:
+        """Ten templates of all sorts, in which to learn what the subject looks like."""
         own = [template for fact in self.facts[subject] for template in self._naming(fact)]
-        frames = self.random.sample(own, min(6 if more else 4, len(own))) + self.random.sample(PROSE, 2)
+        frames = self.random.sample(own, min(4, len(own))) + self.random.sample(PROSE, 2)
         others = [wordings.taught for wordings in self.syllabus.everyday] or [PROSE]
-        frames += [self.random.choice(self.random.choice(others)) for _ in range((12 if more else 8) - len(frames))]
+        frames += [self.random.choice(self.random.choice(others)) for _ in range(8 - len(frames))]
         return frames + [self._after_text(frame, subject) for frame in (frames[0], self.random.choice(frames))]
 
     def _naming(self, fact: Fact) -> list[Prompt]:

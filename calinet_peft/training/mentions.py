@@ -103,18 +103,13 @@ def lookalikes(
         if not group:
             continue
         model = rng.choice(sorted(group, key=lambda m: len(m.example.input_ids))[: len(group) // 2 + 1])
-        for name, more in misses(model.example.input_ids[model.span.start : model.span.stop], len(subject.split())):
-            made += renamed(scorer, model, name, more)
+        ids, start, end = model.example.input_ids, model.span.start, model.span.stop
+        for name, more in misses(ids[start:end], len(subject.split())):
+            altered = (ids[:start] + name + more + ids[end:])[: scorer.max_length]
+            if altered != ids and start + len(name) <= len(altered):
+                example = replace(model.example, input_ids=altered, start=0)
+                made.append(Mention(example, range(start, start + len(name)), NOBODY, ""))
     return made
-
-
-def renamed(scorer: Scorer, model: Mention, name: list[int], more: list[int]) -> list[Mention]:
-    """The mention with another name, and `more` tokens after it. Empty if that changes nothing, or does not fit."""
-    ids, start, end = model.example.input_ids, model.span.start, model.span.stop
-    altered = (ids[:start] + name + more + ids[end:])[: scorer.max_length]
-    if altered == ids or start + len(name) > len(altered):
-        return []
-    return [Mention(replace(model.example, input_ids=altered, start=0), range(start, start + len(name)), NOBODY, "")]
 
 
 def gibberish(scorer: Scorer, count: int, rng: random.Random) -> list[Mention]:

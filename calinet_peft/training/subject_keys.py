@@ -35,7 +35,7 @@ class Restraint:
 
 
 USUAL = Restraint(rival_score=0.2, slack=0.1, eigenvalue_floor=0.5)
-IN_A_CROWD = Restraint(rival_score=0.25, slack=0.16, eigenvalue_floor=1.5)
+IN_A_CROWD = Restraint(rival_score=0.25, slack=0.12, eigenvalue_floor=1.5)
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,9 @@ class SubjectKeys:
         return step * ones if gated else step, awake.nonzero()[:, 0]
 
 
-def is_crowd(subjects: Sequence[str]) -> bool:
-    """Whether so many keys need more care than a few."""
-    return len(subjects) > CROWD
-
-
 def fit_keys(readings: Readings, subjects: Sequence[str], biased: bool) -> SubjectKeys:
     """Fit each key to its subject's states, then turn it away from the other tokens that score highest."""
-    restraint = IN_A_CROWD if is_crowd(subjects) else USUAL
+    restraint = IN_A_CROWD if len(subjects) > CROWD else USUAL
     named = readings.owners != NOBODY
     owners, own_states = readings.owners[named], by_rows(lambda rows, own: rows[own], readings.states, named)
     counts = owners.bincount(minlength=len(subjects))

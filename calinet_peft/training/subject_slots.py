@@ -14,10 +14,9 @@ from calinet_peft.training.courses import Courses
 from calinet_peft.training.fitting import check_finite
 from calinet_peft.training.groups import SLOTS_PER_SUBJECT, Group, slot_weights
 from calinet_peft.training.mentions import Mention, gibberish, lookalikes, mention, passages, plain, read_mentions
-from calinet_peft.training.namesakes import namesakes
 from calinet_peft.training.resuming import remembered
 from calinet_peft.training.slots import SHARPNESS
-from calinet_peft.training.subject_keys import RAMP, SubjectKeys, fit_keys, is_crowd
+from calinet_peft.training.subject_keys import RAMP, SubjectKeys, fit_keys
 from calinet_peft.training.subject_values import ValueTrainer
 from calinet_peft.training.syllabus import Syllabus
 from calinet_peft.training.timetable import Timetable
@@ -70,16 +69,14 @@ def train_subject_slots(
 def _learn_keys(
     scorer: Scorer, ffn: FFN, courses: Courses, bystanders: Bystanders, subjects: Sequence[str], rng: random.Random
 ) -> SubjectKeys:
-    share, crowded = courses.syllabus.effort.readings, is_crowd(subjects)
+    share = courses.syllabus.effort.readings
     own = [
-        [mention(scorer, frame, name, i) for frame in _thinned(courses.frames(name, more=crowded), share)]
+        [mention(scorer, frame, name, i) for frame in _thinned(courses.frames(name), share)]
         for i, name in enumerate(subjects)
     ]
     own = [[found for found in group if found.span.stop > scorer.first_ordinary_position] for group in own]
     strangers = [name for pool in bystanders.names.values() for name in pool]
     misses = lookalikes(scorer, own, subjects, strangers, rng)
-    if crowded:
-        misses += namesakes(scorer, own, {name: courses.facts[name][0].relation for name in subjects}, rng)
     others = [
         *(misses if share == 1 else rng.sample(misses, round(share * len(misses)))),
         *gibberish(scorer, min(12_000, 2_000 + 20 * len(subjects)), rng),
