@@ -16,15 +16,25 @@ from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, PathLike
 class PeftModel(peft.PeftModel):
     """These classes keep peft's names, by which pipelines recognise a model."""
 
-    def save_pretrained(self, save_directory: PathLike, *args: Any, **kwargs: Any) -> None:
+    def save_pretrained(
+        self,
+        save_directory: PathLike,
+        safe_serialization: bool = True,
+        selected_adapters: list[str] | None = None,
+        save_embedding_layers: str | bool = "auto",
+        is_main_process: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
         """As in peft, with a card that has the run's figures. The list of facts is not written."""
         card, config, weights = (Path(save_directory, name) for name in (CARD, ADAPTER_CONFIG, ADAPTER_WEIGHTS))
         earlier = card.read_text("utf-8", "replace") if card.is_file() else ""
-        super().save_pretrained(save_directory, *args, **kwargs)
-        selected = kwargs.get("selected_adapters") or self.peft_config
+        options = safe_serialization, selected_adapters, save_embedding_layers, is_main_process
+        super().save_pretrained(save_directory, *options, *args, **kwargs)
+        selected = selected_adapters or self.peft_config
         for folder in (Path(save_directory, "" if name == "default" else name) for name in selected):
             share_like(folder / ADAPTER_CONFIG, [folder / ADAPTER_WEIGHTS])
-        if kwargs.get("is_main_process", True) and "default" in selected and config.is_file() and weights.is_file():
+        if is_main_process and "default" in selected and config.is_file() and weights.is_file():
             report = Record.of_model(self).report
             figures = figures_of(report) if report else {}
             described = Card(peft.PeftConfig.from_json_file(config), digest(weights), figures, _listed(save_directory))

@@ -76,6 +76,11 @@ def test_saved_weights_follow_the_umask(model_folder, tmp_path, request):
     modes = {file.parent.name: file.stat().st_mode & 0o777 for file in tmp_path.rglob("*.safetensors")}
     assert modes == {"adapter": 0o640, "again": 0o640, "other": 0o640, "merged": 0o640}
 
+    unselected = tmp_path / "again" / "adapter_model.safetensors"
+    unselected.chmod(0o600)
+    result.model.save_pretrained(tmp_path / "again", True, ["other"])
+    assert unselected.stat().st_mode & 0o777 == 0o600
+
 
 def test_plain_transformers_says_the_facts(calibrated, calinet, model_folder, python, tmp_path):
     sources = files(calibrated()), files(model_folder("gpt2"))
