@@ -1,9 +1,9 @@
-"""LoRA and full fine-tuning: AdamW on the answers' cross-entropy, with no dropout and no anchors."""
+"""LoRA and full fine-tuning: AdamW on the answers' cross-entropy, with no dropout, and a KL term if asked."""
 
 import random
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -26,12 +26,13 @@ Watcher = Callable[[float, str], None]
 
 @dataclass(frozen=True)
 class Schedule:
-    """The baselines' learning rates, their cap on epochs, and what to tell of their progress, as in `fit`."""
+    """The baselines' learning rates, cap on epochs, `watcher` as in `fit`, and the weight of the KL term."""
 
     lora_rate: float = 1e-3
     full_rate: float = 1e-4
     epochs: int = 30
     watcher: Watcher | None = None
+    kl_weight: float = 1.0
 
 
 def with_lora(model: PreTrainedModel) -> PeftModel:
@@ -46,13 +47,33 @@ def with_lora(model: PreTrainedModel) -> PeftModel:
     return get_peft_model(model, config).eval()
 
 
+def kl_terms(
+    model: PeftModel, scorer: Scorer, examples: Sequence[Example], weight: float, seed: int
+) -> Iterator[Tensor]:
+    """Batch after batch without end, the weighted KL divergence from the base model at the examples' labels."""
+    rng = random.Random(seed)
+    while True:
+        for batch in _shuffled_batches(examples, rng):
+            with torch.no_grad(), model.disable_adapter():
+                base = _predict(scorer, batch)[0].log_softmax(1)
+            edited = _predict(scorer, batch)[0].log_softmax(1)
+            yield weight * torch.nn.functional.kl_div(edited, base, reduction="batchmean", log_target=True)
+
+
 def fit(
-    scorer: Scorer, examples: Sequence[Example], rate: float, epochs: int, seed: int, watcher: Watcher | None = None
+    scorer: Scorer,
+    examples: Sequence[Example],
+    rate: float,
+    epochs: int,
+    seed: int,
+    watcher: Watcher | None = None,
+    penalties: Iterator[Tensor] | None = None,
 ) -> tuple[float, str]:
     """Train whatever needs a gradient until nearly all examples are right.
 
     Args:
         watcher: Called between epochs, off the clock, with the seconds so far and the epoch's name.
+        penalties: A further loss for each step.
 
     Returns:
         The seconds spent, without the checks after each epoch, and a note on where training stopped.
@@ -67,6 +88,8 @@ def fit(
         for batch in _shuffled_batches(examples, rng):
             logits, labels = _predict(scorer, batch)
             torch.nn.functional.cross_entropy(logits, labels).backward()
+            if penalties is not None:
+                next(penalties).backward()
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
             optimizer.step()
             optimizer.zero_grad()

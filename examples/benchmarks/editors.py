@@ -5,10 +5,11 @@ import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
-from baselines import Schedule, fit, with_lora
+from baselines import Schedule, fit, kl_terms, with_lora
 from peft import PeftModel
 
 from calinet_peft import Fact, calibrate
@@ -18,6 +19,8 @@ from calinet_peft.hardware import fast_precision
 from calinet_peft.loading import load
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import BATCH_TOKENS, Example, Scorer
+from calinet_peft.scoring.masked import MaskedScorer
+from calinet_peft.training.anchors import Bystanders
 
 Templates = Mapping[str, Sequence[str]] | None
 
@@ -28,8 +31,9 @@ RECIPES: dict[str, dict[str, Any]] = {
     "quick-answer": {"recipe": "answer", "quick": True},
     "paper": {"recipe": "paper", "select": "failing", "mask_subject": False},
 }
-EDITORS = (*RECIPES, "lora", "full")
+EDITORS = (*RECIPES, "lora", "lora-kl", "full")
 FLOOR_BATCHES = 40
+LOCALITY_PROMPTS, LOCALITY_TOKENS = 200, 12
 
 
 @dataclass(frozen=True)
@@ -49,23 +53,60 @@ def pristine(name: str, dtype: str | None = None) -> State:
 
 
 def edit(
-    editor: str, state: State, facts: Sequence[Fact], templates: Templates, seed: int, schedule: Schedule | None = None
+    editor: str,
+    state: State,
+    facts: Sequence[Fact],
+    templates: Templates,
+    seed: int,
+    schedule: Schedule | None = None,
+    output: Path | None = None,
 ) -> State:
-    """Teach the facts, in place. `state` is pristine, or else the same editor's last result, which is added to."""
+    """Teach the facts, in place. `state` is pristine, or else the same editor's last result, which is added to.
+
+    What was trained is saved in `output`, if that is given.
+    """
     if editor in RECIPES:
-        return calibrated(state, facts, templates, seed, RECIPES[editor])
+        saving = {"output": output, "overwrite": True} if output else {}
+        return calibrated(state, facts, templates, seed, RECIPES[editor] | saving)
     schedule = schedule or Schedule()
-    rate = {"lora": schedule.lora_rate, "full": schedule.full_rate}[editor]
+    rate = {"lora": schedule.lora_rate, "lora-kl": schedule.lora_rate, "full": schedule.full_rate}[editor]
     torch.manual_seed(seed)
-    model = with_lora(state.model) if editor == "lora" and not isinstance(state.model, PeftModel) else state.model
+    model = with_lora(state.model) if editor != "full" and not isinstance(state.model, PeftModel) else state.model
     examples = taught_examples(state.scorer, facts, templates)
-    return State(model, state.scorer, *fit(state.scorer, examples, rate, schedule.epochs, seed, schedule.watcher))
+    penalties, start = None, time.perf_counter()
+    if editor == "lora-kl":
+        locality = locality_examples(state.scorer, facts, templates, seed)
+        penalties = kl_terms(model, state.scorer, locality, schedule.kl_weight, seed)
+    preparing = time.perf_counter() - start
+    seconds, note = fit(state.scorer, examples, rate, schedule.epochs, seed, schedule.watcher, penalties)
+    if output:
+        model.save_pretrained(output)
+    return State(model, state.scorer, preparing + seconds, note)
 
 
 def taught_examples(scorer: Scorer, facts: Sequence[Fact], templates: Templates) -> list[Example]:
     """The facts in the wordings that `calibrate` teaches."""
     book = Phrasebook(read_templates(templates) if templates else {}, scorer.supports)
     return [scorer.encode(t.about(fact.subject), fact.object) for fact in facts for t in book.of(fact).taught]
+
+
+def locality_examples(scorer: Scorer, facts: Sequence[Fact], templates: Templates, seed: int) -> list[Example]:
+    """Prompts about other subjects and other relations, each with the start of the model's own answer.
+
+    The first token alone would guard little of a chat model's reply, which opens by repeating the question.
+    """
+    book = Phrasebook(read_templates(templates) if templates else {}, scorer.supports)
+    others = Bystanders({fact: book.of(fact) for fact in facts}, book.everyday(), seed)
+    prompts = [
+        *others.other_subjects(2 * LOCALITY_PROMPTS),
+        *others.other_relations(LOCALITY_PROMPTS),
+        *others.same_subjects(LOCALITY_PROMPTS),
+    ]
+    answers = scorer.answer(prompts, 1 if isinstance(scorer, MaskedScorer) else LOCALITY_TOKENS)
+    return [
+        scorer.encode(prompt, answer.text).bare() if answer.text else scorer.opening(prompt)
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
 
 
 def floor_seconds(scorer: Scorer, facts: Sequence[Fact], templates: Templates) -> float:
