@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from calinet_peft.api.fingerprints import job_fingerprint
 from calinet_peft.api.inputs import Inputs
+from calinet_peft.api.twins import notes_on_twins
 from calinet_peft.assessment import assess_facts, false_rate
 from calinet_peft.choices import Contrast, check_choice
 from calinet_peft.errors import CaliNetError
@@ -67,7 +68,7 @@ def assess(
             scorer = make_scorer(loaded.base, loaded.tokenizer)
             book = Phrasebook(inputs.templates, scorer.supports)
             found = assess_facts(scorer, inputs.facts, book, first_token, contrast)
-    return Assessment(loaded.name, false_rate(found), found, settings, notes_on(inputs.facts, book, scorer.tokens))
+    return Assessment(loaded.name, false_rate(found), found, settings, _notes(inputs, book, scorer))
 
 
 def evaluate(
@@ -116,7 +117,7 @@ def evaluate(
         facts=compare_facts(inputs.facts, before, after),
         side_effects=compare_bystanders(before, after) if before else [],
         settings=settings,
-        notes=notes_on(inputs.facts, book, scorer.tokens),
+        notes=_notes(inputs, book, scorer),
     )
 
 
@@ -162,3 +163,7 @@ def without_and_with(loaded: Loaded, measure: Callable[[], T]) -> tuple[T | None
     with loaded.adapted.disable_adapter():
         without = measure()
     return without, measure()
+
+
+def _notes(inputs: Inputs, book: Phrasebook, scorer: Scorer) -> list[str]:
+    return [*notes_on_twins(inputs.facts, book, scorer.tokens), *notes_on(inputs.facts, book, scorer.tokens)]

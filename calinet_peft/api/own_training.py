@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.revising import apart_from
+from calinet_peft.api.twins import check_twins
 from calinet_peft.assessment import spelling_problem
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.reading import FactSource
@@ -61,6 +62,7 @@ def make_dataset(
         scorer = make_scorer(loaded.base, loaded.tokenizer)
         book = Phrasebook(inputs.templates, scorer.supports)
         check_conflicts(inputs.facts, book)
+        check_twins(inputs.facts, inputs.keep, book, scorer.tokens)
         kept = apart_from(inputs.facts, inputs.keep, book)
         for fact in (*inputs.facts, *kept):
             if problem := spelling_problem(scorer, fact):
