@@ -102,4 +102,4 @@ def __dir__() -> list[str]:
     return __all__
 
 
-when_imported("peft", lambda: import_module("calinet_peft.tuner"))
+when_imported("peft", lambda: import_module("calinet_peft._plugin").join_peft())

@@ -1,31 +1,31 @@
 """Load a model by Hub name, from a folder, or as an adapter on its base."""
 
+import atexit
 import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
-from huggingface_hub import try_to_load_from_cache
 from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_fsdp_enabled
 from transformers.models.auto import modeling_auto
-from transformers.utils import cached_file, is_sentencepiece_available
+from transformers.utils import is_sentencepiece_available
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.hardware import choose_device, choose_dtype
+from calinet_peft.hub import NotFoundError, Source, no_model
 from calinet_peft.scoring.discriminator import is_discriminator, saved_as_discriminator
-from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, scratch
 from calinet_peft.tuner.config import CaliNetType
-from calinet_peft.tuner.identity import cached_commits, commit_of, is_repo_id
+from calinet_peft.tuner.identity import commit_of
 from calinet_peft.tuner.stored import check_attached, restore
 
 _KINDS = {
@@ -45,6 +45,7 @@ class Loaded:
     tokenizer: PreTrainedTokenizerBase
     adapted: PeftModel | None = None
     adapter_name: str | None = None  # the folder or Hub name that the adapter was loaded from
+    adapter_source: Source | None = None  # its repository, at the commit that was loaded, if it is on the Hub
 
     def __post_init__(self) -> None:
         if self.adapted is not None and self.adapted.active_peft_config.is_prompt_learning:
@@ -113,45 +114,35 @@ def _load_named(name: str, tokenizer: Any, device: str | None, dtype: str | None
     place = choose_device(None if spread else device)
     placing: dict[str, Any] = {"dtype": choose_dtype(place, dtype)}
     if spread:
-        placing |= {"device_map": "auto", "offload_folder": os.path.join(_offloading().name, uuid.uuid4().hex)}
+        placing |= {"device_map": "auto", "offload_folder": os.path.join(_offloading(), uuid.uuid4().hex)}
     if Path(name).is_file():
         raise CaliNetError(f"The model {name} is a file. Give a Hub name or a folder, and put it before the facts.")
-    if (adapter := adapter_config(name)) is None:
-        base = _language_model(*at_revision(name), discriminator, **placing)
+    source = Source.of(name)
+    if (adapter := adapter_config(source)) is None:
+        base = _language_model(source, discriminator, **placing)
     else:
         base = _base_of(name, adapter, discriminator, **placing)
     base = base if spread else base.to(place)
-    adapted = None if adapter is None else _attach(base, name, adapter)
-    return Loaded(base, _tokenizer(tokenizer, base), adapted, None if adapter is None else name)
+    if adapter is None:
+        return Loaded(base, _tokenizer(tokenizer, base))
+    adapted = _attach(base, source, adapter)
+    return Loaded(base, _tokenizer(tokenizer, base), adapted, name, source if source.commit else None)
 
 
 @cache
-def _offloading() -> TemporaryDirectory[str]:
+def _offloading() -> Path:
     """For weights that fit in no memory and cannot be read from their checkpoint. It goes when the process ends."""
-    return TemporaryDirectory(prefix="calinet-offload-")
+    held = ExitStack()
+    atexit.register(held.close)
+    return held.enter_context(scratch())
 
 
-def at_revision(name: str) -> tuple[str, str | None]:
-    """Split "owner/model@revision". A folder may have an @ in its name."""
-    repo, _, revision = name.partition("@")
-    return (repo, revision) if revision and is_repo_id(repo) and not os.path.exists(name) else (name, None)
-
-
-def file_of(name: str, filename: str, token: str | bool | None = None) -> str | None:
-    """The path of a model's or an adapter's file, if it has one."""
-    repo, revision = at_revision(name)
-    try:
-        return cached_file(repo, filename, revision=revision, token=token)
-    except (OSError, ValueError):
-        return None
-
-
-def adapter_config(name: str, token: str | bool | None = None) -> dict[str, Any] | None:
+def adapter_config(source: Source) -> dict[str, Any] | None:
     """The config of an adapter in a folder or on the Hub, as it is stored. None for anything else."""
-    if (path := file_of(name, ADAPTER_CONFIG, token)) is None:
+    if (path := source.optional_file(ADAPTER_CONFIG)) is None:
         return None
     try:
-        config = dict(json.loads(Path(path).read_text("utf-8")))
+        config = dict(json.loads(path.read_text("utf-8")))
         if not all(isinstance(config.get(key), str | None) for key in ("base_model_name_or_path", "revision")):
             raise TypeError("its base model's name or revision is not text")
     except (ValueError, TypeError) as error:
@@ -159,11 +150,11 @@ def adapter_config(name: str, token: str | bool | None = None) -> dict[str, Any]
     return config
 
 
-def weights_of(name: str, token: str | bool | None = None) -> Path:
+def weights_of(source: Source) -> Path:
     """The file of an adapter's weights, which lies beside its config."""
-    if (path := file_of(name, ADAPTER_WEIGHTS, token)) is None:
-        raise CaliNetError(f"The adapter {name} has no {ADAPTER_WEIGHTS}. Copy or save it again.")
-    return Path(path)
+    if (path := source.file(ADAPTER_WEIGHTS)) is None:
+        raise CaliNetError(f"The adapter {source.name} has no {ADAPTER_WEIGHTS}. Copy or save it again.")
+    return path
 
 
 def _base_of(name: str, adapter: dict[str, Any], discriminator: bool, **placing: Any) -> PreTrainedModel:
@@ -173,26 +164,24 @@ def _base_of(name: str, adapter: dict[str, Any], discriminator: bool, **placing:
             f"base_model_name_or_path in its {ADAPTER_CONFIG}."
         )
     try:
-        return _language_model(base_name, adapter.get("revision"), discriminator, **placing)
+        return _language_model(Source.of(base_name, adapter.get("revision")), discriminator, **placing)
     except CaliNetError as error:
         raise CaliNetError(f"The base model of the adapter {name} did not load. {error}") from None
 
 
-def _language_model(name: str, revision: str | None, discriminator: bool, **placing: Any) -> PreTrainedModel:
+def _language_model(source: Source, discriminator: bool, **placing: Any) -> PreTrainedModel:
     if is_fsdp_enabled() and os.environ.get("LOCAL_RANK") != "0":
         raise CaliNetError(
             "accelerate is set up for FSDP, under which this process would load empty weights. Launch with "
             "--multi_gpu, or set fsdp_cpu_ram_efficient_loading to false."
         )
+    name, arguments = source.name, source.for_model()
     try:
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, revision=source.commit, trust_remote_code=False)
     except _LOAD_ERRORS as error:
         if "trust_remote_code" in str(error):
             raise CaliNetError(f"The model {name} needs to run code of its own. {_IN_PYTHON}") from None
-        raise CaliNetError(
-            f"No model could be loaded from {name!r}. Give a folder with a config.json, or a Hub name such as "
-            f"google-t5/t5-small; a private one needs `hf auth login` or HF_TOKEN. ({_first_line(error)})"
-        ) from None
+        raise no_model(name, _first_line(error)) from None
 
     kinds = [kind for kind, classes in _KINDS.items() if config.model_type in classes]
     if not kinds:
@@ -204,12 +193,7 @@ def _language_model(name: str, revision: str | None, discriminator: bool, **plac
         saved_as = ["AutoModelForPreTraining"]
     try:
         model, report = getattr(transformers, (saved_as or kinds)[0]).from_pretrained(
-            name,
-            revision=revision,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            **placing,
+            **arguments, output_loading_info=True, **placing
         )
     except (*_LOAD_ERRORS, ImportError) as error:
         if getattr(config, "quantization_config", None):
@@ -217,6 +201,7 @@ def _language_model(name: str, revision: str | None, discriminator: bool, **plac
                 f"{name} is quantised, and did not load: {_first_line(error)} Choose an unquantised checkpoint, which "
                 "`calibrate` and `merge` need anyway."
             ) from None
+        _fetch_weights(source)
         raise CaliNetError(
             f"The weights of {name} did not load: {_first_line(error)} They must be whole and in safetensors, since "
             f"a pickled checkpoint can run code. {_IN_PYTHON}"
@@ -226,14 +211,20 @@ def _language_model(name: str, revision: str | None, discriminator: bool, **plac
             f"{name} has no language-model head, or is incomplete: {len(missing)} tensors are missing, such as "
             f"{missing[0]}, so its answers would be random. Choose a checkpoint saved with its language-model head."
         )
-    if commits := cached_commits(name):
-        commit = Path(str(try_to_load_from_cache(name, "config.json", revision=revision))).parent.name
-        model.config._commit_hash = commit if commit in commits else None  # as older releases of transformers do
+    model.config._commit_hash = source.commit  # as older releases of transformers do
     return model
 
 
-def _attach(base: PreTrainedModel, name: str, adapter: dict[str, Any]) -> PeftModel:
-    folder = weights_of(name).parent
+def _fetch_weights(source: Source) -> None:
+    """If it was the Hub that failed, this names the cause. transformers says only that the weights are missing."""
+    if source.file("model.safetensors") is None and (index := source.file("model.safetensors.index.json")):
+        with suppress(json.JSONDecodeError, KeyError, TypeError):
+            for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+                source.file(shard)
+
+
+def _attach(base: PreTrainedModel, source: Source, adapter: dict[str, Any]) -> PeftModel:
+    name, folder = source.name, weights_of(source).parent
     try:
         return restore(base, folder, own=adapter.get("peft_type") == CaliNetType.CALINET)
     except CaliNetError as error:
@@ -248,11 +239,13 @@ def _attach(base: PreTrainedModel, name: str, adapter: dict[str, Any]) -> PeftMo
 def _tokenizer(given: Any, model: PreTrainedModel) -> PreTrainedTokenizerBase:
     tokenizer = source = given or model.name_or_path
     if isinstance(source, str | os.PathLike):
-        name, revision = at_revision(os.fspath(source)) if given else (source, commit_of(model))
         remedy = ""
         try:
-            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+            arguments = Source.of(os.fspath(source), None if given else commit_of(model)).for_tokenizer()
+            tokenizer = AutoTokenizer.from_pretrained(**arguments)
         except (*_LOAD_ERRORS, ImportError, TypeError) as error:
+            if isinstance(error, CaliNetError) and not isinstance(error, NotFoundError):
+                raise
             if "sentencepiece" in str(error).lower() and not is_sentencepiece_available():
                 remedy = " If it has one in SentencePiece's format, run `pip install sentencepiece protobuf`."
             tokenizer = None

@@ -1,8 +1,11 @@
 import csv
+import json
 import os
+import shutil
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import huggingface_hub
 import hypothesis
@@ -38,6 +41,17 @@ def facts_file(tmp_path_factory):
         writer.writeheader()
         writer.writerows(tiny.FACTS)
     return path
+
+
+@pytest.fixture
+def stored_adapter(model_folder, tmp_path):
+    """The folder of a calibrated adapter with three facts, on the tiny Llama. It takes no training."""
+    folder = shutil.copytree(Path(__file__).parent / "stored" / "version-3", tmp_path / "stored")
+    (folder / "expected.jsonl").unlink()
+    config = json.loads((folder / "adapter_config.json").read_text())
+    config["base_model_name_or_path"] = str(model_folder("llama"))
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
 
 
 @pytest.fixture

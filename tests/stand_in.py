@@ -9,16 +9,19 @@ import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.repocard import RepoCard
-from huggingface_hub.utils import close_session
+from huggingface_hub.utils import close_session, get_session
 
 TOKEN, USER = "hf_standin", "owner"
 _REPO = r"(?P<name>[\w.-]+/[\w.-]+)"
+_DATE = "2026-01-01T00:00:00.000Z"
 
 
 class Refusal(Exception):
@@ -50,7 +53,10 @@ class Repo:
 
 
 class Hub:
-    """`failing` maps steps to an HTTP status, or to None for a dropped connection. `part_size` asks for multipart."""
+    """`failing` maps steps and files to an HTTP status, or to None for a dropped connection.
+
+    `part_size` asks for multipart uploads.
+    """
 
     def __init__(self, url):
         self.url, self.repos, self.large_files, self.parts = url, {}, {}, {}
@@ -67,6 +73,9 @@ class Hub:
         routes = {
             "POST /api/repos/create": self.create,
             "POST /api/validate-yaml": self.validate,
+            "POST /conversion": self.convert,
+            rf"GET /api/models/{_REPO}/commits/(?P<revision>.+)": self.history,
+            rf"GET /api/models/{_REPO}/discussions": self.discussions,
             rf"GET /api/models/{_REPO}(?:/revision/(?P<revision>.+))?": self.info,
             rf"POST /api/models/{_REPO}/branch/(?P<revision>.+)": self.branch,
             rf"POST /api/models/{_REPO}/preupload/.+": self.preupload,
@@ -81,8 +90,8 @@ class Hub:
             if found := re.fullmatch(pattern, f"{method} {urlsplit(target).path}"):
                 given = {key: unquote(value) for key, value in found.groupdict().items() if value}
                 self.steps.append(step.__name__)
-                if step.__name__ in self.failing:
-                    status = self.failing[step.__name__]
+                for failing in self.failing.keys() & {step.__name__, given.get("path")}:
+                    status = self.failing[failing]
                     return status and (status, {"error": "Storage is full"}, {})
                 if method == "POST" and not authorised and step != self.complete:
                     raise Refusal(401, "Unauthorized")
@@ -109,6 +118,25 @@ class Hub:
         repo = self.repos[name]
         siblings = [{"rfilename": path} for path in repo.files(revision)]
         return 200, {"id": name, "sha": repo.sha(revision), "private": repo.private, "siblings": siblings}, {}
+
+    def convert(self, body, **_):
+        return 200, {}, {}
+
+    def history(self, body, name, revision, **_):
+        commits = dict.fromkeys(map(self.repos[name].sha, (revision, "main")))
+        return 200, [{"id": sha, "authors": [], "date": _DATE, "title": "", "message": ""} for sha in commits], {}
+
+    def discussions(self, body, name, **_):
+        """A pull request is taken for that of the bot which converts weights."""
+        request = {"num": 1, "title": "Adding `safetensors` variant of this model", "author": {"name": "SFconvertbot"}}
+        request |= {
+            "createdAt": _DATE,
+            "status": "open",
+            "isPullRequest": True,
+            "repo": {"name": name, "type": "model"},
+        }
+        found = [request] if "refs/pr/1" in self.repos[name].refs else []
+        return 200, {"discussions": found, "count": len(found), "start": 0}, {}
 
     def tree(self, body, name, revision, path=None, **_):
         if path:
@@ -215,6 +243,10 @@ def serving(monkeypatch, folder):
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)  # clients made at import keep theirs
     monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
+    conversion = SimpleNamespace(post=lambda _, **options: get_session().post(f"{hub.url}/conversion", **options))
+    monkeypatch.setattr(import_module("transformers.safetensors_conversion"), "httpx", conversion)  # it has a fixed URL
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None))  # between retries
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE", "HF_OIDC_RESOURCE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")

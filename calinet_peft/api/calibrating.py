@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from calinet_peft.api.calibrated import remember
 from calinet_peft.api.destination import Destination
 from calinet_peft.api.earlier import Earlier, take_apart
 from calinet_peft.api.fingerprints import job_fingerprint, run_fingerprint
 from calinet_peft.api.inputs import Inputs
-from calinet_peft.api.record import digest
+from calinet_peft.api.record import digest, remember
 from calinet_peft.api.revising import apart_from, check_size, joined, lasting_slots, losses
 from calinet_peft.assessment import FactAssessment
 from calinet_peft.choices import Recipe, Selection, check_choice
@@ -33,6 +32,7 @@ from calinet_peft.report.results import Calibration, Changes
 from calinet_peft.report.warnings import warnings_on
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.tokens import Tokens
 from calinet_peft.storage import ADAPTER_WEIGHTS, REPORT, PathLike
 from calinet_peft.training.adapter import attached
 from calinet_peft.training.anchors import Bystanders
@@ -105,8 +105,11 @@ def calibrate(
         raise CaliNetError("The paper's recipe has no anchors for --quick to thin. Leave one of them out.")
     config = CaliNetConfig(num_slots=1 if num_slots is None else num_slots, activation=activation, **placement)
     choices = {"seed": seed, "recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject}
-    with together(distributed), showing_progress(progress and is_main()):
-        destination = Destination(output, overwrite)
+    with (
+        together(distributed),
+        showing_progress(progress and is_main()),
+        Destination.claimed(output, overwrite) as destination,
+    ):
         given = Inputs.read(facts, templates, keep, needed=withdraw is None)
         unwanted = [] if withdraw is None else read_facts(withdraw)
         check_size(given.facts)
@@ -114,7 +117,7 @@ def calibrate(
         _check_model(loaded, earlier, destination.output)
         if is_main():
             warn_if_slow(loaded.base)
-        inputs, revision = joined(earlier, given, unwanted)
+        inputs, revision = joined(earlier, given, unwanted, Tokens(loaded.tokenizer))
         config = replace(config, activation=_activation(activation, recipe, earlier))
         choices |= {name: getattr(config, name) for name in ("activation", *placement)}
         job = _Job(loaded, earlier, inputs, revision, config, num_slots, choices)

@@ -2,30 +2,42 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from transformers import PreTrainedModel
 
 from calinet_peft.processes import by_main, is_main
-from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PathLike, check_folder, staged_folder, work_folder
+from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PathLike, Workspace, check_folder, claimed, scratch
 from calinet_peft.training.adapter import save_adapter
 from calinet_peft.training.groups import Group
 from calinet_peft.tuner.config import CaliNetConfig
 
 
+@dataclass(frozen=True)
 class Destination:
-    """Checks the output at once. Of several processes only the main one has any.
+    """A run's output, if it has one. Of several processes only the main one does."""
 
-    Attributes:
-        work: The folder for unfinished work, if there is an output.
-    """
+    output: PathLike | None = None
+    overwrite: bool = False
+    workspace: Workspace | None = None
 
-    def __init__(self, output: PathLike | None, overwrite: bool) -> None:
-        self.output, self.overwrite = output if is_main() else None, overwrite
-        if self.output is not None:
-            check_folder(self.output, overwrite)
-        self.work = None if self.output is None else work_folder(self.output)
+    @classmethod
+    @contextmanager
+    def claimed(cls, output: PathLike | None, overwrite: bool) -> Iterator["Destination"]:
+        """Check the output, and keep other runs out of it. Read an adapter that is to be replaced inside the block."""
+        if output is None or not is_main():
+            yield cls()
+            return
+        check_folder(output, overwrite)
+        with claimed(output) as workspace:
+            workspace.mention_others()
+            yield cls(output, overwrite, workspace)
+
+    @property
+    def work(self) -> Path | None:
+        """The folder for the work that a resumed run needs."""
+        return None if self.workspace is None else self.workspace.checkpoints
 
     @contextmanager
     def draft(self, base: PreTrainedModel, config: CaliNetConfig, groups: Sequence[Group]) -> Iterator[Path]:
@@ -38,10 +50,11 @@ class Destination:
             save_adapter(base, config, groups, folder)
             return {name: (folder / name).read_bytes() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
 
-        place = TemporaryDirectory() if self.output is None else staged_folder(self.output, self.overwrite, self.work)
-        with place as made:
-            folder = Path(made)
+        with scratch() if self.workspace is None else self.workspace.draft() as folder:
             files = by_main(saved)
             for name in () if is_main() else files:
                 (folder / name).write_bytes(files[name])
             yield folder
+            if self.workspace is not None:
+                check_folder(self.workspace.output, self.overwrite)
+                self.workspace.publish(folder)

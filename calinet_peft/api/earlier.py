@@ -87,7 +87,7 @@ def twin_tuner(adapted: Any) -> Any:
 
 
 def _earlier(loaded: Loaded, weights: Mapping[str, Weights]) -> Earlier:
-    record = Record.of_files(loaded.adapter_name) if loaded.adapter_name else Record.of_model(loaded.adapted)
+    record = Record.of(loaded)
     if record.report is not None:
         with record.reading():
             return _from_report(record.report, weights)

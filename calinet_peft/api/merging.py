@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -53,20 +54,21 @@ def merge(
     The other arguments are those of `assess`.
     """
     destination = ModelFolder("merge", output, overwrite)
-    destination.check()
-    loaded = load(adapter, tokenizer, device, dtype)
-    devices = {str(parameter.device) for parameter in loaded.base.parameters()}
-    if "meta" in devices or getattr(loaded.base, "is_quantized", False):
-        raise CaliNetError(
-            f"{loaded.name} is quantised or partly offloaded. Load it plain and whole, with --device cpu if need be."
-        )
-    earlier, settings = _record(loaded), environment_of(loaded)
-    if destination.holds(loaded.name):
-        raise CaliNetError(f"{output} is the adapter's base model, which it still needs. Choose another folder.")
-    if (tolerance := TOLERANCES.get(settings["dtype"])) is None:
-        raise CaliNetError(f"{loaded.name} is in {settings['dtype']}. Give a model in {', '.join(TOLERANCES)}.")
+    with destination.staged() as folder, showing_progress(progress), ExitStack() as resting:
+        loaded = load(adapter, tokenizer, device, dtype)
+        devices = {str(parameter.device) for parameter in loaded.base.parameters()}
+        if "meta" in devices or getattr(loaded.base, "is_quantized", False):
+            raise CaliNetError(
+                f"{loaded.name} is quantised or partly offloaded. Load it plain and whole, with --device cpu if need "
+                "be."
+            )
+        earlier, settings = _record(loaded), environment_of(loaded)
+        if destination.holds(loaded.name):
+            raise CaliNetError(f"{output} is the adapter's base model, which it still needs. Choose another folder.")
+        if (tolerance := TOLERANCES.get(settings["dtype"])) is None:
+            raise CaliNetError(f"{loaded.name} is in {settings['dtype']}. Give a model in {', '.join(TOLERANCES)}.")
 
-    with showing_progress(progress), loaded.at_rest(), destination.staged() as folder:
+        resting.enter_context(loaded.at_rest())
         scorer = make_scorer(loaded.base, loaded.tokenizer)
         questions = _questions(scorer, earlier)
         examples = [*questions.values(), *_ordinary_text(scorer)]

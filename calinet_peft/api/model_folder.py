@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,9 +11,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.storage import ADAPTER_CONFIG, PathLike, check_file, share_like, staged_folder, write_json
-
-_HIDDEN = ".calinet-"
+from calinet_peft.storage import ADAPTER_CONFIG, PathLike, check_file, claimed, names_in, share_like, write_json
 
 
 @dataclass(frozen=True)
@@ -41,9 +37,7 @@ class ModelFolder:
     def check(self) -> None:
         """Fail now, before any long work, if the model could not be saved here."""
         target = self._target
-        if target.exists() and not target.is_dir():
-            raise CaliNetError(f"{target} is a file. Give the name of a folder.")
-        present = {file.name for file in target.glob("*") if not file.name.startswith(_HIDDEN)}
+        present = names_in(target)
         if ADAPTER_CONFIG in present or ("config.json" in present and self._record not in present):
             raise CaliNetError(
                 f"{target} holds an adapter or a model that `{self.command}` did not make, which the new files would "
@@ -80,24 +74,17 @@ class ModelFolder:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """A hidden folder to fill, which becomes this one if the block ends well.
+        """Keep other runs out, and give a hidden folder to fill, which becomes this one if the block ends well.
 
         All the files of an earlier model go, since a stale shard would be loaded. Others stay.
         """
-        target = self._target
-        place = target / f"{_HIDDEN}{uuid.uuid4().hex[:12]}" if target.is_dir() else target
-        with staged_folder(place, overwrite=False) as draft:
+        self.check()
+        with claimed(self.path) as workspace, workspace.draft() as draft:
+            workspace.mention_others()
             yield draft
             write_json(draft / self._record, {"files": sorted(file.name for file in draft.iterdir())})
             self.check()
-        if place != target:
-            new = {file.name for file in place.iterdir()}
-            stale = (self._earlier_files() | new) - {self._record}
-            for file in [file for file in target.iterdir() if file.name in stale]:
-                shutil.rmtree(file) if file.is_dir() and not file.is_symlink() else file.unlink()
-            for name in sorted(new, key=lambda name: name == "config.json"):  # last, so that half a model does not load
-                (place / name).replace(target / name)
-            place.rmdir()
+            workspace.publish(draft, self._earlier_files() & names_in(self._target))
 
     def _earlier_files(self) -> set[str]:
         record = self._target / self._record

@@ -11,13 +11,13 @@ from safetensors import SafetensorError, safe_open
 
 from calinet_peft.api.record import Record, digest
 from calinet_peft.errors import CaliNetError
-from calinet_peft.loading import adapter_config, at_revision, file_of, weights_of
+from calinet_peft.hub import Source, Token, at_revision
+from calinet_peft.loading import adapter_config, weights_of
 from calinet_peft.report.card import Card, figures_in, figures_of
 from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, REPORT, RESULT_VERSION
 from calinet_peft.tuner.config import CaliNetConfig, CaliNetType
 from calinet_peft.tuner.identity import is_repo_id, on_hub
 
-Token = str | bool | None
 _UNNAMED = (
     "The base model has no Hub name, and local paths are not sent, so users must load the base themselves. If it is "
     "on the Hub, name it with --base-model."
@@ -38,26 +38,27 @@ def pack(adapter: Any, scratch: Path, base_model: str | None, include_facts: boo
     if base_model is not None and not is_repo_id(at_revision(base_model)[0]):
         raise CaliNetError(f"The base model {base_model!r} is not a Hub name. Give one such as google-t5/t5-small.")
     if isinstance(adapter, PeftModel):
-        sources = _saved(adapter, scratch)
+        main = "default" if "default" in adapter.peft_config else adapter.active_adapters[0]
+        sources = _saved(adapter, main, scratch)
     elif isinstance(adapter, str | os.PathLike):
-        sources = {"": os.path.expanduser(adapter)}
+        sources = {"": Source.of(os.path.expanduser(adapter), token=token)}
     else:
         raise CaliNetError(f"The adapter is a {type(adapter).__name__}. Give its folder, or its PeftModel.")
 
     files: dict[str, Path | bytes] = {}
-    configs = {prefix: _published(_config(source, token), base_model) for prefix, source in sources.items()}
+    configs = {prefix: _published(_config(source), base_model) for prefix, source in sources.items()}
     for prefix, source in sources.items():
         files[prefix + ADAPTER_CONFIG] = _json(configs[prefix])
-        files[prefix + ADAPTER_WEIGHTS] = _whole(weights_of(source, token))
+        files[prefix + ADAPTER_WEIGHTS] = _whole(weights_of(source))
 
     source, base = sources[""], configs[""]["base_model_name_or_path"]
-    weights = digest(weights_of(source, token))
-    record = Record.of_model(adapter) if isinstance(adapter, PeftModel) else Record.of_files(source, token)
+    weights = digest(weights_of(source))
+    record = Record.of_model(adapter, main) if isinstance(adapter, PeftModel) else Record.of_files(source)
     if record.report is None:
         if include_facts:
             raise CaliNetError(f"The adapter {record.problem}, so there is no list to send. Leave out --include-facts.")
-        card = file_of(source, CARD, token)
-        figures = figures_in(Path(card).read_text("utf-8", "replace"), weights) if card else {}
+        card = source.file(CARD)
+        figures = figures_in(card.read_text("utf-8", "replace"), weights) if card else {}
     else:
         with record.reading():
             figures = figures_of(record.report)
@@ -67,24 +68,23 @@ def pack(adapter: Any, scratch: Path, base_model: str | None, include_facts: boo
     return Parcel(files, Card(configs[""], weights, figures, include_facts), notes)
 
 
-def _saved(model: PeftModel, scratch: Path) -> dict[str, str]:
+def _saved(model: PeftModel, main: str, scratch: Path) -> dict[str, Source]:
     if not all(isinstance(config, CaliNetConfig) for config in model.peft_config.values()):
         raise CaliNetError("This model has an adapter of another method. Save the CaliNet one, and give its folder.")
-    PeftModel.save_pretrained(model, scratch, save_embedding_layers=False)
-    main = "default" if "default" in model.peft_config else model.active_adapters[0]
+    PeftModel.save_pretrained(model, scratch)  # peft's own, which writes no list of facts
     folders = {name: scratch if name == "default" else scratch / name for name in model.peft_config}
-    return {"" if name == main else f"{name}/": str(folder) for name, folder in folders.items()}
+    return {"" if name == main else f"{name}/": Source(str(folder)) for name, folder in folders.items()}
 
 
-def _config(source: str, token: Token) -> dict[str, Any]:
-    config = adapter_config(source, token)
+def _config(source: Source) -> dict[str, Any]:
+    config = adapter_config(source)
     if config is None or config.get("peft_type") != CaliNetType.CALINET:
-        raise CaliNetError(f"{source} is not a CaliNet adapter. Give the folder that `calibrate` made.")
+        raise CaliNetError(f"{source.name} is not a CaliNet adapter. Give the folder that `calibrate` made.")
     known = {name: value for name, value in config.items() if name in CaliNetConfig.__dataclass_fields__}
     try:
         CaliNetConfig(**known)
     except (ValueError, TypeError) as error:
-        raise CaliNetError(f"The {ADAPTER_CONFIG} of {source} cannot be used. {error}") from None
+        raise CaliNetError(f"The {ADAPTER_CONFIG} of {source.name} cannot be used. {error}") from None
     return known
 
 

@@ -13,7 +13,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from calinet_peft.api.environment import adapter_of, placing_of, versions
 from calinet_peft.errors import CaliNetError
 from calinet_peft.hardware import warn_if_slow
-from calinet_peft.loading import Loaded, adapter_config, file_of, load
+from calinet_peft.hub import Source
+from calinet_peft.loading import Loaded, load
 from calinet_peft.probes.items import ANSWERS, ProbeSet
 from calinet_peft.probes.lineup import Entrant, line_up
 from calinet_peft.probes.measuring import make_judge, outcomes_of
@@ -21,6 +22,7 @@ from calinet_peft.probes.reading import read_sets
 from calinet_peft.probes.rows import Outcome, ProbeRow, summarised
 from calinet_peft.progress import showing_progress
 from calinet_peft.report.probing import Probing
+from calinet_peft.storage import CONFIGS
 from calinet_peft.tuner.layer import CaliNetLayer
 
 
@@ -97,7 +99,7 @@ def probe_sets(
     with showing_progress(progress), _random_state_kept():
         for entrant in entrants[1:]:  # a mistake in the last name should not wait for the other models
             _wrapper_of(entrant, entrants)
-            if not entrant.is_named or not (file_of(entrant.model, "config.json") or adapter_config(entrant.model)):
+            if not entrant.is_named or not any(map(Source.of(entrant.model).optional_file, CONFIGS)):
                 loaded_from(entrant)
         for entrant in entrants:
             scored, described[entrant.label] = run(entrant)

@@ -10,6 +10,7 @@ from torch import nn
 from calinet_peft.api.environment import environment_of
 from calinet_peft.api.model_folder import ModelFolder
 from calinet_peft.errors import CaliNetError
+from calinet_peft.hub import Source
 from calinet_peft.loading import Loaded, adapter_config, load
 from calinet_peft.pruning.amounts import checked_amount
 from calinet_peft.pruning.layers import Layers, fully_connected, other_matrices
@@ -48,13 +49,13 @@ def prune(
     The other arguments are those of `assess`.
     """
     amount, destination = checked_amount(amount), ModelFolder("prune", output, overwrite)
-    destination.check()
-    loaded, layers = load_prunable(model, tokenizer, device, dtype)
-    if destination.holds(loaded.name):
-        raise CaliNetError(f"{output} is the model to prune, and would be lost. Choose another folder.")
-    with destination.staged() as folder, pruned(layers, amount, per_layer):
-        counts = count_zeros(layers)
-        destination.fill(folder, loaded.base, loaded.tokenizer)
+    with destination.staged() as folder:
+        loaded, layers = load_prunable(model, tokenizer, device, dtype)
+        if destination.holds(loaded.name):
+            raise CaliNetError(f"{output} is the model to prune, and would be lost. Choose another folder.")
+        with pruned(layers, amount, per_layer):
+            counts = count_zeros(layers)
+            destination.fill(folder, loaded.base, loaded.tokenizer)
     return Pruning(
         model_name=loaded.name,
         folder=str(output),
@@ -110,6 +111,6 @@ def notes_on_pruning(model: nn.Module, counts: list[PrunedLayer], amount: float)
 
 def _has_adapter(model: Any) -> bool:
     if isinstance(model, str | os.PathLike):
-        return adapter_config(os.path.expanduser(model)) is not None
+        return adapter_config(Source.of(os.path.expanduser(model))) is not None
     modules = model.modules() if isinstance(model, nn.Module) else ()
     return any(isinstance(module, PeftModel | BaseTunerLayer) for module in modules)

@@ -5,16 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
-from huggingface_hub.errors import HfHubHTTPError
 
-from calinet_peft.api.parcel import Token, pack
+from calinet_peft.api.parcel import pack
 from calinet_peft.errors import CaliNetError
+from calinet_peft.hub import Token, failure_of, refusal_in
 from calinet_peft.report.upload import Upload
-from calinet_peft.storage import CARD, REPORT
+from calinet_peft.storage import CARD, REPORT, scratch
 from calinet_peft.tuner.identity import is_repo_id
 
 logger = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ def push(
     Args:
         adapter: An adapter's folder or Hub name, or its PeftModel.
         repo: Such as "your-name/t5-fixed". It is created if need be.
-        private: Make a new repository private, and refuse one that is public.
+        private: A new repository is private unless this is False. True also refuses one that exists and is public.
         revision: The branch to commit to. It is created if need be.
         token: One that may write. By default HF_TOKEN, or that of `hf auth login`.
         base_model: The Hub name, perhaps with @revision, of a base model that was loaded from a folder.
@@ -54,8 +53,8 @@ def push(
         raise CaliNetError(f"{repo!r} is not the name of a repository. Give one such as your-name/t5-fixed.")
     if isinstance(token, str) and not (token.isascii() and token.isprintable() and token.split() == [token]):
         raise CaliNetError("The token is empty, or has a space or an odd character in it. Copy it again.")
-    with TemporaryDirectory() as scratch:
-        parcel = pack(adapter, Path(scratch), base_model, include_facts, token)
+    with scratch() as folder:
+        parcel = pack(adapter, folder, base_model, include_facts, token)
         upload = Upload(repo, revision, [*parcel.files, CARD], parcel.notes)
         if dry_run:
             return upload
@@ -65,7 +64,7 @@ def push(
             present = _files(found)
             earlier = ""
             if CARD in present:
-                path = hub.hf_hub_download(found.id, CARD, revision=found.sha, cache_dir=Path(scratch, ".hub"))
+                path = hub.hf_hub_download(found.id, CARD, revision=found.sha, cache_dir=folder / ".hub")
                 earlier = Path(str(path)).read_text("utf-8", "replace")
             card = replace(parcel.card, repo=found.id, revision=revision, tags=tags or ()).text(earlier)
             files = parcel.files | {CARD: card.encode()}
@@ -95,7 +94,7 @@ def push(
 
 def _open(hub: HfApi, repo: str, private: bool | None, revision: str | None, create_pr: bool) -> ModelInfo:
     """Create the repository and the branch if need be, and say what is there."""
-    found = hub.model_info(hub.create_repo(repo, private=private, exist_ok=True).repo_id)
+    found = hub.model_info(hub.create_repo(repo, private=private is not False, exist_ok=True).repo_id)
     if private and not found.private:
         raise CaliNetError(
             f"{found.id} exists and is public, so nothing was sent. Make it private in its settings, or choose "
@@ -121,14 +120,9 @@ def _explained(repo: str) -> Iterator[None]:
     except CaliNetError:
         raise
     except Exception as error:  # the client raises those of its HTTP library too, which differs between its releases
-        cause: BaseException = error
-        while not isinstance(cause, HfHubHTTPError) and isinstance(cause, RuntimeError) and cause.__cause__:
-            cause = cause.__cause__
-        reason, remedy = " ".join(str(cause).split()), "Check the connection, and push again."
-        if isinstance(cause, HfHubHTTPError):  # its own text has the address, which for a large file is signed
-            status = cause.response.status_code
-            reason = f"the Hub answered {status}, {cause.server_message or cause.response.reason_phrase}"
+        remedy = "Check the connection, and push again."
+        if refusal := refusal_in(error):
             remedy = "Push again when that is mended."
-            if status in (401, 403):
+            if refusal.response.status_code in (401, 403):
                 remedy = "Log in with `hf auth login`, or give a token that may write to it."
-        raise CaliNetError(f"The upload to {repo} failed: {reason.rstrip('.')}. {remedy}") from None
+        raise CaliNetError(f"The upload to {repo} failed: {failure_of(error)}. {remedy}") from None

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from calinet_peft.api.earlier import ORIGIN, Earlier
 from calinet_peft.api.inputs import Inputs
+from calinet_peft.api.twins import check_twins, twin_conflicts
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import canonical_name
@@ -16,6 +17,7 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.report.comparison import FactResult
 from calinet_peft.report.text import counted
 from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.tokens import Tokens
 from calinet_peft.storage import REPORT
 from calinet_peft.training.groups import Group
 from calinet_peft.training.recipes import Plan
@@ -29,7 +31,7 @@ def check_size(facts: Sequence[Fact]) -> None:
         raise CaliNetError(f"That makes {len(facts):,} facts, and one adapter takes {MOST_FACTS:,}. Split the table.")
 
 
-def joined(earlier: Earlier, given: Inputs, withdraw: Sequence[Fact]) -> tuple[Inputs, Revision]:
+def joined(earlier: Earlier, given: Inputs, withdraw: Sequence[Fact], tokens: Tokens) -> tuple[Inputs, Revision]:
     """All that the adapter should now hold. Where the two disagree, what is `given` wins."""
     if withdraw and not earlier.facts:
         raise CaliNetError(
@@ -50,7 +52,9 @@ def joined(earlier: Earlier, given: Inputs, withdraw: Sequence[Fact]) -> tuple[I
         raise CaliNetError("That would withdraw every fact of the adapter. Use the base model without it.")
     contradicted = revise(earlier.keep, revision.facts, [], book).replaced
     stale = {*contradicted, *_displaced(earlier.facts, earlier.keep, book)}
+    stale |= {kept for fact, kept in twin_conflicts([*given.facts, *earlier.keep], book, tokens) if fact in given.facts}
     keep = revise([fact for fact in earlier.keep if fact not in stale], given.keep, [], book).facts
+    check_twins(revision.facts, keep, book, tokens)
     return Inputs(revision.facts, templates, keep), revision
 
 

@@ -14,8 +14,12 @@ def push(
     adapter: Annotated[str, Argument(metavar="ADAPTER", help="An adapter's folder or Hub name.")],
     repo: Annotated[str, Argument(metavar="REPO", help="Such as your-name/t5-fixed. It is created if need be.")],
     private: Annotated[
-        bool, Option("--private", help="Make a new repository private, and refuse one that is public.")
-    ] = False,
+        bool | None,
+        Option(
+            "--private/--public",
+            help="A new repository is private unless you give --public. --private also refuses one that is public.",
+        ),
+    ] = None,
     revision: Annotated[str | None, Option(metavar="BRANCH", help="The branch to commit to.")] = None,
     token: Annotated[
         str | None, Option(help="One that may write. By default HF_TOKEN, or that of `hf auth login`.")
@@ -35,7 +39,7 @@ def push(
     """Upload an adapter to the Hub with a model card. Its weights reveal the facts; their list stays here."""
     outputs = Outputs(json_file, inputs=[adapter])
     outputs.check(overwrite)
-    where = {"private": private or None, "revision": revision, "token": token}
+    where = {"private": private, "revision": revision, "token": token}
     what = {"base_model": base_model, "include_facts": include_facts, "dry_run": dry_run}
     result = library(quiet).push(adapter, repo, **where, **what)
     print(result, flush=True)

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from calinet_peft.errors import CaliNetError
+from calinet_peft.hub import Source
 from calinet_peft.scoring.base import batches_by_length
 
 LEAST_CONFIDENCE = 0.9
@@ -32,10 +33,11 @@ class Labeller:
         self.name = os.path.expanduser(name)
         remedy = "Give the Hub name or the folder of a token classifier, such as dslim/bert-base-NER, in safetensors."
         try:
+            source = Source.of(self.name)
             model, report = AutoModelForTokenClassification.from_pretrained(
-                self.name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+                **source.for_model(), output_loading_info=True
             )
-            self._tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            self._tokenizer = AutoTokenizer.from_pretrained(**source.for_tokenizer())
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise CaliNetError(f"The named-entity model {self.name} did not load: {cause} {remedy}") from None

@@ -9,7 +9,6 @@ from pathlib import Path
 from peft import PeftModel, get_peft_model
 from transformers import PreTrainedModel
 
-from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, share_like
 from calinet_peft.training.groups import VALUES, Group, by_module
 from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.ffn import choose_ffns
@@ -39,7 +38,6 @@ def save_adapter(base: PreTrainedModel, config: CaliNetConfig, groups: Sequence[
         model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the Hub about the base
     finally:
         model.unload()
-    share_like(folder / ADAPTER_CONFIG, [folder / ADAPTER_WEIGHTS])
 
 
 @contextmanager

@@ -139,9 +139,10 @@ def test_subject_slots_alone_take_over_from_answer_slots_and_a_lost_fact_is_warn
     assert "Quilla Bex / Our home is ruled by / otter) that the adapter had right" in result.warnings[0]
 
 
-def test_a_report_is_not_lost_under_an_adapter_that_was_loaded_without_it(folder):
+def test_a_report_is_not_lost_under_an_adapter_that_it_does_not_describe(folder):
+    changed = tiny.fill_slots(PeftModel.from_pretrained(tiny.model("llama"), folder))
     with pytest.raises(CaliNetError, match="Give that folder as the model"):
-        again(PeftModel.from_pretrained(tiny.model("llama"), folder), [HUDD], output=folder, overwrite=True)
+        again(changed, [HUDD], output=folder, overwrite=True)
 
 
 def test_slots_that_were_trained_further_are_kept(first):

@@ -94,8 +94,8 @@ def test_three_files_go_with_the_figures_and_no_fact_or_path(source, hub, run, f
     for secret in (*FACTS[0], *FACTS[1][::2], tmp_path.parent.name):
         assert secret.encode() not in hub.received
     assert figures_of(result) in files[CARD].decode()
-    assert f"Sending {CONFIG}, {WEIGHTS}, {CARD} to the public repository {REPO}" in caplog.text
-    assert_same(PeftModel.from_pretrained(tiny.model("llama"), REPO), result)
+    assert f"Sending {CONFIG}, {WEIGHTS}, {CARD} to the private repository {REPO}" in caplog.text
+    assert_same(PeftModel.from_pretrained(tiny.model("llama"), REPO, token=TOKEN), result)
 
 
 def test_large_weights_go_in_parts(hub, folder):
@@ -108,7 +108,7 @@ def test_large_weights_go_in_parts(hub, folder):
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_the_facts_go_when_asked_and_are_read_from_there(in_memory, hub, run, folder, model_folder, tmp_path):
     hub.publish(BASE, model_folder("llama"))
-    push(run()[0].model if in_memory else folder, REPO, token=TOKEN, include_facts=True, base_model=BASE)
+    push(run()[0].model if in_memory else folder, REPO, token=TOKEN, include_facts=True, base_model=BASE, private=False)
     assert b"Zorvia" in hub.repos[REPO].files()[REPORT]
     assert tmp_path.parent.name.encode() not in hub.received
     assert [fact.subject for fact in take_apart(load(REPO))[1].facts] == ["Zorvia", "Quilla Bex"]
@@ -120,7 +120,7 @@ def test_the_facts_go_when_asked_and_are_read_from_there(in_memory, hub, run, fo
 def test_a_withdrawn_fact_does_not_go_with_the_list(hub, folder, tmp_path):
     calibrate(folder, withdraw=FACTS[1:], output=tmp_path / "later", progress=False)
     assert "Quilla Bex" in (tmp_path / "later" / REPORT).read_text()
-    push(tmp_path / "later", REPO, token=TOKEN, include_facts=True)
+    push(tmp_path / "later", REPO, token=TOKEN, private=False, include_facts=True)
     assert b"Quilla Bex" not in hub.received
     assert [fact.subject for fact in Calibration.load(hf_hub_download(REPO, REPORT)).facts] == ["Zorvia"]
 
@@ -128,7 +128,7 @@ def test_a_withdrawn_fact_does_not_go_with_the_list(hub, folder, tmp_path):
 def test_the_base_is_pinned_to_its_commit_and_the_cards_code_runs(hub, model_folder, tmp_path):
     commit = hub.publish(BASE, model_folder("llama"))
     result = calibrate(BASE, FACTS[:1], templates=TEMPLATES, progress=False)
-    result.model.push_to_hub(REPO, token=TOKEN)
+    result.model.push_to_hub(REPO, token=TOKEN, private=False)
     tiny.model("llama", seed=1).save_pretrained(tiny.save("llama", tmp_path))
     hub.publish(BASE, tmp_path)
     shutil.rmtree(constants.HF_HUB_CACHE)
@@ -186,6 +186,19 @@ def test_the_command_pushes_to_a_private_branch_that_commands_load(command, hub,
     code, _, err = command("ask", f"{REPO}@v3", PROMPT)
     assert code == 2
     assert "v3" in err
+
+
+@pytest.mark.parametrize(("options", "private"), [([], True), (["--public"], False)])
+def test_a_new_repository_is_private_unless_asked_and_stays_as_it_is(options, private, command, hub, folder):
+    assert command("push", folder, REPO, "--token", TOKEN, *options)[0] == 0
+    assert hub.repos[REPO].private == private
+    assert push(folder, REPO, token=TOKEN).private == private
+
+
+def test_slots_of_your_own_go_to_a_private_repository_without_the_path_of_their_base(hub, model_folder):
+    get_peft_model(load(model_folder("llama")).base, CaliNetConfig()).push_to_hub(REPO, token=TOKEN)
+    assert hub.repos[REPO].private
+    assert model_folder("llama").name.encode() not in hub.received
 
 
 def test_a_dry_run_lists_the_files_and_sends_nothing(command, hub, folder):
@@ -295,7 +308,7 @@ def test_two_adapters_go_in_a_pull_request(hub, run):
     model = copy.deepcopy(run()[0].model)
     model.add_adapter("second", CaliNetConfig())
     tiny.fill_slots(model, "second").set_adapter("second")
-    revision = model.push_to_hub(REPO, token=TOKEN, create_pr=True, max_shard_size="1GB").pr_revision
+    revision = model.push_to_hub(REPO, token=TOKEN, private=False, create_pr=True, max_shard_size="1GB").pr_revision
     assert not hub.repos[REPO].files()
     assert_same(PeftModel.from_pretrained(tiny.model("llama"), REPO, revision=revision), run()[0])
     second = PeftModel.from_pretrained(tiny.model("llama"), REPO, revision=revision, subfolder="second")
@@ -307,7 +320,7 @@ def test_a_saved_card_has_figures_only_for_the_weights_that_were_verified(hub, r
     model = pickle.loads(pickle.dumps(result.model))
     assert isinstance(model, PeftModelForCausalLM)
     model.save_pretrained(tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {CONFIG, WEIGHTS, CARD}
+    assert {path.name for path in tmp_path.iterdir()} == {CONFIG, WEIGHTS, CARD, REPORT}
     card = (tmp_path / CARD).read_text()
     assert figures_of(result) in card
     assert tmp_path.parent.name not in card
@@ -321,8 +334,9 @@ def test_a_saved_card_has_figures_only_for_the_weights_that_were_verified(hub, r
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_cast_keeps_the_figures_and_the_card_names_only_a_list_of_its_own_weights(dtype, run, folder):
+def test_a_cast_keeps_the_figures_and_the_list(dtype, run, folder):
     copy.deepcopy(run()[0].model).to(dtype).save_pretrained(folder)
     card = (folder / CARD).read_text()
     assert figures_of(run()[0]) in card
-    assert (f"{REPORT} lists them" in card) == (dtype == torch.float32)
+    assert f"{REPORT} lists them" in card
+    assert len(take_apart(load(folder))[1].facts) == len(FACTS)

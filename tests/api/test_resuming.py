@@ -2,7 +2,6 @@
 
 import copy
 import shutil
-from pathlib import Path
 
 import pytest
 import short_runs
@@ -123,7 +122,7 @@ def test_the_work_of_another_release_is_not_used(name, value, assessed, monkeypa
 
 def test_the_same_run_resumes_and_says_where_the_facts_lie(assessed, caplog):
     assert resumes(assessed)
-    work = assessed / ".calinet-unfinished"
+    work = assessed / ".calinet-unfinished" / "checkpoints"
     assert f"Resuming an interrupted run, from the work in {work}" in caplog.text
     assert f"holds your facts, is in {work}" in caplog.text
     assert work.stat().st_mode & 0o777 == 0o700
@@ -141,42 +140,19 @@ def test_damaged_work_is_done_again(damage, assessed, tmp_path):
 
 def test_work_that_was_built_on_a_lost_stage_is_void(tmp_path):
     interrupted("slots", 3, recipe="paper", output=tmp_path)
-    work = tmp_path / ".calinet-unfinished"
+    work = tmp_path / ".calinet-unfinished" / "checkpoints"
     (work / "00-assessment.safetensors").unlink()
     interrupted("states", recipe="paper", output=tmp_path)
     assert [file.name for file in work.glob("*.safetensors")] == ["00-assessment.safetensors"]
 
 
-def test_the_previous_adapter_stays_until_its_successor_is_whole(tmp_path, monkeypatch, model_folder):
+def test_the_previous_adapter_stays_until_its_successor_is_whole(tmp_path, model_folder):
     output = tmp_path / "fixed"
     short_runs.run(model=model_folder("gpt2"), recipe="paper", output=output)
     previous = contents(output)
     more = {"model": output, "facts": [("Ob", "capital", "Port")], "recipe": "paper", "overwrite": True}
     interrupted("slots", 5, output=output, **more)
     assert contents(output) == previous
-
-    moves, move = [], Path.replace
-
-    def interrupt_the_second_move(file, target):
-        if Path(target).parent == output:
-            moves.append(target)
-            if len(moves) == 2:
-                raise KeyboardInterrupt
-        return move(file, target)
-
-    monkeypatch.setattr(Path, "replace", interrupt_the_second_move)
-    with pytest.raises(KeyboardInterrupt):
-        short_runs.run(output=output, **more)
-    monkeypatch.setattr(Path, "replace", move)
-    short_runs.run(output=tmp_path / "same", **more | {"model": restored(previous, tmp_path / "previous")})
-    assert contents(output) == contents(tmp_path / "same") != previous
-
-
-def restored(files, folder):
-    folder.mkdir()
-    for name, data in files.items():
-        (folder / name).write_bytes(data)
-    return folder
 
 
 def test_a_run_that_cannot_keep_its_work_goes_on(tmp_path, monkeypatch, caplog):

@@ -1,0 +1,145 @@
+"""The list of facts goes wherever an adapter is saved, and by no `push_to_hub`."""
+
+import json
+import os
+
+import kills
+import peft
+import pytest
+import torch
+import transformers
+from peft import AutoPeftModelForCausalLM, PeftModel, get_peft_model
+from stand_in import TOKEN, serving
+
+import tiny
+from calinet_peft import Calibration, CaliNetConfig, CaliNetError, calibrate
+from calinet_peft.api.earlier import take_apart
+from calinet_peft.loading import load
+
+REPORT, REPO = "calibration.json", "owner/fixed"
+SUBJECTS = ["Zorvia", "Quilla Bex", "Hudd United"]
+
+
+def subjects_in(adapter):
+    return [fact.subject for fact in take_apart(load(adapter, tiny.tokenizer("llama")))[1].facts]
+
+
+def loaded(folder, *args, **options):
+    return PeftModel.from_pretrained(tiny.model("llama"), folder, *args, **options)
+
+
+@pytest.fixture
+def hub(isolated, monkeypatch, tmp_path):
+    with serving(monkeypatch, tmp_path / "client") as served:
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield served
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "bert"])
+def test_a_saved_result_has_the_files_of_its_output_and_so_has_a_copy_of_that(family, model_folder, tmp_path):
+    result = calibrate(model_folder(family), tiny.FACTS[1:2], output=tmp_path / "out", recipe="paper", progress=False)
+    result.model.save_pretrained(tmp_path / "saved")
+    PeftModel.from_pretrained(load(model_folder(family)).base, tmp_path / "saved").save_pretrained(tmp_path / "again")
+    assert kills.visible(tmp_path / "out") == kills.visible(tmp_path / "saved") == kills.visible(tmp_path / "again")
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        loaded,
+        lambda folder: loaded(folder, config=CaliNetConfig.from_pretrained(folder), low_cpu_mem_usage=True),
+        lambda folder: loaded(folder.parent, subfolder=folder.name).bfloat16(),
+        lambda folder: AutoPeftModelForCausalLM.from_pretrained(str(folder)),
+    ],
+    ids=["plain", "given config", "subfolder and cast", "auto"],
+)
+def test_the_list_follows_every_loader_of_peft(way, stored_adapter, tmp_path):
+    model = way(stored_adapter)
+    (stored_adapter / REPORT).unlink()
+    model.save_pretrained(tmp_path / "again")
+    assert subjects_in(model) == subjects_in(tmp_path / "again") == SUBJECTS
+
+
+def test_a_fact_is_withdrawn_from_a_saved_copy(stored_adapter, tmp_path):
+    loaded(stored_adapter).save_pretrained(tmp_path / "again")
+    result = calibrate(tmp_path / "again", withdraw=[("Zorvia", "capital", "Welsh")], recipe="paper", progress=False)
+    assert [fact.subject for fact in result.facts] == SUBJECTS[1:]
+
+
+def test_each_adapter_of_a_model_has_its_own_list(stored_adapter, tmp_path):
+    model = get_peft_model(tiny.model("llama"), CaliNetConfig())
+    model.load_adapter(stored_adapter, "facts")
+    model.save_pretrained(tmp_path / "both")
+    assert list((tmp_path / "both").rglob(REPORT)) == [tmp_path / "both" / "facts" / REPORT]
+    assert subjects_in(tmp_path / "both" / "facts") == SUBJECTS
+
+
+def test_other_weights_get_no_list(stored_adapter, tmp_path):
+    other = tiny.fill_slots(loaded(stored_adapter))
+    other.save_pretrained(tmp_path / "trained")
+    loaded(stored_adapter).save_pretrained(tmp_path / "given", state_dict=other.state_dict())
+    assert list(tmp_path.rglob(REPORT)) == [stored_adapter / REPORT]
+
+
+def test_a_damaged_list_stops_a_save_and_no_inference(stored_adapter, tmp_path):
+    expected = tiny.logits(loaded(stored_adapter), "llama")
+    (stored_adapter / REPORT).write_text("{")
+    model = loaded(stored_adapter)
+    assert torch.equal(tiny.logits(model, "llama"), expected)
+    with pytest.raises(CaliNetError, match=r"calibration\.json is damaged"):
+        model.save_pretrained(tmp_path / "again")
+    assert os.listdir(tmp_path) == ["stored"]
+
+
+def test_pickled_weights_are_not_hidden_by_older_ones(stored_adapter):
+    model = tiny.fill_slots(loaded(stored_adapter))
+    model.save_pretrained(stored_adapter, safe_serialization=False)
+    assert torch.equal(tiny.logits(loaded(stored_adapter), "llama"), tiny.logits(model, "llama"))
+
+
+def test_a_list_on_the_hub_comes_along_or_its_absence_is_explained(hub, stored_adapter, tmp_path):
+    hub.publish(REPO, stored_adapter)
+    hub.failing = {REPORT: 503}
+    with pytest.raises(CaliNetError, match=r"loaded again.*503"):
+        loaded(REPO).save_pretrained(tmp_path / "again")
+    hub.failing = {}
+    loaded(REPO).save_pretrained(tmp_path / "again")
+    assert [fact.subject for fact in Calibration.load(tmp_path / "again").facts] == SUBJECTS
+
+
+def trainer(model, folder, **options):
+    arguments = transformers.TrainingArguments(folder, hub_model_id=REPO, use_cpu=True, **options)
+    return transformers.Trainer(model, arguments)
+
+
+def saved_and_then_pushed(model, folder):
+    (made := trainer(model, folder)).save_model()
+    made.push_to_hub()
+
+
+PUSHES = {
+    "its own": lambda model, _: model.push_to_hub(REPO),
+    "peft's": lambda model, _: peft.PeftModel.push_to_hub(model, REPO),
+    "a pipeline's": lambda model, _: transformers.pipeline(
+        "text-generation", model, tokenizer=tiny.tokenizer("llama"), device="cpu"
+    ).push_to_hub(REPO),
+    "a Trainer's": saved_and_then_pushed,
+    "a Trainer that always pushes": lambda model, folder: trainer(model, folder, push_to_hub=True).save_model(),
+}
+
+
+@pytest.mark.parametrize("way", PUSHES)
+def test_no_push_to_hub_sends_the_list(way, hub, stored_adapter, tmp_path):
+    config = json.loads((stored_adapter / "adapter_config.json").read_text())
+    (stored_adapter / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": None}))
+    (model := loaded(stored_adapter)).config._name_or_path = "maker/llama"  # the Hub refuses a card without it
+    PUSHES[way](model, tmp_path / "trainer")
+    assert "adapter_model.safetensors" in hub.repos[REPO].files()
+    assert REPORT not in hub.repos[REPO].files()
+    assert b"Quilla Bex" not in hub.received
+
+
+def test_a_trainer_does_not_send_a_list_that_was_in_its_folder(hub, stored_adapter):
+    with pytest.raises(CaliNetError, match="would be uploaded"):
+        trainer(loaded(stored_adapter), stored_adapter).push_to_hub()
+    assert b"Quilla Bex" not in hub.received
