@@ -11,6 +11,7 @@ from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.revising import apart_from, joined
 from calinet_peft.evaluation import Exam
 from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring.tokens import Tokens
 from calinet_peft.training.anchors import names
 from calinet_peft.training.recipes import Trained
 
@@ -69,7 +70,9 @@ def test_a_fact_to_keep_that_a_taught_object_may_displace_is_warned_of_once(rehe
     result, _, _ = rehearse([EAST], keep=[WEST, EAST, OTHER])
     (warning,) = result.warnings
     assert "Could not protect 1 fact to keep (Zorvia / shares border with / Wessia)" in warning
-    assert joined(Earlier([EAST], keep=[WEST, OTHER]), Inputs([ARN], {}, []), [])[0].keep == [OTHER]
+    assert joined(Earlier([EAST], keep=[WEST, OTHER]), Inputs([ARN], {}, []), [], Tokens(tiny.tokenizer("gpt2")))[
+        0
+    ].keep == [OTHER]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +86,10 @@ def test_a_fact_to_keep_that_a_taught_object_may_displace_is_warned_of_once(rehe
     ],
 )
 def test_earlier_facts_to_keep_go_only_where_a_new_row_contradicts_them(earlier, facts, given, kept):
-    assert joined(Earlier([OTHER], keep=earlier), Inputs(facts, {}, given), [])[0].keep == kept
+    assert (
+        joined(Earlier([OTHER], keep=earlier), Inputs(facts, {}, given), [], Tokens(tiny.tokenizer("gpt2")))[0].keep
+        == kept
+    )
 
 
 def test_keeping_what_the_adapter_has_changed_points_to_withdrawal():
