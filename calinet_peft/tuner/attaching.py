@@ -26,6 +26,11 @@ def attach(ffn: FFN, parent: nn.Module, child_name: str) -> CaliNetLayer:
     return layer
 
 
+def wrappers_in(model: nn.Module) -> dict[str, Any]:
+    """All that `attach` has put into a model, by name. Each holds what it wraps in `base_layer`."""
+    return {name: module for name, module in model.named_modules() if isinstance(module, CaliNetLayer | SkipColumns)}
+
+
 class ResidualLayer(CaliNetLayer):
     """Wraps BERT's `output(inner, h)`, which adds h to the FFN's result: the slots' sum rides along on h."""
 

@@ -32,7 +32,7 @@ class CaliNetLayer(nn.Module, BaseTunerLayer):
     """
 
     adapter_layer_names = ("calinet_key", "calinet_gate", "calinet_value")
-    other_param_names = ("calinet_dropout", "activations", "activation_names")
+    other_param_names = ("calinet_dropout", "activations", "activation_names", "configs")
     set_adapter: Callable[..., None]  # from BaseTunerLayer, like the next
     active_adapters: list[str]
     ffn: FFN
@@ -46,6 +46,7 @@ class CaliNetLayer(nn.Module, BaseTunerLayer):
         self.calinet_dropout = nn.ModuleDict()
         self.activations: dict[str, Callable[[Tensor], Tensor]] = {}
         self.activation_names: dict[str, str | None] = {}
+        self.configs: dict[str, CaliNetConfig] = {}
         self.merged_adapters: list[str] = []
         self._merged_neurons = 0
 
@@ -63,6 +64,7 @@ class CaliNetLayer(nn.Module, BaseTunerLayer):
         self.calinet_dropout[adapter_name] = nn.Dropout(config.dropout)
         self.activations[adapter_name] = slot_activation(ffn, config)
         self.activation_names[adapter_name] = config.activation
+        self.configs[adapter_name] = config
         self.set_adapter(self.active_adapters, inference_mode=config.inference_mode)
 
     def delta(self, hidden: Tensor) -> Tensor | None:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
-from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTuner
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.tuner.attaching import attach
+from calinet_peft.tuner.attaching import attach, wrappers_in
 from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.exactness import PLAIN_DTYPES, check_unshared, check_weights, check_wiring
 from calinet_peft.tuner.ffn import FFN, choose_ffns, count_slots, find_ffns
@@ -18,24 +18,11 @@ from calinet_peft.tuner.layer import CaliNetLayer
 from calinet_peft.tuner.widths import plan_widening
 
 
-def _check_name(configs: dict[str, Any], name: str, own: bool) -> None:
-    if name in configs and isinstance(configs[name], CaliNetConfig) != own:
-        raise CaliNetError(
-            f"The model has an adapter of another method called {name!r}, and the two would be trained and saved as "
-            "one. Give this one another `adapter_name`."
-        )
-
-
-class _Configs(dict[str, Any]):
-    """A model's `peft_config`. A later tuner enters its config here first, which is the one chance to stop it."""
-
-    def __setitem__(self, name: str, config: Any) -> None:
-        _check_name(self, name, own=isinstance(config, CaliNetConfig))
-        super().__setitem__(name, config)
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for name, config in dict(*args, **kwargs).items():
-            self[name] = config
+def name_taken(name: str) -> CaliNetError:
+    return CaliNetError(
+        f"The model has an adapter of another method called {name!r}, and the two would be trained and saved as one. "
+        "Give this one another `adapter_name`."
+    )
 
 
 class CaliNetModel(BaseTuner):
@@ -48,15 +35,14 @@ class CaliNetModel(BaseTuner):
     def __init__(self, model: nn.Module, peft_config: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         configs = getattr(model, "peft_config", {})
         before = dict(configs)
-        _check_name(configs, adapter_name, own=True)
+        if adapter_name in configs and not isinstance(configs[adapter_name], CaliNetConfig):
+            raise name_taken(adapter_name)
         try:
             super().__init__(model, peft_config, adapter_name, *args, **kwargs)
         except Exception:
             configs.clear()  # peft enters the config before it tries it
             configs.update(before)
             raise
-        if not before:  # or else an earlier tuner holds the dict
-            self.peft_config = self.model.peft_config = _Configs(self.model.peft_config)
 
     def _prepare_adapter_config(self, peft_config: CaliNetConfig, model_config: dict) -> CaliNetConfig:
         return peft_config  # left as the user wrote it, so that one config serves several models
@@ -173,14 +159,12 @@ class CaliNetModel(BaseTuner):
         """peft's own way would also strip the layers of other methods."""
         own = self._own_adapters()
         others = self.peft_config.keys() - own
-        plain = {}
+        plain, wrappers = {}, wrappers_in(self.model)
         for name, module in self.model.named_modules():
             if isinstance(module, AuxiliaryTrainingWrapper):
                 if not others & module._get_available_adapters():
                     plain[name] = module.unload_and_optionally_merge_module(merge, True, adapter_names)
-            elif isinstance(module, CaliNetLayer) or (
-                hasattr(module, "base_layer") and not isinstance(module, BaseTunerLayer)
-            ):
+            elif name in wrappers:
                 plain[name] = module.base_layer
         for name, module in reversed(plain.items()):
             self.model.set_submodule(name, module)

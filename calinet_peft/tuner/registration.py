@@ -7,6 +7,7 @@ import peft
 from transformers.integrations import PeftAdapterMixin
 
 from calinet_peft.tuner.config import CaliNetConfig, CaliNetType
+from calinet_peft.tuner.other_methods import watch_other_methods
 from calinet_peft.tuner.stored import CheckedCaliNetModel, checking_tensors
 
 
@@ -26,3 +27,4 @@ def register() -> None:
             )
         table[CaliNetType.CALINET] = entry
     PeftAdapterMixin.load_adapter = checking_tensors(PeftAdapterMixin.load_adapter)
+    watch_other_methods()

@@ -147,11 +147,56 @@ def test_beside_a_lora(family, lora_first, lora, saved, base_of):
         assert_alike(model, expected, family)
 
 
-def test_a_later_lora_does_not_reach_an_ffn_with_slots(lora, saved, base_of):
-    model = base_of("llama")
-    model.load_adapter(saved("llama")[0], "facts")
-    skipped = model.load_adapter(lora("llama", ["q_proj", "up_proj"])[0], "style").unexpected_keys
-    assert {name.partition(".lora_")[0] for name in skipped} == {f"model.layers.{n}.mlp.up_proj" for n in (0, 1)}
+LATER = {
+    "load_adapter": lambda model, folder: model.load_adapter(folder, "later"),
+    "PeftModel": lambda model, folder: PeftModel.from_pretrained(model, folder, "later"),
+    "all-linear": lambda model, _: get_peft_model(model, LoraConfig(target_modules="all-linear"), "later"),
+    "default targets": lambda model, _: model.add_adapter(peft.IA3Config(), "later"),
+}
+
+
+@pytest.mark.parametrize("family", FORMS)
+@pytest.mark.parametrize("between", [False, True], ids=["after slots", "after a LoRA and slots"])
+def test_a_later_adapter_that_would_miss_an_ffn_is_refused_and_changes_nothing(family, between, lora, saved, base_of):
+    style, model = lora(family, "all-linear")[0], base_of(family)
+    if between:
+        model.load_adapter(style, "style")
+    model.load_adapter(saved(family)[0], "facts")
+    before, expected = (repr(model), dict(model.peft_config)), tiny.logits(model, family)
+    for add in LATER.values():
+        with pytest.raises(CaliNetError, match=r"cannot reach.*Load this adapter onto the base model first"):
+            add(model, style)
+        assert (repr(model), model.peft_config) == before
+    assert torch.equal(tiny.logits(model, family), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"modules_to_save": ["up_proj"]}, {"target_parameters": ["mlp.up_proj.weight"]}],
+    ids=["saved", "parameter"],
+)
+def test_a_later_lora_that_names_a_part_of_an_ffn_in_another_way_is_refused(options):
+    with pytest.raises(CaliNetError, match=r"acts on model\.layers\.0\.mlp\.up_proj"):
+        get_peft_model(adapted(tiny.model("llama")).get_base_model(), LoraConfig(**options), "style")
+
+
+@pytest.mark.parametrize("family", ["bart", "gpt2"])
+def test_a_lora_reaches_an_ffn_whose_slots_were_deleted(family, lora, saved, base_of):
+    (style, tuned), model = lora(family, "all-linear"), base_of(family)
+    model.load_adapter(saved(family)[0], "facts")
+    model.delete_adapter("facts")
+    model.load_adapter(style)
+    assert_alike(model, tuned, family)
+
+
+@pytest.mark.parametrize("family", FORMS)
+def test_a_lora_under_slots_saves_and_loads_as_it_does_alone(family, lora, saved, base_of, tmp_path):
+    style, tuned = lora(family, "all-linear")
+    model = PeftModel.from_pretrained(base_of(family), style)
+    model.get_base_model().load_adapter(saved(family)[0], "facts")
+    model.save_pretrained(tmp_path / "again", selected_adapters=["default"])
+    assert_alike(PeftModel.from_pretrained(base_of(family), tmp_path / "again"), tuned, family)
+    assert not model.load_adapter(tmp_path / "again", "default", strict_adapter_check="error").missing_keys
 
 
 @pytest.mark.parametrize("family", ["bart", "gpt2"])
@@ -182,7 +227,7 @@ def test_the_name_of_a_lora_is_refused_and_a_refusal_leaves_no_config():
 
 
 def test_a_later_lora_cannot_take_the_name_of_the_slots():
-    model = adapted(tiny.model("gpt2"))
+    model = adapted(get_peft_model(tiny.model("gpt2"), LoraConfig(), "style").get_base_model())
     expected = tiny.logits(model, "gpt2")
     for host in (model, model.get_base_model(), copy.deepcopy(model)):
         with pytest.raises(CaliNetError, match="another `adapter_name`"):
