@@ -18,6 +18,7 @@ from editors import edit, pristine
 from judge import unchanged
 
 from calinet_peft import Fact
+from calinet_peft.hub import Source
 from calinet_peft.loading import adapter_config, load
 from calinet_peft.scoring.base import Scorer
 
@@ -64,7 +65,7 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     if args.editors is None:
         args.editors = [] if args.adapter else ["default"]
     if args.adapter:
-        if (config := adapter_config(str(args.adapter))) is None:
+        if (config := adapter_config(Source.of(str(args.adapter)))) is None:
             parser.error(f"{args.adapter} holds no adapter.")
         args.model = config["base_model_name_or_path"]
     if args.replies:
