@@ -12,6 +12,7 @@ from calinet_peft.api.environment import environment_of
 from calinet_peft.api.model_folder import ModelFolder
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.rows import listed
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.loading import Loaded, load
@@ -49,7 +50,8 @@ def merge(
         adapter: An adapter's folder or Hub name, or a PeftModel, whose active adapters are merged. It stays as it is.
         output: The folder to make.
         overwrite: Write into `output` even if it has files, and replace an earlier merge there.
-        dtype: "float32", "bfloat16" or "float16": that of the merged model, for a named adapter.
+        dtype: "float32", "bfloat16" or "float16": that of the merged model, for a named adapter. Without it, a
+            merge that loses a fact to rounding is refused.
 
     The other arguments are those of `assess`.
     """
@@ -81,11 +83,17 @@ def merge(
                 f"The merged model's logits differ from the adapter's by {error:.1e}, and the limit in "
                 f"{settings['dtype']} is {tolerance:.0e}, so nothing was saved. {remedy}."
             )
+        lost = [fact for i, fact in enumerate(questions) if i in said - still_said]
+        if lost and dtype is None:
+            raise CaliNetError(
+                f"Rounding in {settings['dtype']} would lose {counted(len(lost), 'fact')} "
+                f"({listed(list(map(str, lost)))}), so nothing was saved. Keep the adapter attached, or merge its "
+                "folder with a --dtype: float32 rounds least, and with that option lost facts are only listed."
+            )
         parameters = saved.base.num_parameters()
         del saved  # it may map the files that are about to move
 
     facts = [fact for i, fact in enumerate(questions) if i in said]
-    lost = [fact.to_dict() for i, fact in enumerate(questions) if i in said - still_said]
     if lost:
         logger.warning("Rounding lost %s in the merge. The result lists them.", counted(len(lost), "fact"))
     unlisted = f"No {REPORT} lists the facts of these slots, so only ordinary text was compared."
@@ -98,7 +106,7 @@ def merge(
         tolerance=tolerance,
         prompts=len(examples),
         facts_said=len(facts) if questions else None,
-        lost=lost,
+        lost=[fact.to_dict() for fact in lost],
         settings=settings,
         notes=[] if questions else [unlisted],
     )

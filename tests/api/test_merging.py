@@ -171,10 +171,12 @@ def test_a_checkpoint_with_other_logits_never_appears(calibrated, slots_get_lost
         assert files(tmp_path) == before
 
 
-def test_facts_lost_within_the_tolerance_are_listed(calibrated, slots_get_lost, monkeypatch, caplog, tmp_path):
+def test_facts_are_lost_only_to_a_dtype_that_was_asked_for(calibrated, slots_get_lost, monkeypatch, caplog, tmp_path):
     slots_get_lost()
     monkeypatch.setitem(merging.TOLERANCES, "float32", 10)
-    result = merge(calibrated(), tmp_path / "merged", progress=False)
+    with pytest.raises(CaliNetError, match=r"would lose 2 facts \(Zorvia"):
+        merge(calibrated(), tmp_path / "merged", progress=False)
+    result = merge(calibrated(), tmp_path / "merged", dtype="float32", progress=False)
     assert result.lost == FACTS
     assert "It says 0 of the 2 facts" in str(result)
     assert "lost 2 facts" in caplog.text
