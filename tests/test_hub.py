@@ -78,6 +78,13 @@ def test_offline_an_adapter_runs_without_its_list_and_is_not_changed_without_it(
         take_apart(loaded)
 
 
+def test_a_pull_request_loads_when_it_is_named(hub, model_folder):
+    hub.publish(BASE, model_folder("llama"))
+    hub.repos[BASE].commit("refs/pr/1", hub.repos[BASE].files())
+    hub.repos[BASE].commit("main", {})
+    tiny.assert_untouched(load(f"{BASE}@refs/pr/1").base, "llama")
+
+
 def test_the_list_is_that_of_the_commit_that_was_loaded(hub, stored_adapter):
     hub.publish(REPO, stored_adapter)
     loaded = load(REPO)

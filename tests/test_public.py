@@ -113,7 +113,8 @@ COMMANDS = {
     "explain": "ADAPTER [FACTS] [--prompt=] [--value=...] [--meanings] [--ner-model=] [--top=] [--html=] "
     f"{TABLE} {MODEL}",
     "merge": f"ADAPTER --output= -o= {MODEL}",
-    "push": f"ADAPTER REPO [--private] [--revision=] [--token=] [--base-model=] [--include-facts] [--dry-run] {QUIET}",
+    "push": "ADAPTER REPO [--private] [--public] [--revision=] [--token=] [--base-model=] [--include-facts] "
+    f"[--dry-run] {QUIET}",
     "probe": f"MODEL... --task=... [--tokenizer=] {PROBES} {MODEL}",
     "prune": f"MODEL [--amount=...] [--output=] [-o=] [--per-layer] [--sweep] [--task=...] {PROBES} {MODEL}",
 }
