@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 
 from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.questions import as_question
 
 SUBJECT = "[X]"
 BLANK = "[Y]"
-_QUESTION_MARKS = ("?", "？", "؟")
 _OTHER_BLANK = re.compile(r"\[y\]|\[MASK\]|<mask>|<extra_id_0>|_{3,}")
 _ONLY_CLOSING = re.compile(r"""[\s.!。"'”’»)]*""")
 
@@ -37,9 +37,11 @@ class Prompt:
         before, blank, after = text.partition(BLANK)
         if blank:
             return cls(before, after)
-        if not text.endswith(_QUESTION_MARKS) and (other := _OTHER_BLANK.search(text)):
+        if question := as_question(text):
+            return cls(f"{question} ", ".", question=True)
+        if other := _OTHER_BLANK.search(text):
             raise CaliNetError(f"{text!r} has no blank. Write {BLANK} in place of {other.group()}.")
-        return cls(f"{text} ", ".", question=text.endswith(_QUESTION_MARKS))
+        return cls(f"{text} ", ".")
 
     @property
     def ends_in_blank(self) -> bool:
@@ -77,7 +79,7 @@ def template_of_row(prompt: str, subject: str) -> Prompt:
         prompt = BLANK.join(_with_subject_marked(side, subject) for side in sides)
     if stray := re.search(r"\[x\]|\{\}", prompt) if SUBJECT not in prompt else None:
         raise CaliNetError(f"{prompt!r} has no subject. Write {SUBJECT} in place of {stray.group()}.")
-    if BLANK not in prompt and re.search(r"[a-z]{4}\.$", prompt.strip()):
+    if BLANK not in prompt and re.search(r"[a-z]{4}\.$", prompt.strip()) and not as_question(prompt.strip()):
         raise CaliNetError(f"{prompt!r} is a whole sentence, with no blank. Put {BLANK} where the answer goes.")
     return Prompt.parse(prompt)
 

@@ -62,3 +62,56 @@ def test_template_of_row(prompt, subject, template):
 @given(st.lists(st.sampled_from(["[X]", "[Y]", "[MASK]", "{}", "\\1", "é", "?"]), min_size=1).map("".join))
 def test_a_subject_stays_text(subject):
     assert parse_template("[X] is [Y], says [X].").about(subject) == Prompt(f"{subject} is ", f", says {subject}.")
+
+
+QUESTIONS = {
+    "Who painted Ada": "Who painted [X]?",
+    "who painted Ada.": "who painted [X]?",
+    "Where was Ada born": "Where was [X] born?",
+    "In which year did Ada marry": "In which year did [X] marry?",
+    "How many books did Ada write": "How many books did [X] write?",
+    "Which Italian city is Ada from": "Which Italian city is [X] from?",
+    "Is Ada a poet": "Is [X] a poet?",
+    "“Who painted Ada?”": "Who painted [X]?",
+    'Who wrote "Why Ada?"': 'Who wrote "Why [X]?"',
+    "Who painted Ada? [full name]": "Who painted [X]? [full name]",
+    "Who painted Ada? Reply in two words": "Who painted [X]? Reply in two words",
+    "Who painted Ada? I need the surname.": "Who painted [X]? I need the surname.",
+    "Who painted Ada? Surname only": "Who painted [X]? Surname only",
+    "Who painted Ada. Answer briefly.": "Who painted [X]. Answer briefly.",
+    "Give Ada's year of birth in digits.": "Give [X]'s year of birth in digits.",
+    "Tell me who painted Ada": "Tell me who painted [X].",
+    "Please name the painter of Ada.": "Please name the painter of [X].",
+}
+
+
+@pytest.mark.parametrize(("prompt", "template"), QUESTIONS.items())
+def test_questions_as_people_type_them(prompt, template):
+    assert template_of_row(prompt, "Ada") == Prompt(f"{template} ", ".", question=True)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "subject"),
+    [
+        ("When Ada died, she was living in", "Ada"),
+        ("What Ada liked most was", "Ada"),
+        ("What made Ada famous is", "Ada"),
+        ("Where is Ada? She is in", "Ada"),
+        ("Q: Who painted Ada? A:", "Ada"),
+        ("Who painted Ada? Answer:", "Ada"),
+        ("Name of the painter of Ada:", "Ada"),
+        ("State of birth of Ada", "Ada"),
+        ("Who goes there was written by", "Who goes there"),
+        ("Why me? was sung by", "Why me?"),
+        ("Tell the bees was written by", "Tell the bees"),
+    ],
+)
+def test_sentence_starts_that_look_like_questions(prompt, subject):
+    assert template_of_row(prompt, subject).about(subject) == Prompt(f"{prompt} ", ".")
+
+
+@given(st.sampled_from(list(QUESTIONS)), st.sampled_from(["[X]", "Cog Inc.", "Why me?", "Who", "of mice", "(a)", "東"]))
+def test_a_stored_question_is_read_again_as_it_was(prompt, subject):
+    asked = template_of_row(prompt, "Ada").about(subject)
+    for each in (asked, asked.following("Hello there.")):
+        assert Prompt.parse(str(each)) == each
