@@ -1,6 +1,5 @@
 """From a file's bytes to its text."""
 
-import codecs
 import gzip
 import io
 import logging
@@ -17,28 +16,10 @@ from calinet_peft.facts import limits
 logger = logging.getLogger(__name__)
 
 _STANDARD_INPUT = "-"
-_SIGNATURES = {
-    b"PK\x03\x04": "an Excel workbook or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook in the old format or with a password, or another Office file",
-    b"PAR1": "a Parquet file",
-    b"%PDF": "a PDF file",
-}
-_BYTE_ORDER_MARKS = {  # UTF-32 comes first, as its little-endian mark starts like UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-# What other code pages look like when they are read as Windows-1252.
-_NOT_WESTERN = re.compile(
-    r"""[À-ÿ]{4} | [^\x00-\x7f\xa0]{5}                   # another alphabet
-      | [A-Za-zÀ-ÿ][ƒ†‡ˆ‰‹›˜¡¢£¤¥¦§¨©«¬¯±¶¸¹³»¼½¾¿][A-Za-zÀ-ÿ] | [£¥][a-zà-ÿ]  # a sign in a word
-      | [a-z][ŠŒŽŸ]                                      # a rare capital in a word
-      | \ufffd                                           # a byte with no meaning""",
-    re.VERBOSE,
-)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w-]+")
+# Text may hold these, as separators or terminal codes, and chardet takes a few of them for a sign of binary data.
+_CONTROLS = bytes.maketrans(b"\x01\x1a\x1b\x1e\x1f", b"     ")
+_WORD = re.compile(r"[^\t\n\r ,;|]+")
 _SAVE_AS_UTF8 = "Save it as UTF-8 (in Excel: Save As, CSV UTF-8)."
 
 
@@ -109,51 +90,17 @@ def check_size(size: int, name: str) -> None:
 
 
 def _decode(data: bytes, name: str) -> str:
-    for signature, kind in _SIGNATURES.items():
-        if data.startswith(signature):
-            raise CaliNetError(f"{name} is {kind}, not text. Save its table as CSV or JSON Lines.")
-    encoding = _evident_encoding(data)
-    if encoding in (None, "utf-8") and b"\x00" in data:
-        line = data.count(b"\n", 0, data.index(b"\x00")) + 1
-        raise CaliNetError(
-            f"{name}, line {line}: A NUL byte shows binary data, not text. Save the table as CSV or JSON Lines."
-        )
+    import chardet
+
+    encoding = chardet.detect(data.translate(_CONTROLS), max_bytes=len(data) or 1, prefer_superset=True)["encoding"]
+    if encoding is None:
+        raise CaliNetError(f"{name} is binary data, not text. Save its table as CSV, JSON Lines or xlsx.")
     try:
-        return data.decode(encoding or "utf-8")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        if encoding or _is_partly_utf8(data):
-            line = data[: error.start].decode(encoding or "utf-8", "replace").count("\n") + 1
-            raise CaliNetError(
-                f"{name}, line {line}: The text is damaged, or in another encoding than the rest. "
-                "Retype it, and save the file as UTF-8."
-            ) from None
-    return _decode_western(data, name)
-
-
-def _evident_encoding(data: bytes) -> str | None:
-    """The encoding that a byte order mark states, or that the zero bytes of UTF-16 give away."""
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    if re.match(rb"(?:[\t-~]\x00){2}", data):
-        return "utf-16-le"
-    if re.match(rb"(?:\x00[\t-~]){2}", data):
-        return "utf-16-be"
-    return None
-
-
-def _is_partly_utf8(data: bytes) -> bool:
-    """Whether some line is UTF-8 beyond ASCII, which text in a legacy code page hardly ever is."""
-    lines = (line for line in data.splitlines() if not line.isascii())
-    return any("\ufffd" not in line.decode("utf-8", "replace") for line in lines)
-
-
-def _decode_western(data: bytes, name: str) -> str:
-    """Read Windows-1252, which Excel writes in Western locales. A short table is too little to tell others apart."""
-    text = data.decode("cp1252", "replace")
-    if odd := _NOT_WESTERN.search(text):
-        line = text.count("\n", 0, odd.start()) + 1
-        raise CaliNetError(f"{name}, line {line}: The encoding is neither Unicode nor Windows-1252. {_SAVE_AS_UTF8}")
-    example = next(word for word in re.finditer(r"[^\t\n\r ,;|]+", text) if not word[0].isascii())[0]
-    logger.warning("%s is not UTF-8, so it was read as Windows-1252. Is %r wrong? %s", name, example, _SAVE_AS_UTF8)
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise CaliNetError(f"{name}, line {line}: The text is damaged. Retype it. {_SAVE_AS_UTF8}") from None
+    if not text.isascii() and not encoding.lower().startswith("utf"):
+        example = next(word[0] for word in _WORD.finditer(text) if not word[0].isascii())[:40]
+        logger.warning("%s is not UTF-8, so it was read as %s. Is %r wrong? %s", name, encoding, example, _SAVE_AS_UTF8)
     return text

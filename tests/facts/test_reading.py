@@ -57,12 +57,27 @@ def test_a_guessed_encoding_is_announced(read, caplog):
 
 
 @pytest.mark.parametrize(
-    ("value", "encoding"),
-    [("Москва", "cp1251"), ("Łódź", "cp1250"), ("東京都", "cp932"), ("北京市", "gbk"), ("São", "mac-roman")],
+    ("row", "encoding"),
+    [
+        ("Новосибирск,country,Россия", "cp1251"),
+        ("Łódź,mayor,Małgorzata Wiśniewska", "cp1250"),
+        ("Bedřich Smetana,place of birth,Litomyšl", "cp1250"),
+        ("Eskişehir,mayor,Ayşe Yılmaz", "cp1254"),
+        ("Θεσσαλονίκη,country,Ελλάδα", "cp1253"),
+        ("大阪府,capital,大阪市", "cp932"),
+        ("경기도,capital,수원시", "euc-kr"),
+        ("广东省,capital,广州市", "gbk"),
+        ("Zürich,mayor,René Müller", "mac-roman"),
+    ],
 )
-def test_other_code_pages_are_refused(read, value, encoding):
-    with pytest.raises(CaliNetError, match=r"line 2: .*Save it as UTF-8"):
-        read(f"{HEADER}{value},is,city\n".encode(encoding))
+def test_the_code_pages_of_other_countries(read, row, encoding):
+    assert read(f"{HEADER}{row}\n".encode(encoding)) == [Fact(*row.split(","))]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_whole_file_decides_its_encoding(read, encoding):
+    text = f"note,{HEADER}{'plain text ' * 30_000},a,b,c\n,São Paulo,country,Brazil"
+    assert read(text.encode(encoding))[-1] == FACTS[0]
 
 
 SAVED_FORMS = {
@@ -85,6 +100,7 @@ SAVED_FORMS = {
     "other columns": ',object,value,relation,subject,"my\nnote"\n0,Brazil,1,country,São Paulo,x\n1,007,2,code,Bond\n',
     "files joined": CLEAN.replace("Bond", f"\ufeff{HEADER}Bond"),
     "markdown": "| subject | relation | object |\n|---|:---|---|\n|São Paulo|country|Brazil|\n|Bond|code|007|\n",
+    "end of file mark": CLEAN + "\x1a",
     "code fence": f"```csv\n{CLEAN}```\n",
     "json lines": JSON_LINES,
     "json comments": "// facts\n" + JSON_LINES.replace("\n", "\n\n# checked\n"),
@@ -104,7 +120,9 @@ def test_a_row_above_the_header_is_announced(read, caplog):
     assert "facts.csv, line 1 is above the header" in caplog.text
 
 
-@pytest.mark.parametrize("value", ["NA", "null", "1e3", "=1+1", "# 1", "[X]", '"Weird Al" Yankovic', '5" disk'])
+@pytest.mark.parametrize(
+    "value", ["NA", "null", "1e3", "=1+1", "# 1", "[X]", "\x1b[2J", '"Weird Al" Yankovic', '5" disk']
+)
 def test_values_stay_as_typed(read, value):
     assert read(f"{HEADER}{value},is,{value}") == [Fact(value, "is", value)]
 
@@ -155,9 +173,8 @@ def test_a_prompt_stands_in_for_the_relation(read):
         (CLEAN + "a,b", "line 4: .*has no object"),
         (CLEAN + " ,,c", "line 4: .*has no subject and no relation"),
         ("subject,prompt,object\na,[Y] and [Y],c", "line 2: .*more than one"),
-        (b"PK\x03\x04\x14\x00", "is an Excel workbook"),
+        (b"%PDF-1.7\n", "binary data"),
         (b"\x89PNG\x00\x01", "binary data"),
-        (CLEAN.encode() + "café,b,c".encode("cp1252"), "line 4: .*another encoding"),
         (CLEAN.encode("utf-16")[:-1], "line 3: The text is damaged"),
         (JSON_LINES + '{"subject": "a"\n', "line 3: This is not valid JSON"),
         (JSON_LINES + '{"subject": "a"}', "line 3: No column for relation, object"),
