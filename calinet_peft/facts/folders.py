@@ -16,8 +16,8 @@ from calinet_peft.facts.text import File, check_size, read_file
 
 logger = logging.getLogger(__name__)
 
-_TABLE = re.compile(r"\.(?:csv|tsv|json|jsonl|ndjson|parquet|xlsx)(?:\.gz)?$", re.IGNORECASE)
-_OTHER_TABLE = re.compile(r"\.(?:xls[bm]?|ods|numbers|arrow|feather|zip)$", re.IGNORECASE)
+_TABLE = re.compile(r"\.(?:csv|tsv|json|jsonl|ndjson|parquet|xls[xm]?|ods)(?:\.gz)?$", re.IGNORECASE)
+_OTHER_TABLE = re.compile(r"\.(?:xlsb|numbers|arrow|feather|zip)$", re.IGNORECASE)
 _HIDDEN = (".", "~$", "__MACOSX")  # ~$ is the lock on a workbook that is open
 _METADATA = ("dataset_infos.json", "dataset_info.json", "dataset_dict.json", "state.json")
 _SPLITS = {"train", "training", "validation", "valid", "val", "dev", "test", "eval"}
@@ -48,7 +48,9 @@ def choose_files(name: str, entries: Iterable[Entry], split: str | None) -> list
         raise CaliNetError(f"{name} is over the limit of {limits.MAX_FOLDER_FILES:,} files. Give a folder inside it.")
     tables = sorted(entry for entry in found if _holds_facts(entry.path))
     if not tables:
-        raise CaliNetError(f"{name} is a folder with no CSV, JSON, Parquet or xlsx tables. Give the path of a file.")
+        raise CaliNetError(
+            f"{name} is a folder with no CSV, JSON or Parquet tables, and no workbooks. Give the path of a file."
+        )
     _warn_of_others(name, sorted(entry.path for entry in found if not _is_hidden(entry.path)))
     splits = sorted({word for entry in tables for word in _words(entry.path)} & _SPLITS)
     if split is not None:

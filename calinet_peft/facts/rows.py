@@ -5,9 +5,11 @@ import numbers
 import re
 import reprlib
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
+from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 from calinet_peft.errors import CaliNetError
@@ -28,11 +30,23 @@ class Record(NamedTuple):
 
 
 class Row(NamedTuple):
-    """Cells under their column names. Unlike a dict, it keeps a name that comes twice."""
+    """Cells under their column names. Unlike a dict, it keeps a name that comes twice.
+
+    Attributes:
+        aside: The columns that a wide table gives only when they are named, each with the reason, such as "is hidden".
+    """
 
     place: str
     names: tuple[str, ...]
     cells: tuple[object, ...]
+    aside: Mapping[str, str] = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A cell whose value cannot be told. It is an error only in a column that is read."""
+
+    why: str
 
 
 @contextmanager
@@ -93,6 +107,8 @@ def cell_text(value: object, column: str) -> str:
 def _spell(value: object, column: str) -> str:
     if value is None or type(value).__name__ in _PANDAS_MISSING:
         return ""
+    if isinstance(value, Unreadable):
+        raise CaliNetError(f"The {column} cannot be read: {value.why}.")
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, numbers.Number):

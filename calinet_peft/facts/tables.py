@@ -44,14 +44,20 @@ def find_header(file: TextFile, score: Callable[[Sequence[str]], int]) -> Header
         return max(candidates, key=lambda candidate: count_filled(candidate.names) > 1)
     for above in candidates:
         if above.line < header.line and above.separator == header.separator:
-            warn_of_title(file.place(above.line), above.names)
+            check_title(file.place(above.line), above.names, header.names, header.line - above.line)
     return header
 
 
-def warn_of_title(place: str, cells: Sequence[str]) -> None:
-    """Announce a line above the header if it has enough cells to be a fact."""
-    if count_filled(cells) > 2:
-        logger.warning("%s is above the header, so it was skipped as a title.", place)
+def check_title(place: str, cells: Sequence[str], names: Sequence[str], distance: int) -> None:
+    """Refuse a line right above the header that fills each of its columns, as sorting a whole sheet leaves it."""
+    if count_filled(cells) <= 2:
+        return
+    if distance == 1 and [bool(cell) for cell in cells] == [bool(name) for name in names]:
+        raise CaliNetError(
+            f"{place}: This looks like a row, but stands above the header. "
+            "Move the header to the top. If it is a title, put an empty line below it."
+        )
+    logger.warning("%s is above the header, so it was skipped as a title.", place)
 
 
 def read_rows(file: TextFile, header: Header, required: Collection[int] | None) -> list[Row]:

@@ -66,7 +66,7 @@ def wide_facts(rows: Sequence[Row], selection: Selection) -> list[Fact]:
     """A fact for each filled cell, row by row. Empty cells and rows without a subject are skipped with a warning."""
     names = _all_names(rows)
     with at(rows[0].place):
-        subject, properties = choose_columns(names, selection)
+        subject, properties = choose_columns(names, selection, rows)
     if len(rows) * len(properties) > limits.MAX_ROWS:
         raise CaliNetError(
             f"{len(rows):,} rows by {len(properties):,} columns is over the limit of {limits.MAX_ROWS:,} facts. "
@@ -145,7 +145,7 @@ def check_columns(names: Sequence[str], selection: Selection) -> None:
         position_of(names, name)
 
 
-def choose_columns(names: tuple[str, ...], selection: Selection) -> tuple[str, list[_Property]]:
+def choose_columns(names: tuple[str, ...], selection: Selection, rows: Sequence[Row]) -> tuple[str, list[_Property]]:
     """The subject's column, and the columns to learn: by default, all others that have a name."""
     subject = _subject(names, selection)
     wanted = {names[position_of(names, name)]: relation for name, relation in _wanted(names, selection)}
@@ -154,9 +154,15 @@ def choose_columns(names: tuple[str, ...], selection: Selection) -> tuple[str, l
     if not wanted:
         aliases = alias_columns_by_owner(names)
         apart = {subject, *(names[position] for name in names for position in aliases.get(column_key(name), ()))}
+        aside = {_key(name): why for row in rows for name, why in row.aside.items()}
         wanted = {name: None for name in names if name.strip() and name not in apart}
+        for name in [name for name in wanted if _key(name) in aside]:
+            logger.warning(
+                "Left out the column %r, which %s. To learn it, name it with --column.", name, aside[_key(name)]
+            )
+            del wanted[name]
     if not wanted:
-        raise CaliNetError(f"The table has only the column {subject!r}. Add a column for each property.")
+        raise CaliNetError(f"The table has only the column {subject!r} to read. Add a column for each property.")
     unstated = [name for name, relation in wanted.items() if relation is None]
     guessed = dict(zip(unstated, relations_of([cell_text(name, "column name") for name in unstated]), strict=True))
     return subject, [_Property(name, relation or guessed[name]) for name, relation in wanted.items()]

@@ -213,9 +213,9 @@ def test_offline(hub, monkeypatch):
 
 
 def test_files_that_may_hold_facts_are_named_when_passed_over(tmp_path, caplog):
-    others = ("old.xls", "~$old.xls", "README.md", "relations.jsonl", "patterns/P1.jsonl", "patterns/P2.jsonl")
+    others = ("old.xlsb", "~$old.xlsb", "README.md", "relations.jsonl", "patterns/P1.jsonl", "patterns/P2.jsonl")
     assert read_facts(written(tmp_path, {"a.csv": DATASET["data/test.csv"]} | dict.fromkeys(others, b"?"))) == TEST
     assert [text.partition(" in ")[0] for text in caplog.messages] == [
-        "Passed over 'old.xls'",
+        "Passed over 'old.xlsb'",
         "Passed over 'patterns', 'relations.jsonl'",
     ]

@@ -115,8 +115,10 @@ def test_files_as_people_save_them(read, content):
     assert read(content, "facts.txt") == FACTS
 
 
-def test_a_row_above_the_header_is_announced(read, caplog):
-    assert read("Australia,capital,Canberra\n" + CLEAN) == FACTS
+def test_a_row_above_the_header_is_refused_and_a_title_is_announced(read, caplog):
+    with pytest.raises(CaliNetError, match="line 1: This looks like a row, but stands above the header"):
+        read("Australia,capital,Canberra\n" + CLEAN)
+    assert read("Facts,by Ilse,2024\n\n" + CLEAN) == FACTS
     assert "facts.csv, line 1 is above the header" in caplog.text
 
 
