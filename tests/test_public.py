@@ -20,7 +20,7 @@ PLOTTED = ("Probing", "PruningSweep")
 RESULTS = (*REPORTED, *PLOTTED, "Explanation", "Reply", "Merge", "Pruning", "Upload")
 
 CALLS = {
-    "read_facts": "source, *, subject=None, columns=None, sheet=None, split=None",
+    "read_facts": "source, *, subject=None, columns=None, sheet=None, split=None, templates=None",
     "assess": f"model, facts, *, templates=None, first_token=False, contrast='relation', distributed=False, {RUNNING}",
     "calibrate": "model, facts=None, *, output=None, overwrite=False, templates=None, keep=None, withdraw=None, "
     "recipe='auto', quick=False, select=None, mask_subject=None, num_slots=None, layers=None, stack=None, "

@@ -8,7 +8,7 @@ from calinet_peft.choices import Contrast
 from calinet_peft.cli.app import app, runner
 from calinet_peft.cli.options import Device, Dtype, Facts, Json, Model, Overwrite, Quiet, Seed, Templates
 from calinet_peft.cli.report_options import Csv, Html
-from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_table
+from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_table, read_wordings
 
 
 @app.command(short_help="Find the facts that a model has wrong.")
@@ -35,5 +35,6 @@ def assess(
 ) -> None:
     """Score each fact by CKA and by rank, and show the model's own answer."""
     run = runner(json_file, overwrite, device, dtype, quiet, html=html, csv=csv, inputs=(model, facts, templates))
-    rows = read_table(facts, subject, columns, sheet, split)
-    run("assess", model, rows, templates=templates, first_token=first_token, contrast=contrast)
+    wordings = read_wordings(templates)
+    rows = read_table(facts, subject, columns, sheet, split, wordings)
+    run("assess", model, rows, templates=wordings, first_token=first_token, contrast=contrast)

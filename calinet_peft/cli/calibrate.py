@@ -10,7 +10,7 @@ from calinet_peft.choices import Recipe, Selection, Stack
 from calinet_peft.cli.app import app, runner
 from calinet_peft.cli.options import Device, Dtype, Json, Keep, Model, Overwrite, Quiet, Seed, Templates
 from calinet_peft.cli.report_options import Csv, Html
-from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_beside, read_table
+from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_beside, read_table, read_wordings
 from calinet_peft.report.text import printable
 from calinet_peft.storage import check_folder
 
@@ -68,9 +68,10 @@ def calibrate(
     run = runner(json_file, overwrite, device, dtype, quiet, html=html, csv=csv, inputs=inputs, folder=output)
     choices = {"recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject, "seed": seed}
     placement = {"num_slots": slots, "layers": layer or None, "stack": stack, "activation": activation}
-    rows = read_table(facts, subject, columns, sheet, split)
-    tables = {"keep": read_beside(keep, "--keep"), "withdraw": read_beside(withdraw, "--withdraw")}
-    options = {"templates": templates, **tables, **choices, **placement}
+    wordings = read_wordings(templates)
+    rows = read_table(facts, subject, columns, sheet, split, wordings)
+    tables = {"keep": read_beside(keep, "--keep", wordings), "withdraw": read_beside(withdraw, "--withdraw", wordings)}
+    options = {"templates": wordings, **tables, **choices, **placement}
     run("calibrate", model, rows, output=output, overwrite=overwrite, **options)
     if not quiet:
         print(f"Saved the adapter and its report in {printable(str(output))}", file=sys.stderr)

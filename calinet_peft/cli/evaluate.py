@@ -8,7 +8,7 @@ from typer import Option
 from calinet_peft.cli.app import app, runner
 from calinet_peft.cli.options import Device, Dtype, Facts, Json, Keep, Model, Overwrite, Quiet, Seed
 from calinet_peft.cli.report_options import Csv, Html
-from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_beside, read_table
+from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_beside, read_table, read_wordings
 
 
 @app.command(short_help="Measure a model or an adapter on some facts.")
@@ -34,5 +34,6 @@ def evaluate(
 ) -> None:
     """Measure exact match, F1, false rate and perplexities; for an adapter, beside its base model's."""
     run = runner(json_file, overwrite, device, dtype, quiet, html=html, csv=csv, inputs=(model, facts, templates, keep))
-    rows = read_table(facts, subject, columns, sheet, split)
-    run("evaluate", model, rows, templates=templates, keep=read_beside(keep, "--keep"), seed=seed)
+    wordings = read_wordings(templates)
+    rows = read_table(facts, subject, columns, sheet, split, wordings)
+    run("evaluate", model, rows, templates=wordings, keep=read_beside(keep, "--keep", wordings), seed=seed)

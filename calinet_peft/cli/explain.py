@@ -7,7 +7,7 @@ from typer import Argument, Option
 from calinet_peft.cli.app import app, library
 from calinet_peft.cli.options import Device, Dtype, Json, Overwrite, Quiet, Seed, Templates
 from calinet_peft.cli.report_options import Html, Outputs
-from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_table
+from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_table, read_wordings
 
 
 @app.command(short_help="Show what an adapter's slots hold.")
@@ -46,9 +46,10 @@ def explain(
     """Show each slot's value as tokens, the facts that fire it, and how a prompt's answer forms."""
     outputs = Outputs(json_file, html, inputs=(adapter, facts, templates))
     outputs.check(overwrite)
-    rows = read_table(facts, subject, columns, sheet, split)
+    wordings = read_wordings(templates)
+    rows = read_table(facts, subject, columns, sheet, split, wordings)
     asked = {"prompt": prompt, "values": value or (), "meanings": meanings, "ner_model": ner_model, "top": top}
     running = {"seed": seed, "device": device, "dtype": dtype, "progress": not quiet}
-    result = library(quiet).explain(adapter, rows, templates=templates, **asked, **running)
+    result = library(quiet).explain(adapter, rows, templates=wordings, **asked, **running)
     print(result, flush=True)
     outputs.save(result, overwrite)

@@ -9,9 +9,9 @@ from typer import Option
 from calinet_peft.cli.app import app
 from calinet_peft.cli.options import Facts, Json, Overwrite, Seed
 from calinet_peft.cli.report_options import Outputs
-from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_table
+from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_table, read_wordings
+from calinet_peft.facts.reading import as_rows
 from calinet_peft.facts.review import warn_of_conflicts
-from calinet_peft.facts.template_files import read_templates
 from calinet_peft.report.text import printable
 from calinet_peft.storage import write_json
 
@@ -32,9 +32,10 @@ def facts_command(
 ) -> None:
     """Print the facts as read, in JSON Lines. Loads no model."""
     Outputs(json_file, inputs=(facts, templates)).check(overwrite)
-    table = read_table(facts, subject, columns, sheet, split)
-    warn_of_conflicts(table, None if templates is None else read_templates(templates))
-    rows = [fact.to_dict() for fact in table]
+    wordings = read_wordings(templates)
+    table = read_table(facts, subject, columns, sheet, split, wordings) or []
+    warn_of_conflicts(table, wordings)
+    rows = as_rows(table, wordings)
     if json_file:
         write_json(json_file, {"facts": rows}, overwrite)
     for row in rows:

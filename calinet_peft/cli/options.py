@@ -26,7 +26,7 @@ Facts = Annotated[
     str,
     Argument(
         metavar="FACTS",
-        help="A CSV, JSON, xlsx or Parquet file, a folder, or hf://datasets/OWNER/NAME; - for standard input.",
+        help="A CSV, JSON or Parquet file, a workbook, a folder, or hf://datasets/OWNER/NAME; - for standard input.",
     ),
 ]
 Templates = Annotated[

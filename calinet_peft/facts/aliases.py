@@ -1,17 +1,14 @@
 """Other right spellings of a fact's object."""
 
-import ast
-import json
-import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.columns import column_key
-from calinet_peft.facts.rows import Row, cell_text
-
-logger = logging.getLogger(__name__)
+from calinet_peft.facts.lists import as_list
+from calinet_peft.facts.rows import Row
+from calinet_peft.facts.values import Values
 
 _ALIASES = r"(?:alias(?:es)?|synonyms?)\d*"
 _OF_OBJECT = rf"(?:obj|object|answer|tail|target)?{_ALIASES}|(?:accepted|alternative|other)answers?\d*"
@@ -32,31 +29,21 @@ def alias_columns_by_owner(names: Sequence[str]) -> dict[str, list[int]]:
     return owned
 
 
-def aliases_in(row: Row, positions: Sequence[int], answer: str) -> tuple[str, ...]:
-    """A row's aliases, each once, without the answer itself."""
-    found: list[str] = []
-    for position in positions:
-        try:
-            found += [cell_text(item, "alias") for item in _items(row.cells[position])]
-        except CaliNetError as error:  # the fact itself is whole
-            logger.warning("%s: The column %r was not read. %s", row.place, row.names[position], error)
-    return tuple(alias for alias in dict.fromkeys(found) if alias and alias != answer)
-
-
-def is_list(value: object) -> bool:
-    """Whether a cell holds several values."""
-    return not isinstance(value, str | bytes | Mapping) and isinstance(value, Iterable)
+def aliases_in(row: Row, positions: Sequence[int], objects: Sequence[str], values: Values) -> tuple[str, ...]:
+    """The aliases of a row's object, each once and without the object itself."""
+    if not positions:
+        return ()
+    found = (values.text(row, item, "alias") for position in positions for item in _items(row.cells[position]))
+    aliases = tuple(alias for alias in dict.fromkeys(found) if alias and alias not in objects)
+    if aliases and len(objects) > 1:
+        raise CaliNetError("The row has aliases, and several objects that they may belong to. Give each object a row.")
+    return aliases
 
 
 def _items(value: object) -> Iterable[object]:
-    """Text is split at | or ; and never at a comma, which many names hold."""
-    if not isinstance(value, str):
-        return value if isinstance(value, Iterable) and is_list(value) else [value]
-    text = value.strip()
-    if re.fullmatch(r"""\[\s*(?:["'].*["']\s*)?\]""", text, re.DOTALL):  # a list, as JSON or pandas writes it
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return list(parse(text))
-            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                continue
-    return re.split(r"\|" if "|" in text else r"[;\n]", text)
+    """Text is split at | or ; and never at a comma, which many names hold. Wikidata keeps aliases by language."""
+    if isinstance(value, Mapping):
+        return [item for each in value.values() for item in as_list(each) or [each]]
+    if (items := as_list(value)) is not None:
+        return items
+    return re.split(r"\|" if "|" in value else r"[;\n]", value) if isinstance(value, str) else [value]

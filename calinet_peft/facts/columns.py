@@ -18,7 +18,7 @@ _NAMES = {
 _LOOSE_NAMES = {
     "subject": ("entity", "sub"),
     "relation": ("property", "attribute", "relationid", "predicateid", "pred"),
-    "object": ("answer", "value", "target", "obj"),
+    "object": ("answer", "value", "target", "obj", "targetnew"),
     "prompt": ("question", "template"),
 }
 _EXPECTED = "Expected subject, relation and object (a prompt column can stand in for relation)"
@@ -95,6 +95,8 @@ def find_columns(names: Sequence[str]) -> dict[str, int]:
 
 def _candidates(names: Sequence[str]) -> dict[str, list[int]]:
     keys = [column_key(name) for name in names]
+    if "targetnew" in keys:  # the others then hold the old answer
+        keys = ["" if key in ("answer", "target") else key for key in keys]
     return {
         part: [position for position, key in enumerate(keys) if key in _NAMES[part]]
         or [position for position, key in enumerate(keys) if key in _LOOSE_NAMES[part]]

@@ -1,24 +1,25 @@
-"""The records of the published knowledge-editing sets: CounterFact, zsRE and KnowEdit."""
+"""The records of the published knowledge-editing sets: CounterFact, MQuAKE, zsRE, KnowEdit and WikiBio."""
 
 import logging
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.facts.columns import has_column
+from calinet_peft.facts.edit_layouts import REWRITE, WIKIBIO, Layout, layout_of
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.rows import Row, at, cell_text, listed
+from calinet_peft.facts.lists import as_list
+from calinet_peft.facts.refusals import Refusals
+from calinet_peft.facts.row_prompts import as_prompt
+from calinet_peft.facts.rows import Row, cell_text, listed
 from calinet_peft.facts.sources import FactSource, rows_of
 from calinet_peft.facts.template import BLANK, SUBJECT, template_of_row
 
 logger = logging.getLogger(__name__)
 
-_REWRITE = "requested_rewrite"  # ROME's layout of CounterFact keeps the edit under this key
-_ROME_SUBJECT = "{}"
 _PARAPHRASE_KEYS = ("paraphrase_prompts", "rephrase_prompt", "rephrase")
 _MOST_LISTED = 5
 
@@ -40,30 +41,18 @@ class EditCase:
     neighbours: tuple[tuple[str, str], ...]
 
 
-class _Keys(NamedTuple):
-    """What a layout calls the parts of an edit."""
-
-    prompt: str
-    new: str
-    old: str
-
-
-_ROME = _Keys("prompt", "target_new", "target_true")
-_FLAT = _Keys("prompt", "target_new", "ground_truth")  # KnowEdit, and the flat layout of CounterFact
-_ZSRE = _Keys("src", "alt", "answers")
-
-
 def read_edit_cases(source: FactSource) -> list[EditCase]:
     """Read a benchmark's records, in input order. Their facts are those that `read_facts` gives.
 
     Raises:
         CaliNetError: There are no records, or one is malformed or of no known benchmark.
     """
-    name, rows = rows_of(source)
     cases = []
-    for row in with_targets(rows):
-        with at(row.place):
-            cases.append(_to_case(row))
+    with Refusals() as refusals:
+        name, rows = rows_of(source, refusals)
+        for row in edits_of(rows, refusals):
+            with refusals.at(row.place):
+                cases.append(_to_case(row))
     if not cases:
         raise CaliNetError(f"{name} is empty: it has no records. Give a CounterFact, zsRE or KnowEdit file.")
     return cases
@@ -71,18 +60,22 @@ def read_edit_cases(source: FactSource) -> list[EditCase]:
 
 def is_edit_record(row: Row) -> bool:
     """Whether a row has the keys of a benchmark. One with an object column is an ordinary row."""
-    return _layout(row.names) is not None
+    return layout_of(row.names) is not None
 
 
-def with_targets(rows: Iterable[Row]) -> Iterator[Row]:
-    """Leave out, with a warning, the benchmark records whose new target is empty, as a few of zsRE's are."""
-    skipped, kept = [], 0
-    for row in rows:
-        if is_edit_record(row) and _has_empty_target(row):
-            skipped.append(row.place)
-        else:
-            kept += 1
-            yield row
+def edits_of(rows: Iterable[Row], refusals: Refusals) -> list[Row]:
+    """A row for each edit. Those whose new target is empty, as a few of zsRE's are, are left out with a warning."""
+    skipped, kept = [], []
+    for row in chain.from_iterable(map(_each_edit, rows)):
+        if not is_edit_record(row):
+            kept.append(row)
+            continue
+        with refusals.at(row.place):
+            record, keys = _opened(row)
+            if keys.new in record and not _new_target(record, keys):
+                skipped.append(row.place)
+            else:
+                kept.append(row)
     if skipped and not kept:
         raise CaliNetError(f"{skipped[0]}: No record has a new target. Fill in 'target_new' (in zsRE, 'alt').")
     if skipped:
@@ -91,18 +84,18 @@ def with_targets(rows: Iterable[Row]) -> Iterator[Row]:
             "a record" if len(skipped) == 1 else f"{len(skipped):,} records",
             listed(skipped, _MOST_LISTED),
         )
+    return kept
 
 
 def fact_of_record(row: Row) -> Fact:
     """The subject, prompt and new target of a benchmark's record."""
     record, keys = _opened(row)
-    subject, prompt = cell_text(record.get("subject"), "subject"), cell_text(record.get(keys.prompt), "prompt")
+    subject, prompt = cell_text(record.get(keys.subject), "subject"), cell_text(record.get(keys.prompt), "prompt")
     target = _new_target(record, keys)
-    for key, text in (("subject", subject), (keys.prompt, prompt), (keys.new, target)):
+    for key, text in ((keys.subject, subject), (keys.prompt, prompt), (keys.new, target)):
         if not text:
             raise CaliNetError(f"The record has no {key!r}. Complete the record, or remove it.")
-    if _ROME_SUBJECT in prompt and (keys is _ROME or _ROME_SUBJECT not in subject):
-        prompt = _filled(prompt, subject)
+    prompt = as_prompt(prompt, subject, target, is_passage=keys is WIKIBIO)
     subject = _as_spelt_in(prompt, subject)
     if _holds_questions(record):
         prompt = _as_question(prompt, subject)
@@ -110,49 +103,36 @@ def fact_of_record(row: Row) -> Fact:
     return Fact(subject, "", target, prompt, origin=row.place)
 
 
-@lru_cache(maxsize=256)
-def _layout(names: tuple[str, ...]) -> _Keys | None:
-    if has_column(names, "object"):
-        return None
-    if _REWRITE in names:
-        return _ROME
-    if _FLAT.new in names:
-        return _FLAT
-    return _ZSRE if _ZSRE.prompt in names and _ZSRE.new in names else None
+def _each_edit(row: Row) -> Iterator[Row]:
+    """A record of MQuAKE holds several edits."""
+    position = row.names.index(REWRITE) if REWRITE in row.names else None
+    if position is None or not (edits := as_list(row.cells[position])):
+        yield row
+        return
+    for number, edit in enumerate(edits, 1):
+        yield Row(f"{row.place}, edit {number}", row.names, (*row.cells[:position], edit, *row.cells[position + 1 :]))
 
 
-def _opened(row: Row) -> tuple[dict[str, Any], _Keys]:
+def _opened(row: Row) -> tuple[dict[str, Any], Layout]:
     """A record with all its keys on one level, and their names."""
-    keys = _layout(row.names)
+    keys = layout_of(row.names)
     if keys is None:
         raise CaliNetError(
             f"The keys {reprlib.repr(list(row.names))} are not those of CounterFact, zsRE or KnowEdit. "
-            f"Give records with 'target_new', with {_REWRITE!r}, or with 'src' and 'alt', and no object column."
+            f"Give records with 'target_new', with {REWRITE!r}, or with 'src' and 'alt', and no object column."
         )
     record: dict[str, Any] = dict(zip(row.names, row.cells, strict=True))
-    rewrite = record.get(_REWRITE, {})
+    rewrite = record.get(REWRITE, {})
     if not isinstance(rewrite, Mapping):
         raise CaliNetError(
-            f"The {_REWRITE} is {reprlib.repr(rewrite)}. Give one object with 'subject', 'prompt' and 'target_new'."
+            f"The {REWRITE} is {reprlib.repr(rewrite)}. Give one object with 'subject', 'prompt' and 'target_new'."
         )
     return {**record, **rewrite}, keys
 
 
-def _new_target(record: Mapping[str, Any], keys: _Keys) -> str:
+def _new_target(record: Mapping[str, Any], keys: Layout) -> str:
     target = record.get(keys.new)
     return cell_text(target["str"] if isinstance(target, Mapping) and "str" in target else target, "new target")
-
-
-def _has_empty_target(row: Row) -> bool:
-    with at(row.place):
-        record, keys = _opened(row)
-        return keys.new in record and not _new_target(record, keys)
-
-
-def _filled(prompt: str, subject: str) -> str:
-    """Spell the subject out in place of ROME's marker, or write [X] where that would lose its place."""
-    spelt, marked = prompt.replace(_ROME_SUBJECT, subject), prompt.replace(_ROME_SUBJECT, SUBJECT)
-    return spelt if template_of_row(spelt, subject) == template_of_row(marked, subject) else marked
 
 
 def _as_spelt_in(prompt: str, subject: str) -> str:

@@ -16,8 +16,14 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.facts import limits
 
 _T = TypeVar("_T")
-_INVISIBLE = " \ufeff\u200b\u2060"  # left at the edges of text that was pasted from a web page
+# Soft hyphens, zero-width spaces and marks of direction, as text pasted from a web page or a PDF has them. The two
+# joiners are part of the spelling in Persian, in Indian scripts and in emoji, so they go only after other letters.
+_INVISIBLE = re.compile(
+    r"[\xad\u061c\u180e\u200b\u200e\u200f\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff]|\x1b\[[\d;]*m"
+    r"|(?<![\u0600-\u1cff\u2100-\ufefe\U0001f000-\U0001faff])[\u200c\u200d]+"
+)
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")  # NUL, and half of a surrogate pair
+HIDDEN = "is hidden"
 _PANDAS_MISSING = ("NAType", "NaTType")
 _MOST_LISTED = 20
 
@@ -33,7 +39,7 @@ class Row(NamedTuple):
     """Cells under their column names. Unlike a dict, it keeps a name that comes twice.
 
     Attributes:
-        aside: The columns that a wide table gives only when they are named, each with the reason, such as "is hidden".
+        aside: The columns that a wide table gives only when they are named, each with the reason, such as `HIDDEN`.
     """
 
     place: str
@@ -89,14 +95,18 @@ def listed_places(places: Sequence[str]) -> str:
     return listed([place.removeprefix(f"{file}, ") if file == before else place for place, file, before in pairs])
 
 
+def folded_text(text: str) -> str:
+    """In NFC, without invisible characters and a terminal's colours, and with its white space folded."""
+    if not text.isascii() or "\x1b" in text:
+        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
+    return " ".join(text.split())
+
+
 def cell_text(value: object, column: str) -> str:
-    """A cell as typed, in NFC and with its white space folded. A missing value gives ""."""
-    text = value if isinstance(value, str) else _spell(value, column)
-    text = " ".join(text.split())
+    """A cell as `folded_text`. A missing value gives ""."""
+    text = folded_text(value if isinstance(value, str) else _spell(value, column))
     if broken := _NOT_TEXT.search(text):
         raise CaliNetError(f"The {column} {reprlib.repr(text)} holds {broken[0]!r}, which is not text. Retype it.")
-    if not text.isascii():
-        text = unicodedata.normalize("NFC", text.strip(_INVISIBLE))
     if len(text) > limits.MAX_CELL_CHARACTERS:
         raise CaliNetError(
             f"The {column} has {len(text):,} characters, over the limit of {limits.MAX_CELL_CHARACTERS:,}. Shorten it."

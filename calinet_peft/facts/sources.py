@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.columns import count_known, find_columns, lacks_relation, with_subject
+from calinet_peft.facts.edit_layouts import layout_of
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.folders import read_folder
 from calinet_peft.facts.formulas import unguarded
@@ -15,12 +16,16 @@ from calinet_peft.facts.hub_datasets import is_address, read_dataset
 from calinet_peft.facts.json_records import is_json, read_records
 from calinet_peft.facts.json_tables import unwrapped
 from calinet_peft.facts.lama import relation_of_file, with_relations
+from calinet_peft.facts.other_layouts import refuse_questions_as_subjects, refuse_without_subject
 from calinet_peft.facts.parquet import is_parquet, read_parquet
+from calinet_peft.facts.refusals import Refusals
 from calinet_peft.facts.rows import Record, Row, at, numbered, within_limit
 from calinet_peft.facts.selection import Selection
+from calinet_peft.facts.sparql import is_result
 from calinet_peft.facts.tables import find_header, read_rows
 from calinet_peft.facts.text import File, as_text, read_file
-from calinet_peft.facts.wide import check_columns, count_named, is_wide, position_of
+from calinet_peft.facts.values import VERBATIM
+from calinet_peft.facts.wide_columns import check_columns, count_named, is_wide, position_of
 from calinet_peft.facts.workbooks import is_workbook, read_workbook
 
 FactSource: TypeAlias = str | os.PathLike[str] | Iterable[Fact | Mapping[str, Any] | Sequence[Any]]
@@ -31,32 +36,38 @@ _IN_MEMORY = "The table"
 _WHOLE = Selection()
 
 
-def rows_of(source: FactSource, selection: Selection = _WHOLE) -> tuple[str, Iterable[Row]]:
-    """The source's name, as messages quote it, and its rows."""
+def rows_of(source: FactSource, refusals: Refusals, selection: Selection = _WHOLE) -> tuple[str, Iterable[Row]]:
+    """The source's name, as messages quote it, and its rows, less those that are added to `refusals`."""
     if not isinstance(source, str | os.PathLike):
         selection.refuse("sheet", _IN_MEMORY)
         selection.refuse("split", _IN_MEMORY)
-        return _IN_MEMORY, _rows_of_objects(source, selection)
+        return _IN_MEMORY, _rows_of_objects(source, selection, refusals)
     location = os.fspath(source)
     if is_address(location) or (location != "-" and os.path.isdir(os.path.expanduser(location))):
         files = (read_dataset if is_address(location) else read_folder)(location, selection.split)
-        return location, within_limit((row for file in files for row in _rows_of_file(file, selection)), location)
+        return location, within_limit(
+            (row for file in files for row in _rows_of_file(file, selection, refusals)), location
+        )
     file = read_file(location)
     selection.refuse("split", file.name)
-    return file.name, _rows_of_file(file, selection)
+    return file.name, _rows_of_file(file, selection, refusals)
 
 
 def columns_of(names: Sequence[str], selection: Selection) -> dict[str, int]:
     """The position of each part of a fact, in a table that has one fact a row."""
-    return find_columns(with_subject(names, position_of(names, selection.subject)) if selection.subject else names)
+    if selection.subject:
+        refuse_questions_as_subjects(selection.subject, names)
+        names = with_subject(names, position_of(names, selection.subject))
+    refuse_without_subject(names)
+    return find_columns(names)
 
 
-def _rows_of_file(file: File, selection: Selection) -> Iterable[Row]:
-    rows = unguarded(_rows_as_stored(file, selection))
+def _rows_of_file(file: File, selection: Selection, refusals: Refusals) -> Iterable[Row]:
+    rows = unguarded(_rows_as_stored(file, selection, refusals))
     return rows if selection.names_columns else with_relations(file.name, rows)
 
 
-def _rows_as_stored(file: File, selection: Selection) -> Iterable[Row]:
+def _rows_as_stored(file: File, selection: Selection, refusals: Refusals) -> Iterable[Row]:
     score, required = partial(_score, selection=selection), partial(_required, name=file.name, selection=selection)
     if is_workbook(file):
         return read_workbook(file, selection.sheet, score, required)
@@ -65,21 +76,25 @@ def _rows_as_stored(file: File, selection: Selection) -> Iterable[Row]:
         return read_parquet(file)
     text = as_text(file)
     if is_json(text):
-        return _rows_of_records(unwrapped(text.name, within_limit(read_records(text), text.name), score), selection)
+        records = within_limit(read_records(text, refusals), text.name)
+        return _rows_of_records(unwrapped(text.name, records, score), selection, refusals)
     header = find_header(text, score)
     if header is None:
         return []
     with at(text.place(header.line)):
         positions = required(header.names)
-    return read_rows(text, header, positions)
+    return read_rows(text, header, positions, refusals)
 
 
 def _score(names: Sequence[str], selection: Selection) -> int:
-    return count_named(names, selection) if selection.names_columns else count_known(names)
+    found = count_named(names, selection) if selection.names_columns else count_known(names)
+    return max(found, 2 * (len(names) > 1 and is_result(names)), 3 * (layout_of(tuple(names)) is not None))
 
 
 def _required(names: Sequence[str], name: str, selection: Selection) -> list[int] | None:
-    """The positions that every row fills, or None in a wide table. Fails if the header lacks a column."""
+    """The positions that every row fills, or None where any may be empty. Fails if the header lacks a column."""
+    if is_result(names) or (layout_of(tuple(names)) and not selection.names_columns):
+        return None
     if is_wide(names, selection):
         check_columns(names, selection)
         return None
@@ -89,7 +104,7 @@ def _required(names: Sequence[str], name: str, selection: Selection) -> list[int
     return [columns[part] for part in columns if part not in optional]
 
 
-def _rows_of_objects(source: Any, selection: Selection) -> Iterable[Row]:
+def _rows_of_objects(source: Any, selection: Selection, refusals: Refusals) -> Iterable[Row]:
     if isinstance(source, Mapping):
         raise CaliNetError(
             f"Expected rows of facts, but got a {type(source).__name__} with the keys {reprlib.repr(list(source))}. "
@@ -100,8 +115,8 @@ def _rows_of_objects(source: Any, selection: Selection) -> Iterable[Row]:
     if hasattr(source, "itertuples"):
         return _rows_of_data_frame(source, selection.subject)
     if hasattr(source, "with_format"):
-        return _rows_of_dataset(source)
-    return _rows_of_records(numbered(within_limit(source, _IN_MEMORY)), selection)
+        return _rows_of_records(_records_of_dataset(source), selection, refusals)
+    return _rows_of_records(numbered(within_limit(source, _IN_MEMORY)), selection, refusals)
 
 
 def _rows_of_data_frame(frame: Any, subject: str | None) -> Iterator[Row]:
@@ -112,32 +127,30 @@ def _rows_of_data_frame(frame: Any, subject: str | None) -> Iterator[Row]:
         yield Row(f"row {number}", names, cells)
 
 
-def _rows_of_dataset(dataset: Any) -> Iterator[Row]:
+def _records_of_dataset(dataset: Any) -> Iterator[Record]:
     """A ClassLabel column holds numbers that stand for names, and -1 for none."""
     features = dataset.features or {}
     labels = {name: dict(enumerate(kind.names)) for name, kind in features.items() if hasattr(kind, "int2str")}
     rows = within_limit(dataset.with_format(None), _IN_MEMORY)
-    return _rows_of_records(numbered(row | {name: labels[name].get(row[name]) for name in labels} for row in rows))
+    return numbered(row | {name: labels[name].get(row[name]) for name in labels} for row in rows)
 
 
-def _rows_of_records(records: Iterable[Record], selection: Selection = _WHOLE) -> Iterator[Row]:
+def _rows_of_records(records: Iterable[Record], selection: Selection, refusals: Refusals) -> Iterator[Row]:
     names: tuple[str, ...] = TRIPLE
     for index, (place, value) in enumerate(records):
         if isinstance(value, Fact):
-            cells = value.to_dict()
+            cells = value.to_dict() | {VERBATIM: True}
             yield Row(value.origin or place, tuple(cells), tuple(cells.values()))
         elif isinstance(value, Mapping):
             yield Row(place, tuple(map(str, value)), tuple(value.values()))
         elif not isinstance(value, tuple | list):
-            raise CaliNetError(
-                f"{place}: {reprlib.repr(value)} is not a row. "
-                "Give each fact as a dict (a JSON object) or as (subject, relation, object)."
-            )
+            remedy = "Give each fact as a dict (a JSON object) or as (subject, relation, object)."
+            refusals.add(place, f"{reprlib.repr(value)} is not a row. {remedy}")
         elif index == 0 and (selection.names_columns or count_known([str(cell) for cell in value]) >= len(TRIPLE)):
             names = tuple(map(str, value))  # a header, as csv.reader gives it
         elif len(value) == len(names):
             yield Row(place, names, tuple(value))
         else:
-            raise CaliNetError(
-                f"{place}: The row has {len(value)} values, not {len(names)}. Give ({', '.join(names)}), or a dict."
+            refusals.add(
+                place, f"The row has {len(value)} values, not {len(names)}. Give ({', '.join(names)}), or a dict."
             )

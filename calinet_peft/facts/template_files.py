@@ -10,15 +10,18 @@ from calinet_peft.facts.columns import column_key, is_misspelling
 from calinet_peft.facts.json_records import is_json, read_records
 from calinet_peft.facts.lama import as_template_rows, wording_files
 from calinet_peft.facts.library import find_relation
+from calinet_peft.facts.refusals import Refusals
 from calinet_peft.facts.relation import Relation, relation_key
-from calinet_peft.facts.rows import Record, at, cell_text, numbered, within_limit
+from calinet_peft.facts.rows import Record, cell_text, numbered, within_limit
 from calinet_peft.facts.template import Prompt, parse_template
 from calinet_peft.facts.template_tables import records_of_csv, records_of_workbook
 from calinet_peft.facts.text import as_text, read_file
 from calinet_peft.facts.workbooks import is_workbook
 
-TemplateSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Sequence[str]] | Iterable[Mapping[str, Any]]
-"""A path ("-" is standard input), rows as a file would hold them, or {relation: [templates]}."""
+TemplateSource: TypeAlias = (
+    str | os.PathLike[str] | Mapping[str, Sequence[str] | Relation] | Iterable[Mapping[str, Any]]
+)
+"""A path ("-" is standard input), rows as a file would hold them, {relation: [templates]}, or what was read."""
 
 _WORDING_KEYS = ("templates", "negatives")
 _KEYS = ("relation", "many", *_WORDING_KEYS)
@@ -32,23 +35,25 @@ def read_templates(source: TemplateSource) -> dict[str, Relation]:
         source: The path of a JSON Lines or JSON file whose rows hold "relation", "templates" and optionally
             "negatives" and "many"; an iterable of such dicts; or a mapping from each relation to its templates.
             A row that gives "many" needs no templates. One that does not gets the library's `many`.
-            A CSV or xlsx file has these as columns. The folder of LAMA or ParaRel gives its published wordings.
+            A CSV file or a workbook has these as columns. The folder of LAMA or ParaRel gives its published wordings.
 
     Raises:
         CaliNetError: The file is empty, a relation comes twice or has no templates, or a template is malformed.
     """
+    if isinstance(source, Mapping) and (read := {k: v for k, v in source.items() if isinstance(v, Relation)}):
+        return read
     relations: dict[str, Relation] = {}
     places: dict[str, str] = {}
-    for place, row in _records(source):
-        with at(place):
-            relation = _to_relation(row)
-        key = relation_key(relation.name)
-        if key in relations:
-            raise CaliNetError(
-                f"{place}: The relation {relation.name!r} is given twice (first at {places[key]}). "
-                "Put all its templates in one list."
-            )
-        relations[key], places[key] = relation, place
+    with Refusals() as refusals:
+        for place, row in _records(source):
+            with refusals.at(place):
+                relation = _to_relation(row)
+                if (key := relation_key(relation.name)) in relations:
+                    raise CaliNetError(
+                        f"The relation {relation.name!r} is given twice (first at {places[key]}). "
+                        "Put all its templates in one list."
+                    )
+                relations[key], places[key] = relation, place
     return relations
 
 

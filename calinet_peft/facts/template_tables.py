@@ -6,6 +6,8 @@ from typing import Any
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.columns import column_key, is_misspelling, quoted_names
+from calinet_peft.facts.placeholders import is_placeholder
+from calinet_peft.facts.refusals import Refusals
 from calinet_peft.facts.relation import relation_key
 from calinet_peft.facts.rows import Record, Row, at, cell_text
 from calinet_peft.facts.tables import find_header, read_rows
@@ -57,14 +59,16 @@ def _check(names: Sequence[str]) -> None:
 def _gathered(rows: Iterable[Row]) -> list[Record]:
     places: dict[str, str] = {}
     relations: dict[str, dict[str, Any]] = {}
-    for row in rows:
-        with at(row.place):
-            keyed = ((_key(name), cell) for name, cell in zip(row.names, row.cells, strict=True))
-            cells = [(key, text) for key, cell in keyed if key and (text := cell_text(cell, "cell"))]
-            if not (name := dict(cells).get("relation")):
-                raise CaliNetError("The row names no relation. Complete the row, or remove it.")
-            places.setdefault(relation_key(name), row.place)
-            _add(relations.setdefault(relation_key(name), {"relation": name}), cells)
+    with Refusals() as refusals:
+        for row in rows:
+            with refusals.at(row.place):
+                keyed = ((_key(name), cell) for name, cell in zip(row.names, row.cells, strict=True))
+                texts = ((key, cell_text(cell, "cell")) for key, cell in keyed if key)
+                cells = [(key, text) for key, text in texts if text and not is_placeholder(text)]
+                if not (name := dict(cells).get("relation")):
+                    raise CaliNetError("The row names no relation. Complete the row, or remove it.")
+                places.setdefault(relation_key(name), row.place)
+                _add(relations.setdefault(relation_key(name), {"relation": name}), cells)
     return [Record(places[key], relation) for key, relation in relations.items()]
 
 

@@ -38,6 +38,16 @@ def test_facts(calinet, facts_file):
     assert [json.loads(line) for line in run.out.splitlines()] == read("read.json")["facts"] == tiny.FACTS
 
 
+def test_the_templates_say_which_cells_are_lists(calinet, model_folder):
+    Path("facts.csv").write_text(f"{HEADER}Zorvia,sponsor,Acme; Cog\n")
+    Path("many.jsonl").write_text('{"relation": "sponsor", "many": true}')
+    for command in (["facts"], ["assess", model_folder("gpt2")]):
+        assert (
+            calinet(*command, "facts.csv", "--templates", "many.jsonl", "--json", "out.json", "--overwrite").code == 0
+        )
+        assert [fact["object"] for fact in read("out.json")["facts"]] == ["Acme", "Cog"]
+
+
 @pytest.mark.parametrize("family", ["t5", "bart", "bert", "llama"])
 def test_assess(family, calinet, model_folder, facts_file):
     run = calinet("assess", model_folder(family), facts_file, "--first-token", "--json", "scores.json")

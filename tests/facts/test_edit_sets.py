@@ -141,7 +141,7 @@ def test_a_subject_takes_the_prompts_spelling(subject):
         (FLAT | {"target_new": ["Lima", "Quito"]}, "Give one plain value"),
         (rome(target_new={"id": "Q1"}), "Give one plain value"),
         (FLAT | {"prompt": "Mira Voss was raised in Quito."}, "whole sentence"),
-        ({"requested_rewrite": [ROME["requested_rewrite"]]}, "Give one object"),
+        ({"requested_rewrite": "Lima"}, "Give one object"),
     ],
 )
 @pytest.mark.parametrize("read", [read_facts, read_edit_cases])
@@ -161,3 +161,50 @@ def test_romes_marker_is_the_subjects_place(subject):
     [fact] = read_facts([rome(subject=subject, prompt="As a child, {} lived in")])
     assert template_of_row(fact.prompt, fact.subject) == Prompt("As a child, [X] lived in ", ".")
     assert read_facts([fact]) == [fact]
+
+
+def test_a_record_with_several_edits_gives_a_fact_for_each():
+    edits = [ROME["requested_rewrite"], rome(subject="Ole Berg")["requested_rewrite"]]
+    facts = read_facts([{"requested_rewrite": edits, "new_answer": "Peru"}])
+    assert facts == [STARTED, Fact("Ole Berg", "", "Lima", "Ole Berg was raised in")]
+    assert facts[1].origin == "row 1, edit 2"
+
+
+def test_a_passage_is_continued():
+    passage, sentence = "A page on mira voss. She flew at last.", "She then ran a school."
+    rows = [
+        {"concept": "mira voss", "text": f"{passage} ", "labels": sentence},
+        {"subject": "mira voss", "prompt": passage, "target": sentence},
+    ]
+    for fact in read_facts(rows):
+        assert (fact.subject, fact.object) == ("mira voss", sentence)
+        assert template_of_row(fact.prompt, fact.subject) == Prompt("A page on [X]. She flew at last. ")
+
+
+@pytest.mark.parametrize("marker", ["{}", "{subject}"])
+@pytest.mark.parametrize(("prompt", "target"), [("prompt", "object"), ("Prompt", "target"), ("question", "Target New")])
+def test_braces_stand_for_the_subject_in_any_row(marker, prompt, target):
+    assert read_facts([{"subject": "Mira Voss", prompt: f"{marker} was raised in", target: "Lima"}]) == [STARTED]
+
+
+def test_records_saved_as_csv(tmp_path):
+    (tmp_path / "f.csv").write_text(f"subject,src,pred,alt\nMira Voss,{QUESTION},Bergen,Lima\n")
+    assert read_facts(tmp_path / "f.csv") == [ASKED]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "message"),
+    [
+        ({"edit": {"prompt": "Ob is in Arn.", "subject_id": "Q7"}}, {}, "RippleEdits.*only as Wikidata ids"),
+        ({"Question": QUESTION, "Answer": "Lima"}, {}, "only questions and answers.*needs its subject"),
+        ({"instruction": QUESTION, "output": "Lima"}, {}, "only questions and answers"),
+        ({"prompt": QUESTION, "target_new": "Lima"}, {}, "only questions and answers"),
+        ({"messages": [{"role": "user", "content": QUESTION}]}, {}, "chat messages"),
+        ({"question": QUESTION, "answer": "Lima"}, {"subject": "question", "columns": "answer"}, "not subjects"),
+    ],
+)
+def test_a_layout_that_lacks_a_part_is_named(tmp_path, row, options, message):
+    (tmp_path / "f.jsonl").write_text(json.dumps(row))
+    with pytest.raises(CaliNetError, match=message) as error:
+        read_facts(tmp_path / "f.jsonl", **options)
+    assert "--column" not in str(error.value)

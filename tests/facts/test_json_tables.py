@@ -17,7 +17,7 @@ def read(tmp_path):
     return write_and_read
 
 
-@pytest.mark.parametrize("orient", ["columns", "split", "records", "table"])
+@pytest.mark.parametrize("orient", ["columns", "split", "records", "table", "index"])
 def test_what_pandas_writes(read, orient):
     pandas = pytest.importorskip("pandas")
     assert read(pandas.DataFrame(ROWS).to_json(orient=orient)) == FACTS

@@ -104,6 +104,8 @@ SAVED_FORMS = {
     "code fence": f"```csv\n{CLEAN}```\n",
     "json lines": JSON_LINES,
     "json comments": "// facts\n" + JSON_LINES.replace("\n", "\n\n# checked\n"),
+    "json trailing commas": json.dumps(DICTS).replace("}", ",\n}").replace("]", ",]"),
+    "colours of a terminal": CLEAN.replace("Bond", "\x1b[1;32mBond\x1b[0m"),
     "json list": json.dumps(DICTS, indent=2),
     "json triples": json.dumps([list(row.values()) for row in DICTS]),
     "json triple lines": "\n".join(json.dumps(list(row.values())) for row in DICTS),
@@ -123,7 +125,7 @@ def test_a_row_above_the_header_is_refused_and_a_title_is_announced(read, caplog
 
 
 @pytest.mark.parametrize(
-    "value", ["NA", "null", "1e3", "=1+1", "# 1", "[X]", "\x1b[2J", '"Weird Al" Yankovic', '5" disk']
+    "value", ["NA", "Null", "1e3", "=1+1", "# 1", "[X]", "\x1b[2J", '"Weird Al" Yankovic', '5" disk']
 )
 def test_values_stay_as_typed(read, value):
     assert read(f"{HEADER}{value},is,{value}") == [Fact(value, "is", value)]
@@ -184,7 +186,7 @@ def test_a_prompt_stands_in_for_the_relation(read):
         ('{"subject": "a", "subject": "b"}', "line 1: The key 'subject' comes twice"),
         ('{"subject": "a", "relation": "b", "object": null}', "has no object"),
         ('{"subject": "a", "relation": "b", "object": NaN}', "has no object"),
-        ('{"subject": "a", "relation": "b", "object": ["c"]}', "not text or a number"),
+        ('{"subject": "a", "relation": "b", "object": {"c": 1}}', "not text or a number"),
         ('{"subject": "a", "relation": "b", "object": "\\ud83d"}', "is not text"),
         (json.dumps(DICTS)[:-1], "no closing"),
         (json.dumps(DICTS) * 2, "More text follows"),
@@ -293,7 +295,8 @@ def test_the_readers_import_nothing_heavy():
 import sys
 import calinet_peft.facts.reading, calinet_peft.facts.revision, calinet_peft.facts.template_files
 import calinet_peft.cli.table_options
-assert not {"torch", "pandas", "datasets", "numpy", "openpyxl", "pyarrow", "huggingface_hub"} & set(sys.modules)
+heavy = {"torch", "pandas", "datasets", "numpy", "openpyxl", "odfdo", "xlrd", "pyarrow", "huggingface_hub"}
+assert not heavy & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 

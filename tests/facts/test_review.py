@@ -34,6 +34,8 @@ def saved(tmp_path):
         ({"aliases": "['A', \"B's\"]"}, ("A", "B's")),
         ({"aliases": "[X]"}, ("[X]",)),
         ({"aliases": "[]"}, ()),
+        ({"aliases": "n/a"}, ()),
+        ({"aliases": {"en": ["A"], "de": "B"}}, ("A", "B")),
         ({"alias 1": "A", "alias 2": None, "alias 3": 1990.0}, ("A", "1990")),
     ],
 )
@@ -47,9 +49,9 @@ def test_one_alias_may_be_given_as_text():
     assert Fact("a", "b", "c", aliases="NYC").aliases == ("NYC",)
 
 
-def test_aliases_that_are_not_text_cost_no_fact(caplog):
-    assert read_facts([ARN.to_dict() | {"aliases": {"en": "A"}}]) == [ARN]
-    assert "row 1: The column 'aliases' was not read" in caplog.text
+def test_aliases_that_cannot_be_placed_are_refused():
+    with pytest.raises(CaliNetError, match="row 1: The row has aliases, and several objects"):
+        read_facts([{"subject": "Ob", "relation": "genre", "object": "jazz; soul", "aliases": "bop"}])
 
 
 def test_aliases_count_as_right_after_the_object():
@@ -95,6 +97,21 @@ def test_every_conflict_is_given_with_its_lines(saved, caplog):
     assert second in str(error.value)
 
 
-def test_every_incomplete_row_is_given_with_its_line(saved):
-    with pytest.raises(CaliNetError, match=r"line 2: .*no object.*31 rows .*\(f.csv, line 2; line 4; .*and 11 more"):
-        read_facts(saved(HEADER + "a,b,\na,b,c\n" + ",b,c\n" * 30))
+def test_refused_rows_are_listed_together_whatever_their_cause(saved):
+    rows = ["a,b,,", "a,b,c,", "a,b,c,d,e", "a,,c,[Y] or [Y]", "a,,c,It was raised abroad.", *[",b,c,"] * 30]
+    with pytest.raises(CaliNetError) as error:
+        read_facts(saved("subject,relation,object,prompt\n" + "\n".join(rows)))
+    count, *causes = str(error.value).split("\n")
+    assert count == "34 rows cannot be read."
+    assert sorted(cause.split(":")[0].split(";")[0] for cause in causes) == [
+        f"f.csv, line {n}" for n in (2, 4, 5, 6, 7)
+    ]
+    assert "line 26; and 10 more: The row has no subject" in causes[-1]
+
+
+def test_every_broken_line_of_json_is_listed(saved):
+    good = '{"subject": "a", "relation": "b", "object": "c"}\n'
+    with pytest.raises(
+        CaliNetError, match=r"^3 rows .*\n.*line 1: .*JSON.*\n.*line 3: .*JSON.*\n.*line 4: .*no object"
+    ):
+        read_facts(saved(good.replace(":", "", 1) + good + good.replace("}", "") + good.replace('"c"', '""')))

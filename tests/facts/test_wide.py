@@ -162,10 +162,40 @@ def test_a_key_may_change_its_case_between_rows(caplog):
     [
         ("Company,,Seat\nAcme,,Arn\nCog,x,Dun", "Cog / Seat / Dun", "no column name (firms.csv, line 3)"),
         ("Company,Company aliases,Seat\nAcme,AC,Arn", "Acme / Seat / Arn", "Skipped the column 'Company aliases'"),
-        ("Company,Staff\nAcme,3\nTotal,3", "Total / Staff / 3", "line 3: 'Total' was read as a subject"),
+        ("Company,Staff\nAcme,3\nTotal,3", "Acme / Staff / 3", "Skipped the totals (firms.csv, line 3)"),
+        ("Company,Seat,Unnamed: 0\nAcme,Arn,7", "Acme / Seat / Arn", "'Unnamed: 0', which numbers the rows"),
         ("Company,Attribute,Value,Seat\nAcme,big,3,Arn", "Acme / big / 3", "passed over 'Seat'"),
     ],
 )
 def test_what_may_not_be_meant_is_announced(read, caplog, content, last, warning):
     assert str(read(content)[-1]) == last
     assert warning in caplog.text
+
+
+@pytest.mark.parametrize("cell", ["Paris", "1924"])
+def test_a_firm_may_be_called_total(read, cell):
+    assert read(f"Company,Note\nAcme,3\nTotal,{cell}")[-1] == Fact("Total", "Note", cell)
+
+
+@pytest.mark.parametrize(
+    ("rows", "value"),
+    [
+        ("Cog, Ltd.,Arn,Ilse\nAcme,Dun,Omar,new", "Cog, Ltd."),
+        ("Cog,Port Arn, Zorvia,Ilse", "Port Arn, Zorvia"),
+        ("Cog,Port Arn, Zorvia,Ilse\nAcme,Dun,Omar,", "Port Arn, Zorvia"),
+        ("Cog,Arn,12,500\nAcme,Dun,40", "12,500"),
+    ],
+)
+def test_an_unquoted_comma_in_a_row_that_leaves_out_its_last_cell(read, rows, value):
+    with pytest.raises(CaliNetError, match=f"line 2: '{value}' looks like one value"):
+        read(f"Company,Seat,Boss,Note\n{rows}")
+
+
+@pytest.mark.parametrize("rows", ["Cog, Arn, Ilse", "Cog,Arn, Ilse\nAcme,Dun,Omar", "Cog,Arn, Ilse \n"])
+def test_spaces_after_commas_are_no_sign_of_that(read, rows):
+    assert [fact.object for fact in read(f"Company,Seat,Boss\n{rows}")][:2] == ["Arn", "Ilse"]
+
+
+def test_a_broken_cell_is_refused_with_its_line(read):
+    with pytest.raises(CaliNetError, match=r"line 2: The column 'Company' .*is not text"):
+        read("Company,Seat\nAc\x00me,Port Arn on the Grey Sea\n")

@@ -11,7 +11,7 @@ from itertools import islice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts import limits
 from calinet_peft.facts.columns import quoted_names
-from calinet_peft.facts.rows import Row, at, listed_places, within_limit
+from calinet_peft.facts.rows import HIDDEN, Row, at, listed_places, within_limit
 from calinet_peft.facts.tables import check_title, count_filled
 from calinet_peft.facts.text import File, check_size
 from calinet_peft.facts.workbooks.sheet import Line, Sheet
@@ -117,7 +117,7 @@ def _rows(name: str, sheet: Sheet, header: Line) -> list[Row]:
     ):
         if concerned:
             logger.warning(message, listed_places([_place(name, sheet, line) for line in concerned]))
-    aside = {names[column]: "is hidden" for column in sorted(sheet.hidden_columns) if column < width and names[column]}
+    aside = {names[column]: HIDDEN for column in sorted(sheet.hidden_columns) if column < width and names[column]}
     return [
         Row(_place(name, sheet, line), names, (*line.cells[:width], *[""] * (width - len(line.cells))), aside)
         for line in lines
