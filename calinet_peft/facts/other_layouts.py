@@ -33,9 +33,10 @@ def refuse_without_subject(names: Sequence[str]) -> None:
             "Give the columns subject, question and answer."
         )
     if keys & _QUESTIONS and keys & _ANSWERS:
+        others = " If another column holds it, name that one with --subject." * bool(keys - _QUESTIONS - _ANSWERS)
         raise CaliNetError(
-            f"No column for subject: {quoted_names(names)} give only questions and answers. {_NEEDS_SUBJECT} "
-            "Give the columns subject, question and answer."
+            f"No column for subject. Found {quoted_names(names)}: only questions and answers. "
+            f"{_NEEDS_SUBJECT} Give the columns subject, question and answer.{others}"
         )
 
 
