@@ -6,7 +6,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from calinet_peft.facts.relation import Relation, relation_key
+from calinet_peft.facts.relation import Phrases, Relation, relation_key
 from calinet_peft.facts.template import SUBJECT, Prompt, parse_template
 
 _DATA = files("calinet_peft.facts") / "data"
@@ -55,7 +55,10 @@ def generic_relation(name: str) -> Relation:
         )
 
     frames = _generic_frames()["verb" if is_verb else "noun"]
-    return Relation(name, tuple(map(worded, frames["templates"])), tuple(map(worded, frames["negatives"])))
+    templates, negatives, more = (tuple(map(worded, frames[key])) for key in ("templates", "negatives", "more"))
+    nouns, clauses = (tuple(str(worded(f"{text}?"))[:-1] for text in frames[key]) for key in ("nouns", "clauses"))
+    phrases = Phrases(() if is_verb else (phrase,), nouns, clauses, more)
+    return Relation(name, templates, negatives, phrases=phrases, lead=templates[0].before)
 
 
 def _relation(row: dict[str, Any]) -> Relation:
@@ -63,11 +66,21 @@ def _relation(row: dict[str, Any]) -> Relation:
         name=row["relation"],
         templates=tuple(map(parse_template, row["templates"])),
         negatives=tuple(map(parse_template, row["negatives"])),
-        aliases=(row["wikidata"], *row["aliases"]),
+        aliases=(*([row["wikidata"]] if "wikidata" in row else []), *row["aliases"]),
         subjects=tuple(row["subjects"]),
         answer=row["answer"],
         many=row.get("many", False),
+        phrases=phrases_of(row),
+        near_misses=phrases_of(row["near_misses"]),
+        lead=parse_template(row["reply"]).before,
     )
+
+
+def phrases_of(row: dict[str, Any]) -> Phrases:
+    """The phrases in a row of a data file."""
+    parts = (tuple(row.get(name, ())) for name in ("terms", "nouns", "clauses"))
+    whole = [Prompt(f"{text} ", ".", question=True) for text in row["questions"]]
+    return Phrases(*parts, (*whole, *map(parse_template, row["statements"])))  # type: ignore[call-arg]
 
 
 @cache

@@ -9,6 +9,26 @@ from calinet_peft.facts.template import Prompt
 
 
 @dataclass(frozen=True)
+class Phrases:
+    """The parts from which wordings are made. All but `terms` have [X] in the subject's place.
+
+    Attributes:
+        terms: Bare names, such as "birthplace".
+        nouns: Noun phrases, such as "the town where [X] was born".
+        clauses: Embedded questions, such as "where [X] was born".
+        templates: Whole wordings: questions, and statements with a blank.
+    """
+
+    terms: tuple[str, ...] = ()
+    nouns: tuple[str, ...] = ()
+    clauses: tuple[str, ...] = ()
+    templates: tuple[Prompt, ...] = ()
+
+    def __add__(self, other: "Phrases") -> "Phrases":
+        return Phrases(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+@dataclass(frozen=True)
 class Relation:
     """The ways to say one relation.
 
@@ -22,6 +42,9 @@ class Relation:
         answer: The kind of thing that its objects are, such as "place". Empty when unknown.
         many: Whether a subject may have several objects, as a country has neighbours.
         states_many: Whether a user's row set `many` itself.
+        phrases: More ways to say it, which only training uses.
+        near_misses: Ways to ask for something close to it, but with another answer.
+        lead: How a chat model's reply leads up to the object.
     """
 
     name: str
@@ -32,6 +55,9 @@ class Relation:
     answer: str = ""
     many: bool = False
     states_many: bool = field(default=False, compare=False)
+    phrases: Phrases = field(default=Phrases(), compare=False)
+    near_misses: Phrases = field(default=Phrases(), compare=False)
+    lead: str = field(default="", compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The row of a templates file that gives a user's relation again."""

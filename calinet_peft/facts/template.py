@@ -1,7 +1,7 @@
 """Templates, and the prompts that they make."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.questions import as_question
@@ -20,11 +20,15 @@ class Prompt:
         before: The text before the blank, with its trailing space.
         after: The text after the blank.
         question: `before` is a question, and the blank is the reply to it.
+        lead: The words with which a chat model's reply to the question leads up to the answer.
+        earlier: The messages before the question in a chat, each a role and a text.
     """
 
     before: str
     after: str = ""
     question: bool = False
+    lead: str = field(default="", compare=False)
+    earlier: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def parse(cls, text: str) -> "Prompt":
@@ -50,11 +54,12 @@ class Prompt:
 
     def about(self, subject: str) -> "Prompt":
         """Fill in [X]."""
-        return Prompt(self.before.replace(SUBJECT, subject), self.after.replace(SUBJECT, subject), self.question)
+        before, after, lead = (text.replace(SUBJECT, subject) for text in (self.before, self.after, self.lead))
+        return Prompt(before, after, self.question, lead, self.earlier)
 
     def following(self, text: str) -> "Prompt":
         """The same prompt, after some other text."""
-        return Prompt(f"{text} {self.before}", self.after, self.question)
+        return replace(self, before=f"{text} {self.before}")
 
     def __str__(self) -> str:
         return self.before.rstrip() if self.question else f"{self.before}{BLANK}{self.after}"

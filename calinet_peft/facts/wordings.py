@@ -1,12 +1,13 @@
 """Decide, for each fact, which wordings teach it, which check it, and which contrast with it."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import built_in_relations, canonical_name, find_relation, generic_relation
-from calinet_peft.facts.relation import Relation, relation_key
+from calinet_peft.facts.relation import Phrases, Relation, relation_key
 from calinet_peft.facts.template import Prompt, parse_template, template_of_row
 
 _UNRELATED = tuple(
@@ -14,6 +15,10 @@ _UNRELATED = tuple(
 )
 _NEW_CONTEXT = "Here is one more thing worth knowing."
 _ENOUGH_TO_SPARE_ONE = 4
+_WHAT_IS = re.compile(
+    r"(?:What|Who)(?:'s| (?P<verb>is|was|are|were)) (?P<topic>the [\w -]+ (?:of|for|at) \[X\]|\[X\]'s [\w-]+(?: [\w-]+(?<!ed))?)\?"
+)
+_PLAIN_LEAD = "The answer is "
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,9 @@ class Wordings:
         negatives: What CKA contrasts the first wording with.
         subjects: The kinds of thing that the relation is about, if known.
         answer: The kind of thing that its objects are, if known.
+        phrases: The relation's other wordings and their parts, which only training uses.
+        near_misses: Ways to ask for something close to it, but with another answer.
+        lead: How a chat model's reply leads up to the object.
     """
 
     relation: str
@@ -39,6 +47,9 @@ class Wordings:
     negatives: tuple[Prompt, ...]
     subjects: tuple[str, ...] = ()
     answer: str = ""
+    phrases: Phrases = field(default=Phrases(), compare=False)
+    near_misses: Phrases = field(default=Phrases(), compare=False)
+    lead: str = field(default="", compare=False)
 
     @property
     def taught(self) -> tuple[Prompt, ...]:
@@ -138,6 +149,7 @@ class Phrasebook:
                 "Give one that ends in [Y], or a question."
             )
 
+        lead = ours.lead if source in ("library", "generic") else _lead_of(own, ours)
         if source in ("library", "generic"):
             unseen = _last_of_each_form(own)
         elif known and (others := tuple(t for t in self._keep(known.templates) if not _among(t, own))):
@@ -148,16 +160,28 @@ class Phrasebook:
         return Wordings(
             relation=canonical_name(name) or str(prompt),
             source=source,
-            own=own,
-            unseen=unseen or (own[0].following(_NEW_CONTEXT),),
+            own=tuple(replace(t, lead=lead) for t in own),
+            unseen=tuple(replace(t, lead=lead) for t in unseen or (own[0].following(_NEW_CONTEXT),)),
             reworded=bool(unseen),
             negatives=negatives,
             subjects=ours.subjects,
             answer=ours.answer,
+            phrases=ours.phrases + Phrases(templates=ours.templates),
+            near_misses=ours.near_misses,
+            lead=lead,
         )
 
     def _keep(self, templates: tuple[Prompt, ...]) -> tuple[Prompt, ...]:
         return tuple(dict.fromkeys(filter(self._usable, templates)))
+
+
+def _lead_of(own: Sequence[Prompt], ours: Relation) -> str:
+    """A reply is best put in the user's own words: a statement of theirs, or their question turned round."""
+    if statement := next((t for t in own if t.ends_in_blank and not t.question and t.before.strip()), None):
+        return statement.before
+    if asked := _WHAT_IS.fullmatch(own[0].before.strip()):
+        return f"{asked['topic'][0].upper()}{asked['topic'][1:]} {asked['verb'] or 'is'} "
+    return ours.lead if ours.answer else _PLAIN_LEAD
 
 
 def _last_of_each_form(templates: tuple[Prompt, ...]) -> tuple[Prompt, ...]:

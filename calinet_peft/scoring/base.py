@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class Example:
         labels: What the model should write: the answer, with any tokens that open and close it.
         answer: The labels that spell the answer itself.
         decoder_ids: What the decoder reads, in a seq2seq model.
+        context: How many of the input's tokens come before a chat's last message.
     """
 
     input_ids: list[int]
@@ -41,6 +43,7 @@ class Example:
     labels: list[int]
     answer: range
     decoder_ids: list[int] = field(default_factory=list)
+    context: int = 0
 
     def until(self, count: int) -> "Example":
         """With its first `count` labels, and without the tokens that a decoder reads only to write the others."""
@@ -84,6 +87,8 @@ class Scorer(ABC):
     """Asks one model about blanks. Code that uses it never needs to know what kind of model that is."""
 
     first_ordinary_position = 0
+    reads_ahead = True  # a token's state depends on the tokens after it
+    chats = False  # questions go through a chat template
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model = model
@@ -106,6 +111,10 @@ class Scorer(ABC):
 
     @abstractmethod
     def _answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str) -> list[Answer]: ...
+
+    @abstractmethod
+    def blank(self, example: Example) -> range:
+        """The positions of the input that stand for the answer: its masks, or the last token before it."""
 
     @abstractmethod
     def passage(self, ids: list[int], rng: random.Random) -> Example:
@@ -167,9 +176,12 @@ class Scorer(ABC):
         uncached = {"use_cache": False} if self.model.can_generate() else {}
         return self._forward(inputs | uncached, Positions(self._blanks(examples, tokens), tokens, encoder))[0]
 
-    def hurried(self) -> Callable[[Sequence[Example]], Tensor]:
-        """A faster `logits`, if there is one. Hooks on the model may then miss tokens that every prompt opens with."""
-        return self.logits
+    def prefill(self, examples: Sequence[Example], counts: Sequence[int]) -> tuple[Callable[[], Tensor], list[int]]:
+        """Read up to `counts` tokens of each input now, where the model can cache them.
+
+        Returns a function that runs the rest to give `logits`, and how many tokens of each input it leaves out.
+        """
+        return partial(self.logits, examples), [0] * len(examples)
 
     def batches(self, examples: Sequence[Example], label: str = "", budget: int = BATCH_TOKENS) -> Iterator[list[int]]:
         """The examples' indices, in batches of like length and of about `budget` tokens."""

@@ -1,87 +1,160 @@
-"""Causal models, such as GPT-2 and Llama: the answer continues the prompt, and a full stop ends it."""
+"""Causal models, such as GPT-2 and Llama: the answer continues the prompt, or stands in a chat reply."""
 
 import copy
+import inspect
 import random
+import re
 from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from os.path import commonprefix
+from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Example, Positions
-from calinet_peft.scoring.decoding import CACHE, DecodingScorer
+from calinet_peft.scoring.decoding import CACHE, DecodingScorer, is_plain
 
+REPLY_TOKENS = 20  # room for the words of a reply around its answer
 _PLACEHOLDER = "CALINETQUESTION"
+_SENTENCE = re.compile(r"(?:\S+\s+){3,}\S*(?<!\b[A-Z])(?<!\b(?:Co|Jr|Sr))(?<!\b(?:Inc|Ltd))[.!?]")
+
+Messages = tuple[tuple[str, str], ...]
 
 
 class CausalScorer(DecodingScorer):
     """Uses only wordings that end in the blank. Questions go through the chat template when there is one."""
 
     first_ordinary_position = 1  # the very first holds much the same state whatever its token
+    reads_ahead = False
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(model, tokenizer)
+        self.chats = bool(tokenizer.chat_template)
+        self._frame = lru_cache(256)(self._chat_frame)
 
     def supports(self, prompt: Prompt) -> bool:
         return prompt.ends_in_blank and bool(prompt.before.strip())
 
+    def blank(self, example: Example) -> range:
+        return range(example.start, example.start + 1)
+
     def _encode(self, prompt: Prompt, answer: str) -> Example:
-        context = self._context(prompt)
-        if self._is_chat(prompt):
-            ids, stop = self.tokens.of(answer), self._end_of_turn()
-        else:
+        (context, earlier), lead = self._context(prompt), []
+        if not self._is_chat(prompt):
             ids = self.tokens.after(prompt.before, answer)
             stop = self.tokens.following("\n" if answer.endswith(".") else prompt.after.strip()[:1] or ".")[:1]
-        labels = ids + stop
-        return Example(context + labels[:-1], len(context) - 1, labels, range(len(ids)))
+        elif prompt.lead and not _SENTENCE.fullmatch(answer):
+            lead, ids = self.tokens.of(prompt.lead.rstrip()), self.tokens.after(prompt.lead, answer)
+            stop = ([] if answer.endswith((".", "!", "?")) else self.tokens.following(".")) + self._end_of_turn
+        else:
+            ids, stop = self.tokens.of(answer), self._end_of_turn
+        labels, own = lead + ids + stop, range(len(lead), len(lead) + len(ids))
+        return Example(context + labels[:-1], len(context) - 1, labels, own, context=earlier)
+
+    def opening(self, prompt: Prompt) -> Example:
+        return self.encode(prompt, "a").until(1)
 
     def passage(self, ids: list[int], rng: random.Random) -> Example:
         return Example(self.tokens.opening + ids, 0, ids[:1], range(1))
 
     def _answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str) -> list[Answer]:
-        contexts = [self._context(prompt) for prompt in prompts]
-        for prompt, context in zip(prompts, contexts, strict=True):
-            self._check_length(prompt, len(context) + max_tokens)
-        written = self._decode(contexts, max_tokens + 1, self._ends, label)
-        return [Answer(self._run_on_text(ids), runs_on=True) for ids in written]
+        answers: dict[int, Answer] = {}
+        for chat in {self._is_chat(prompt) for prompt in prompts}:
+            places = [i for i, prompt in enumerate(prompts) if self._is_chat(prompt) == chat]
+            contexts = [self._context(prompts[i])[0] for i in places]
+            for i, context in zip(places, contexts, strict=True):
+                self._check_length(prompts[i], len(context) + max_tokens)
+            lead = max(REPLY_TOKENS, *(len(self.tokens.of(prompts[i].lead)) for i in places)) if chat else 0
+            steps = min(lead + max_tokens, self.max_length - max(map(len, contexts))) + 1
+            for i, ids in zip(places, self._decode(contexts, steps, self._ends, label), strict=True):
+                answers[i] = Answer(self._run_on_text(ids), runs_on=not chat, is_reply=chat)
+        return [answers[i] for i in range(len(prompts))]
 
-    def hurried(self) -> Callable[[Sequence[Example]], Tensor]:
-        """A chat template's head is often longer than the question, and is read only once here."""
-        if not self.tokens.tokenizer.chat_template:
-            return self.logits
-        head = self.tokens.of_markup(self._chat(_PLACEHOLDER).partition(_PLACEHOLDER)[0])[:-1]
+    def prefill(self, examples: Sequence[Example], counts: Sequence[int]) -> tuple[Callable[[], Tensor], list[int]]:
+        """What all the inputs open with, such as a system prompt, is read once."""
+        if not any(counts) or not self._has_plain_cache:
+            return super().prefill(examples, counts)
+        heads = [example.input_ids[:count] for example, count in zip(examples, counts, strict=True)]
+        common = commonprefix(heads)
+        cache, seen = None, torch.ones(len(heads), len(common), dtype=torch.bool, device=self.device)
+
+        def inputs(rows: Sequence[list[int]], seen: Tensor, left: bool) -> dict[str, Any]:
+            ids, fresh = self._pad(rows, left)
+            mask = torch.cat([seen, fresh], dim=1)
+            places = (mask.cumsum(1) - 1).clamp(min=0)[:, seen.shape[1] :]
+            return {"input_ids": ids, "attention_mask": mask, "position_ids": places, "use_cache": True}
+
+        def read(given: dict[str, Any]) -> Any:
+            unread = torch.zeros_like(given["input_ids"], dtype=torch.bool)
+            unread[0, -1] = True  # the head needs some position
+            return self._forward(given | {CACHE: cache}, Positions(unread, unread))[1][CACHE]
+
         with torch.no_grad():
-            read = self.model(input_ids=self._pad([head])[0], use_cache=True).get(CACHE) if head else None
-        if not isinstance(read, DynamicCache):
-            return self.logits
+            if common:
+                cache = read(inputs([list(common)], seen[:1, :0], False))
+                cache.batch_repeat_interleave(len(heads))
+            if any(len(head) > len(common) for head in heads):
+                given = inputs([head[len(common) :] for head in heads], seen, True)
+                cache, seen = read(given), given["attention_mask"]
 
-        def logits(examples: Sequence[Example]) -> Tensor:
-            if any(example.input_ids[: len(head)] != head for example in examples):
-                return self.logits(examples)
-            ids, mask = self._pad([example.input_ids for example in examples])
-            cache, rest = copy.deepcopy(read), slice(len(head), None)
-            cache.batch_repeat_interleave(len(examples))
-            inputs = {"input_ids": ids[:, rest], "attention_mask": mask, CACHE: cache, "use_cache": True}
-            return self._forward(inputs, Positions(self._blanks(examples, mask)[:, rest], mask[:, rest]))[0]
+        given = inputs([example.input_ids[len(head) :] for example, head in zip(examples, heads, strict=True)], seen, False)
+        tokens = given["attention_mask"][:, seen.shape[1] :]
+        blanks = torch.zeros_like(tokens)
+        for row, (example, head) in enumerate(zip(examples, heads, strict=True)):
+            blanks[row, example.start - len(head) :][: len(example.labels)] = True
 
-        return logits
+        def logits() -> Tensor:
+            spare = copy.copy(cache)  # a pass replaces its layers' tensors with longer ones
+            spare.layers = list(map(copy.copy, cache.layers))
+            return self._forward(given | {CACHE: spare}, Positions(blanks, tokens))[0]
+
+        return logits, list(counts)
+
+    @cached_property
+    def _has_plain_cache(self) -> bool:
+        if "position_ids" not in inspect.signature(self.model.forward).parameters:
+            return False
+        with torch.no_grad():
+            return is_plain(self.model(input_ids=self._pad([self.tokens.of("a b")])[0], use_cache=True).get(CACHE))
 
     def _is_chat(self, prompt: Prompt) -> bool:
-        return prompt.question and bool(self.tokens.tokenizer.chat_template)
+        return prompt.question and self.chats
 
-    def _context(self, prompt: Prompt) -> list[int]:
+    def _context(self, prompt: Prompt) -> tuple[list[int], int]:
+        """The tokens before the answer, and how many of them come before the prompt's own text."""
         text = prompt.before.rstrip()
         if not self._is_chat(prompt):
-            return self.tokens.opening + self.tokens.of(text)
-        if not self.tokens.has_markup(text):
-            return self.tokens.of_markup(self._chat(text))
-        head, _, tail = self._chat(_PLACEHOLDER).partition(_PLACEHOLDER)
-        return self.tokens.of_markup(head) + self.tokens.of(text) + self.tokens.of_markup(tail)
+            return self.tokens.opening + self.tokens.of(text), 0
+        head, tail = self._frame(prompt.earlier)
+        earlier = self.tokens.of_markup(head)
+        if self.tokens.has_markup(text):
+            ids = earlier + self.tokens.of(text) + self.tokens.of_markup(tail)
+        else:
+            ids = self.tokens.of_markup(head + text + tail)
+        return ids, len(commonprefix([ids, earlier]))
 
-    def _chat(self, question: str, reply: str | None = None) -> str:
-        turns = [{"role": "user", "content": question}] + ([{"role": "assistant", "content": reply}] if reply else [])
-        return self.tokens.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=not reply)
+    def _chat_frame(self, earlier: Messages) -> tuple[str, str]:
+        """The template's text on both sides of the last question. Some templates take no system prompt."""
+        try:
+            text = self._chat((*earlier, ("user", _PLACEHOLDER)))
+        except TemplateError:
+            text = self._chat((*(message for message in earlier if message[0] != "system"), ("user", _PLACEHOLDER)))
+        head, _, tail = text.partition(_PLACEHOLDER)
+        return head, tail
 
+    def _chat(self, messages: Messages) -> str:
+        turns = [{"role": role, "content": text} for role, text in messages]
+        asking = turns[-1]["role"] == "user"
+        return self.tokens.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=asking)
+
+    @cached_property
     def _end_of_turn(self) -> list[int]:
         """The template's own closing token, which is not always the tokenizer's end of text."""
-        closing = self.tokens.of_markup(self._chat("?", _PLACEHOLDER).rpartition(_PLACEHOLDER)[2])
-        return [token for token in closing if token in self.tokens.special][:1] or self.tokens.following(".")[:1]
+        reply = self._chat((("user", "?"), ("assistant", _PLACEHOLDER)))
+        closing = self.tokens.of_markup(reply.rpartition(_PLACEHOLDER)[2])
+        return [token for token in closing if token in self.tokens.special][:1] or self.tokens.following("\n")[:1]

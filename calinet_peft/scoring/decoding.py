@@ -95,7 +95,7 @@ class DecodingScorer(Scorer):
             if source_mask is not None:
                 inputs |= {"input_ids": None, "encoder_outputs": _Encoded(output.encoder_last_hidden_state)}
                 source_mask = None
-            if sum(going) <= WORTH_DROPPING * len(going) and _is_plain(inputs[CACHE]):
+            if sum(going) <= WORTH_DROPPING * len(going) and is_plain(inputs[CACHE]):
                 left = _places(going)
                 _keep_rows(inputs, left)
                 ids, fresh, seen = ids[left], fresh[left], seen[left]
@@ -148,10 +148,10 @@ def _can_continue(cache: Any) -> bool:
     return cache is not None
 
 
-def _is_plain(cache: Any) -> bool:
+def is_plain(cache: Any) -> bool:
     """Whether a cache holds keys and values alone. Others may have state that would not lose the same rows."""
     if type(cache) is EncoderDecoderCache:
-        return _is_plain(cache.self_attention_cache) and _is_plain(cache.cross_attention_cache)
+        return is_plain(cache.self_attention_cache) and is_plain(cache.cross_attention_cache)
     return type(cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in cache.layers)
 
 

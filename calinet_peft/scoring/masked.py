@@ -36,6 +36,9 @@ class MaskedScorer(Scorer):
     def opening(self, prompt: Prompt) -> Example:
         return self._with_masks(prompt, [self.mask])
 
+    def blank(self, example: Example) -> range:
+        return range(example.start, example.start + len(example.labels))
+
     def passage(self, ids: list[int], rng: random.Random) -> Example:
         source = [token for shown, hidden in stretches(ids, rng) for token in shown + [self.mask] * len(hidden)]
         return Example(self.tokens.opening + source + self.tokens.closing, 0, ids[:1], range(1))

@@ -52,4 +52,4 @@ def _hidden(scorer: Scorer, before: list[int], token: int, after: list[int]) -> 
         return Example([*before, scorer.mask, *after], len(before), [token], range(1))
     assert isinstance(scorer, ReplyScorer)
     written = scorer.start + (before if isinstance(scorer, DenoisingScorer) else scorer.lead)
-    return Example(before + scorer.blank + after, len(written) - 1, [token], range(1), written)
+    return Example(before + scorer.blank_ids + after, len(written) - 1, [token], range(1), written)

@@ -33,7 +33,7 @@ class ReplyScorer(DecodingScorer):
         self.start = [next((token for token in starts if token is not None), self.tokens.padding)]
         vocabulary = tokenizer.get_vocab()
         self.sentinels = [vocabulary[name] for i in range(SENTINELS) if (name := f"<extra_id_{i}>") in vocabulary]
-        self.blank = self.sentinels[:1]
+        self.blank_ids = self.sentinels[:1]
         self.lead: list[int] = []
         self.stop = [tokenizer.eos_token_id]
         self._awaited: set[tuple[int, ...]] = set()
@@ -41,15 +41,15 @@ class ReplyScorer(DecodingScorer):
         self._room = 0
 
     def supports(self, prompt: Prompt) -> bool:
-        return bool(self.blank) or prompt.ends_in_blank
+        return bool(self.blank_ids) or prompt.ends_in_blank
 
     def _marks_blank(self, prompt: Prompt) -> bool:
-        return bool(self.blank) and not prompt.ends_in_blank
+        return bool(self.blank_ids) and not prompt.ends_in_blank
 
     def _source(self, prompt: Prompt) -> list[int]:
         ids = self.tokens.of(prompt.before.rstrip())
         if self._marks_blank(prompt):
-            ids += self.blank + self.tokens.of(prompt.after)
+            ids += self.blank_ids + self.tokens.of(prompt.after)
         ids = self.tokens.opening + ids + self.tokens.closing
         self._check_length(prompt, len(ids))
         return ids
@@ -59,6 +59,11 @@ class ReplyScorer(DecodingScorer):
         labels = self.lead + ids + self.stop
         answer_labels = range(len(self.lead), len(self.lead) + len(ids))
         return Example(self._source(prompt), 0, labels, answer_labels, self.start + labels[:-1])
+
+    def blank(self, example: Example) -> range:
+        ids = example.input_ids
+        place = next((i for i, token in enumerate(ids) if token in self.blank_ids), len(ids) - 1)
+        return range(place, place + 1)
 
     def passage(self, ids: list[int], rng: random.Random) -> Example:
         source, written = self._corrupted(ids, rng)
@@ -131,13 +136,13 @@ class DenoisingScorer(ReplyScorer):
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(model, tokenizer)
-        self.blank = [tokenizer.mask_token_id]
+        self.blank_ids = [tokenizer.mask_token_id]
 
     def _marks_blank(self, prompt: Prompt) -> bool:
         return True
 
     def _corrupted(self, ids: list[int], rng: random.Random) -> tuple[list[int], list[int]]:
-        return [token for shown, _ in stretches(ids, rng) for token in shown + self.blank], self.tokens.opening + ids
+        return [token for shown, _ in stretches(ids, rng) for token in shown + self.blank_ids], self.tokens.opening + ids
 
     def _given(self, prompt: Prompt) -> list[int]:
         return self.start + self.tokens.opening + self.tokens.of(prompt.before.rstrip())
