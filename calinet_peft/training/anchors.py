@@ -14,7 +14,7 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.template import SUBJECT, Prompt
 from calinet_peft.facts.wordings import Wordings, letters_of
 
-_DATA = files("calinet_peft.training") / "data"
+_DATA = files("calinet_peft.facts") / "data"
 FEWEST_ANCHORS, ANCHORS_PER_FACT, MOST_ANCHORS = 600, 32, 12_000
 FEWEST_TEXT_TOKENS, TEXT_TOKENS_PER_ANCHOR = 6_000, 4
 FIRMER = 4
