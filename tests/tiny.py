@@ -11,7 +11,6 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from calinet_peft.facts.library import built_in_relations
 from calinet_peft.scoring import make_scorer
 
 WIDTH, INNER, LAYERS, HEADS, POSITIONS = 64, 96, 2, 4, 256
@@ -239,7 +238,8 @@ def _architecture(family, settings):
 
 @cache
 def _corpus():
-    wordings = [re.sub(r" ?\[[XY]\]", "", str(t)) for relation in built_in_relations() for t in relation.templates]
+    """The stored adapters were trained on the tokens that this text gives, so it must not change."""
+    wordings = (Path(__file__).parent / "stored" / "corpus.txt").read_text("utf-8").splitlines()
     return wordings + [" ".join(["", *fact.values()]) for fact in FACTS] * 50
 
 

@@ -157,7 +157,7 @@ class _Job:
 def _run(job: _Job, scorer: Scorer, destination: Destination, undo: ExitStack) -> Calibration:
     loaded, earlier, inputs, revision, choices = job.loaded, job.earlier, job.inputs, job.revision, job.choices
     plan = make_plan(scorer, choices["recipe"], job.config, job.num_slots, choices["mask_subject"])
-    book = Phrasebook(inputs.templates, scorer.supports)
+    book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
     wordings = {fact: book.of(fact) for fact in inputs.facts}
     keep_apart = apart_from(inputs.facts, inputs.keep, book)
     gone = apart_from(inputs.facts, revision.withdrawn, book, strict=False)

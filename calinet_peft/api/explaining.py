@@ -98,7 +98,7 @@ def _prompts(scorer: Scorer, inputs: Inputs) -> tuple[dict[Fact, Prompt], list[s
     """Each fact's first wording, and notes on what could not be run."""
     if not inputs.facts:
         return {}, [f"No facts were run, since the model has no {REPORT} that matches it. Give a table of them."]
-    book = Phrasebook(inputs.templates, scorer.supports)
+    book = Phrasebook(inputs.templates, scorer.supports, inputs.facts)
     lost = [fact for fact in inputs.facts if scorer.tokens.unspellable(fact.object)]
     prompts = {fact: book.of(fact).own[0].about(fact.subject) for fact in inputs.facts}
     for fact in lost:

@@ -7,6 +7,7 @@ from typing import Any
 from calinet_peft.api.environment import adapter_of, environment_of
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.meanings import rows_to_store
 from calinet_peft.facts.reading import FactSource, read_facts
 from calinet_peft.facts.relation import Relation
 from calinet_peft.facts.review import folded
@@ -33,10 +34,11 @@ class Inputs:
         """`facts` may be None only when they are not `needed`."""
         if facts is None and needed:
             raise CaliNetError("No facts were given. Give a table of them, or one to withdraw from an adapter.")
+        given = {} if templates is None else read_templates(templates)
         return cls(
-            [] if facts is None else _facts_of(facts),
-            {} if templates is None else read_templates(templates),
-            [] if keep is None else _facts_of(keep),
+            [] if facts is None else _facts_of(facts, given),
+            given,
+            [] if keep is None else _facts_of(keep, given),
         )
 
     def settings(self, loaded: Loaded, **options: Any) -> dict[str, Any]:
@@ -44,13 +46,13 @@ class Inputs:
         return {
             **adapter_of(loaded),
             **options,
-            "templates": [relation.to_dict() for relation in self.templates.values()],
+            "templates": [relation.to_dict() for relation in rows_to_store(self.templates, self.facts, self.keep)],
             "keep": [fact.to_dict() for fact in self.keep],
             **environment_of(loaded),
         }
 
 
-def _facts_of(source: FactSource) -> list[Fact]:
+def _facts_of(source: FactSource, templates: dict[str, Relation]) -> list[Fact]:
     """A file's duplicates are folded. Rows given in Python each keep their result, so that the two can be zipped."""
-    facts = read_facts(source)
+    facts = read_facts(source, templates=templates)
     return folded(facts) if isinstance(source, str | os.PathLike) else facts

@@ -66,7 +66,7 @@ def assess(
         check_same_job(job_fingerprint(loaded, settings, inputs.facts))
         with loaded.at_rest():
             scorer = make_scorer(loaded.base, loaded.tokenizer)
-            book = Phrasebook(inputs.templates, scorer.supports)
+            book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
             found = assess_facts(scorer, inputs.facts, book, first_token, contrast)
     return Assessment(loaded.name, false_rate(found), found, settings, _notes(inputs, book, scorer))
 
@@ -104,7 +104,7 @@ def evaluate(
         check_same_job(job_fingerprint(loaded, settings, inputs.facts))
         with loaded.at_rest():
             scorer = make_scorer(loaded.base, loaded.tokenizer)
-            book = Phrasebook(inputs.templates, scorer.supports)
+            book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
             wordings = {fact: book.of(fact) for fact in inputs.facts}
             prompts = [[template.about(fact.subject) for template in wordings[fact].test] for fact in inputs.facts]
             probes = Bystanders(wordings, book.everyday(), seed, held_out=True).probes() if loaded.adapted else {}

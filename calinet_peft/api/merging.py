@@ -125,7 +125,7 @@ def _record(loaded: Loaded) -> Earlier:
 
 def _questions(scorer: Scorer, earlier: Earlier) -> dict[Fact, Example]:
     """Slots are silent on other text, so the facts are where a fault would show."""
-    book = Phrasebook(earlier.templates, scorer.supports)
+    book = Phrasebook(earlier.templates, scorer.supports, earlier.facts)
     facts = [fact for fact in earlier.facts if not scorer.tokens.unspellable(fact.object)]
     return {fact: scorer.encode(book.of(fact).own[0].about(fact.subject), fact.object) for fact in facts}
 

@@ -60,7 +60,7 @@ def make_dataset(
     loaded = load(model, tokenizer)
     with loaded.at_rest(), loaded.adapted.disable_adapter() if loaded.adapted else nullcontext():
         scorer = make_scorer(loaded.base, loaded.tokenizer)
-        book = Phrasebook(inputs.templates, scorer.supports)
+        book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
         check_conflicts(inputs.facts, book)
         check_twins(inputs.facts, inputs.keep, book, scorer.tokens)
         kept = apart_from(inputs.facts, inputs.keep, book)

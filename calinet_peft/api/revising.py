@@ -39,7 +39,7 @@ def joined(earlier: Earlier, given: Inputs, withdraw: Sequence[Fact], tokens: To
             "model."
         )
     templates = _joined_templates(earlier.templates, given.templates)
-    book = Phrasebook(templates, lambda _: True)
+    book = Phrasebook(templates, lambda _: True, earlier.facts, given.facts, withdraw, [*earlier.keep, *given.keep])
     revision = revise(earlier.facts, given.facts, withdraw, book)
     check_conflicts(given.facts, book)
     if earlier.facts:
@@ -55,7 +55,7 @@ def joined(earlier: Earlier, given: Inputs, withdraw: Sequence[Fact], tokens: To
     stale |= {kept for fact, kept in twin_conflicts([*given.facts, *earlier.keep], book, tokens) if fact in given.facts}
     keep = revise([fact for fact in earlier.keep if fact not in stale], given.keep, [], book).facts
     check_twins(revision.facts, keep, book, tokens)
-    return Inputs(revision.facts, templates, keep), revision
+    return Inputs(revision.facts, book.templates, keep), revision
 
 
 def apart_from(facts: Sequence[Fact], keep: Sequence[Fact], book: Phrasebook, strict: bool = True) -> list[Fact]:
@@ -99,7 +99,7 @@ def lasting_slots(
         return earlier.inherited
 
     def by_subject(facts: Sequence[Fact], templates: Mapping[str, Relation]) -> dict[str, set[object]]:
-        book, found = Phrasebook(templates, lambda _: True), dict[str, set[object]]()
+        book, found = Phrasebook(templates, lambda _: True, facts), dict[str, set[object]]()
         for fact in facts:
             found.setdefault(fact.subject, set()).add((fact, book.of(fact).taught))
         return found

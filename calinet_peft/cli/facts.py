@@ -1,6 +1,7 @@
 """`calinet facts`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from calinet_peft.cli.app import app
 from calinet_peft.cli.options import Facts, Json, Overwrite, Seed
 from calinet_peft.cli.report_options import Outputs
 from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_table, read_wordings
+from calinet_peft.facts.meanings import describe_meanings, meanings_of
 from calinet_peft.facts.reading import as_rows
 from calinet_peft.facts.review import warn_of_conflicts
 from calinet_peft.report.text import printable
@@ -35,6 +37,8 @@ def facts_command(
     wordings = read_wordings(templates)
     table = read_table(facts, subject, columns, sheet, split, wordings) or []
     warn_of_conflicts(table, wordings)
+    for sentence in describe_meanings(table, meanings_of(wordings or {}, table)):
+        print(printable(sentence), file=sys.stderr)
     rows = as_rows(table, wordings)
     if json_file:
         write_json(json_file, {"facts": rows}, overwrite)

@@ -17,24 +17,44 @@ _BARE_VERBS = {
     *("maintains", "makes", "manages", "owns", "prefers", "produces", "replaces", "requires", "runs", "sells"),
     *("serves", "sponsors", "supplies", "supports", "teaches", "treats", "uses", "wrote"),
 }
+# Stored adapters list the names in these files as separate relations, so two of them must never be taken for one.
+_LOOSE_FILES = ("everyday.json", "workplace.json")
+_OTHER_MEANINGS = {
+    **dict.fromkeys(("founded in", "established in"), "location of formation"),
+    **dict.fromkeys(("formed in", "started in"), "year founded"),
+    **dict.fromkeys(("born in", "was born in"), "date of birth"),
+    **dict.fromkeys(("language", "written in"), "programming language"),
+    "born": "place of birth",
+    "died": "place of death",
+    "died in": "date of death",
+    "joined": "start date",
+    "office": "position held",
+    "position": "job title",
+}
 
 
 @cache
 def built_in_relations() -> tuple[Relation, ...]:
     """Every relation of the library."""
     paths = sorted((_DATA / "relations").iterdir(), key=lambda path: path.name)
-    return tuple(_relation(row) for path in paths for row in json.loads(path.read_text("utf-8")))
+    rows = ((row, path.name in _LOOSE_FILES) for path in paths for row in json.loads(path.read_text("utf-8")))
+    return tuple(_relation(row, loose) for row, loose in rows)
 
 
 def find_relation(name: str) -> Relation | None:
-    """The library's relation with this name, alias or Wikidata id."""
+    """The library's relation with this name, alias or Wikidata id. A table's objects may overrule it."""
     return _index().get(relation_key(name))
 
 
+def other_meaning(name: str) -> Relation | None:
+    """What a name with two meanings stands for when its objects contradict the usual one."""
+    return find_relation(_OTHER_MEANINGS.get(relation_key(name), ""))
+
+
 def canonical_name(name: str) -> str:
-    """One name for a relation, however it is spelt: the library's, or else its `relation_key`."""
+    """One name for a relation, however it is spelt: the library's if it can mean no other, or else its key."""
     known = find_relation(name)
-    return known.name if known else relation_key(name)
+    return known.name if known and not known.loose and not other_meaning(name) else relation_key(name)
 
 
 def generic_relation(name: str) -> Relation:
@@ -61,7 +81,7 @@ def generic_relation(name: str) -> Relation:
     return Relation(name, templates, negatives, phrases=phrases, lead=templates[0].before)
 
 
-def _relation(row: dict[str, Any]) -> Relation:
+def _relation(row: dict[str, Any], loose: bool) -> Relation:
     return Relation(
         name=row["relation"],
         templates=tuple(map(parse_template, row["templates"])),
@@ -73,6 +93,8 @@ def _relation(row: dict[str, Any]) -> Relation:
         phrases=phrases_of(row),
         near_misses=phrases_of(row["near_misses"]),
         lead=parse_template(row["reply"]).before,
+        wikidata=row.get("wikidata", ""),
+        loose=loose,
     )
 
 

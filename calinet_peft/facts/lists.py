@@ -21,7 +21,7 @@ _TAIL_OF_NAME = re.compile(r"(?:Jr|Sr|Inc|Ltd|LLC|Co|Corp|PhD|I+|The)\.?|.* (?:o
 # The objects of these relations have no comma in their own names.
 _COMMA_LISTS = (
     *("languages spoken", "official language", "occupation", "field of work", "instrument", "genre", "has part"),
-    *("shares border with", "diplomatic relation"),
+    *("shares border with", "diplomatic relation", "hobby"),
 )
 
 

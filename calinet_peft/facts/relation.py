@@ -45,6 +45,10 @@ class Relation:
         phrases: More ways to say it, which only training uses.
         near_misses: Ways to ask for something close to it, but with another answer.
         lead: How a chat model's reply leads up to the object.
+        wikidata: Its Wikidata id. Empty when it has none.
+        loose: Whether its names are only near synonyms, as "manager" and "supervisor" are. Rows under two of them
+            are never taken for one fact.
+        means: In a user's row, the built-in relation that the name stands for, or "" for none. None leaves it open.
     """
 
     name: str
@@ -58,12 +62,16 @@ class Relation:
     phrases: Phrases = field(default=Phrases(), compare=False)
     near_misses: Phrases = field(default=Phrases(), compare=False)
     lead: str = field(default="", compare=False)
+    wikidata: str = ""
+    loose: bool = False
+    means: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The row of a templates file that gives a user's relation again."""
         wordings = {"templates": self.templates, "negatives": self.negatives}
         texts = {key: list(map(str, templates)) for key, templates in wordings.items() if templates}
-        return {"relation": self.name, **texts, "many": self.many}
+        means = {} if self.means is None else {"means": self.means}
+        return {"relation": self.name, **texts, "many": self.many, **means}
 
 
 def relation_key(name: str) -> str:

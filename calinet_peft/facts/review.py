@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cache
 
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.library import canonical_name
 from calinet_peft.facts.relation import Relation
 from calinet_peft.facts.revision import conflicts, describe_conflict
 from calinet_peft.facts.rows import listed
@@ -17,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 def folded(facts: Sequence[Fact]) -> list[Fact]:
     """Each fact once, at its first row and with the aliases of all its rows. A warning gives the rows folded."""
-    name_of = cache(canonical_name)
+    name_of = cache(Phrasebook({}, lambda _: True, facts).name_of)
     kept: dict[tuple[str, str, str, str | None], Fact] = {}
     repeats = []
     for fact in facts:
@@ -35,7 +34,7 @@ def folded(facts: Sequence[Fact]) -> list[Fact]:
 
 def warn_of_conflicts(facts: Sequence[Fact], templates: Mapping[str, Relation] | None = None) -> None:
     """Name the rows that give several objects where the user's templates, or else the library, allow one."""
-    if groups := conflicts(facts, Phrasebook(templates or {}, lambda _: True)):
+    if groups := conflicts(facts, Phrasebook(templates or {}, lambda _: True, facts)):
         logger.warning(
             'Found %s, which calibration refuses unless --templates marks the relation "many": %s.',
             "a conflict" if len(groups) == 1 else f"{len(groups):,} conflicts",

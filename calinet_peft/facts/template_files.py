@@ -24,7 +24,7 @@ TemplateSource: TypeAlias = (
 """A path ("-" is standard input), rows as a file would hold them, {relation: [templates]}, or what was read."""
 
 _WORDING_KEYS = ("templates", "negatives")
-_KEYS = ("relation", "many", *_WORDING_KEYS)
+_KEYS = ("relation", "many", "means", *_WORDING_KEYS)
 _EXAMPLE = '{"relation": "capital", "templates": ["The capital of [X] is [Y]."]}'
 
 
@@ -33,8 +33,8 @@ def read_templates(source: TemplateSource) -> dict[str, Relation]:
 
     Args:
         source: The path of a JSON Lines or JSON file whose rows hold "relation", "templates" and optionally
-            "negatives" and "many"; an iterable of such dicts; or a mapping from each relation to its templates.
-            A row that gives "many" needs no templates. One that does not gets the library's `many`.
+            "negatives", "many" and "means"; an iterable of such dicts; or a mapping from each relation to its
+            templates. A row that gives "many" or "means" needs no templates. Without "many" it gets the library's.
             A CSV file or a workbook has these as columns. The folder of LAMA or ParaRel gives its published wordings.
 
     Raises:
@@ -64,8 +64,8 @@ def _records(source: TemplateSource) -> Iterable[Record]:
         paths: Sequence[str | os.PathLike[str]] = wording_files(location) if is_folder else [location]
         return [record for path in paths for record in _records_of_file(path)]
     if isinstance(source, Mapping):
-        if "relation" in source and ("templates" in source or "many" in source):  # one row, not two relations
-            return numbered([source])
+        if "relation" in source and any(key in source for key in ("templates", "many", "means")):
+            return numbered([source])  # one row, not two relations
         return [Record(f"templates[{name!r}]", {"relation": name, "templates": source[name]}) for name in source]
     if isinstance(source, bytes) or hasattr(source, "read") or not isinstance(source, Iterable):
         raise CaliNetError(f"Cannot read templates from {reprlib.repr(source)}. Pass a path, a list of rows or a dict.")
@@ -93,13 +93,24 @@ def _to_relation(row: object) -> Relation:
         raise CaliNetError(f"The row names no relation; its keys are {reprlib.repr(list(row))}. Write it as {_EXAMPLE}")
     templates = _parse_all(fields.get("templates"), "templates")
     many = _parse_many(fields.get("many"))
-    if not templates and many is None:
+    means = _parse_means(fields.get("means"))
+    if not templates and many is None and means is None:
         raise CaliNetError(f"The relation {name!r} has no templates. Give at least one, as in {_EXAMPLE}")
     stated = many is not None
     if many is None:
-        known = find_relation(name)
+        known = find_relation(means or name)
         many = known is not None and known.many
-    return Relation(name, templates, _parse_all(fields.get("negatives"), "negatives"), many=many, states_many=stated)
+    negatives = _parse_all(fields.get("negatives"), "negatives")
+    return Relation(name, templates, negatives, many=many, states_many=stated, means=means)
+
+
+def _parse_means(value: object) -> str | None:
+    if value is None:
+        return None
+    text = cell_text(value, "key 'means'")
+    if text and not find_relation(text):
+        raise CaliNetError(f"The key 'means' is {text!r}, which is no built-in relation. Name one, or write \"\".")
+    return text
 
 
 def _parse_many(value: object) -> bool | None:

@@ -23,8 +23,11 @@ _DAYS = range((datetime.date(1000, 1, 1) - _EPOCH).days, (datetime.date(2500, 1,
 
 
 def holds_dates(relation: str) -> bool:
+    """A loose name such as "deadline" is not enough, since a column of dates is refused if it holds bare counts."""
     known = find_relation(relation)
-    return known.answer == "date" if known else _NAME_OF_DATES.fullmatch(relation_key(relation)) is not None
+    if known and not known.loose:
+        return known.answer == "date"
+    return _NAME_OF_DATES.fullmatch(relation_key(relation)) is not None
 
 
 def is_count(text: str) -> bool:

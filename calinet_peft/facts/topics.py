@@ -5,7 +5,6 @@ from functools import cache
 from typing import NamedTuple
 
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.library import canonical_name
 from calinet_peft.facts.template import template_of_row
 from calinet_peft.facts.wordings import Phrasebook, letters_of
 
@@ -15,7 +14,7 @@ class Topic(NamedTuple):
 
     Attributes:
         subject: As spelt.
-        relation: Its canonical name, or empty.
+        relation: As `Phrasebook.name_of` gives it, or empty.
         letters: Those of the prompt, where there is no relation.
         many: Whether the relation allows many objects.
     """
@@ -32,7 +31,7 @@ def topics_of(facts: Iterable[Fact], book: Phrasebook) -> dict[Fact, Topic]:
     A prompt alone takes the relation of the first row with that subject and prompt, or else of the first row with that
     subject whose relation has the prompt among its wordings.
     """
-    name_of, allows_many = cache(canonical_name), cache(book.allows_many)
+    name_of, allows_many = cache(book.name_of), cache(book.allows_many)
     worded = cache(lambda relation: set(map(letters_of, book.all_templates(relation))))
     letters = {fact: _letters(fact) for fact in facts}
     named = [fact for fact in letters if name_of(fact.relation)]

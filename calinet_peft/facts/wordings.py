@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.library import built_in_relations, canonical_name, find_relation, generic_relation
+from calinet_peft.facts.library import built_in_relations, find_relation, generic_relation
+from calinet_peft.facts.meanings import meanings_of, with_meanings
 from calinet_peft.facts.relation import Phrases, Relation, relation_key
 from calinet_peft.facts.template import Prompt, parse_template, template_of_row
 
@@ -16,7 +17,8 @@ _UNRELATED = tuple(
 _NEW_CONTEXT = "Here is one more thing worth knowing."
 _ENOUGH_TO_SPARE_ONE = 4
 _WHAT_IS = re.compile(
-    r"(?:What|Who)(?:'s| (?P<verb>is|was|are|were)) (?P<topic>the [\w -]+ (?:of|for|at) \[X\]|\[X\]'s [\w-]+(?: [\w-]+(?<!ed))?)\?"
+    r"(?:What|Who)(?:'s| (?P<verb>is|was|are|were)) "
+    r"(?P<topic>the [\w -]+ (?:of|for|at) \[X\]|\[X\]'s [\w-]+(?: [\w-]+(?<!ed))?)\?"
 )
 _PLAIN_LEAD = "The answer is "
 
@@ -68,11 +70,21 @@ class Phrasebook:
     Args:
         given: The user's relations, by `relation_key`.
         usable: Whether the model can use a template.
+        tables: The facts whose objects show what their relations' names mean. The first table that has a name
+            decides, and a name that is in none has its usual meaning.
+
+    Attributes:
+        meanings: How each name in the tables that the library knows was read, by `relation_key`.
+        templates: `given` with those meanings stated. A book made from these reads the names alike without tables.
     """
 
-    def __init__(self, given: Mapping[str, Relation], usable: Callable[[Prompt], bool]) -> None:
+    def __init__(
+        self, given: Mapping[str, Relation], usable: Callable[[Prompt], bool], *tables: Sequence[Fact]
+    ) -> None:
+        self.meanings = meanings_of(given, *tables)
+        self.templates = with_meanings(given, self.meanings)
         self._given = given
-        built_in = [(found, r) for key, r in given.items() if (found := find_relation(key))]
+        built_in = [(found, r) for key, r in given.items() if (found := self.built_in(key))]
         self._given_by_library_name = {found.name: r for found, r in built_in}
         self._given_by_library_name |= {found.name: r for found, r in built_in if r.templates}
         self._many_by_library_name = {found.name: r.many for found, r in built_in if r.many != found.many}
@@ -87,16 +99,27 @@ class Phrasebook:
         except CaliNetError as error:
             raise CaliNetError(f"{fact.origin or fact}: {error}") from None
 
+    def built_in(self, relation: str) -> Relation | None:
+        """The built-in relation that a name was read as."""
+        meaning = self.meanings.get(relation_key(relation))
+        return meaning.relation if meaning else find_relation(relation)
+
+    def name_of(self, relation: str) -> str:
+        """One name for all the names that were read alike, and for no others."""
+        if known := self.built_in(relation):
+            return known.name
+        return f"{relation_key(relation)} (not built in)" if find_relation(relation) else relation_key(relation)
+
     def allows_many(self, relation: str) -> bool:
         """Whether a subject may have several objects in a relation: as the user says, else as the library does."""
-        if known := find_relation(relation):
+        if known := self.built_in(relation):
             return self._many_by_library_name.get(known.name, known.many)
-        given = self._given.get(relation_key(relation))
+        given = self.templates.get(relation_key(relation))
         return given is not None and given.many
 
     def all_templates(self, relation: str) -> tuple[Prompt, ...]:
         """The user's wordings of a relation and ours, whether or not the model can use them."""
-        known, given = find_relation(relation), self._given_for(relation)
+        known, given = self.built_in(relation), self._given_for(relation)
         return (given.templates if given else ()) + (known or generic_relation(relation)).templates
 
     def unseen_prompts(self, facts: Sequence[Fact]) -> list[list[Prompt]]:
@@ -114,6 +137,8 @@ class Phrasebook:
         replaced = {name: r for name, r in self._given_by_library_name.items() if r.templates}
         return [
             self._of(relation.name, None)
+            if self.built_in(relation.name) is relation
+            else self._make(relation.name, None, relation, replaced.get(relation.name))
             for relation in built_in_relations()
             if relation.name not in replaced or self._keep(replaced[relation.name].templates)
         ]
@@ -125,15 +150,15 @@ class Phrasebook:
 
     def _of(self, relation: str, prompt: Prompt | None) -> Wordings:
         if (relation, prompt) not in self._made:
-            self._made[relation, prompt] = self._make(relation, prompt)
+            known, given = self.built_in(relation), self._given_for(relation)
+            self._made[relation, prompt] = self._make(relation, prompt, known, given)
         return self._made[relation, prompt]
 
     def _given_for(self, name: str) -> Relation | None:
-        known, given = find_relation(name), self._given.get(relation_key(name))
+        known, given = self.built_in(name), self._given.get(relation_key(name))
         return self._given_by_library_name.get(known.name) if known and not (given and given.templates) else given
 
-    def _make(self, name: str, prompt: Prompt | None) -> Wordings:
-        known, given = find_relation(name), self._given_for(name)
+    def _make(self, name: str, prompt: Prompt | None, known: Relation | None, given: Relation | None) -> Wordings:
         ours = known or (generic_relation(name) if name else Relation("", (), _UNRELATED))
         negatives = self._keep(given.negatives if given else ()) or self._keep(ours.negatives)
 
@@ -158,7 +183,7 @@ class Phrasebook:
             spare = [t for i, t in enumerate(own) if i and not _among(t, own[:i] + own[i + 1 :])]
             unseen = tuple(spare[-1:]) if len(own) >= _ENOUGH_TO_SPARE_ONE else ()
         return Wordings(
-            relation=canonical_name(name) or str(prompt),
+            relation=known.name if known else self.name_of(name) or str(prompt),
             source=source,
             own=tuple(replace(t, lead=lead) for t in own),
             unseen=tuple(replace(t, lead=lead) for t in unseen or (own[0].following(_NEW_CONTEXT),)),

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.library import find_relation
+from calinet_peft.facts.meanings import describe_meanings
 from calinet_peft.facts.revision import conflicts, right_answers
 from calinet_peft.facts.rows import listed_places
 from calinet_peft.facts.template import SUBJECT
@@ -16,7 +18,7 @@ def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens, verified: 
     """Notes on the facts and their wordings, and on the strength of the verification when there was one."""
     notes = {
         "Generic wordings were used for {}, which the library lacks. Templates of your own will reach further.": (
-            fact.relation for fact in facts if book.of(fact).source == "generic"
+            fact.relation for fact in facts if book.of(fact).source == "generic" and not find_relation(fact.relation)
         ),
         "No other wording was at hand for {}, so the check was a taught wording after a new sentence.": (
             fact.relation or str(fact.prompt) for fact in facts if verified and not book.of(fact).reworded
@@ -38,7 +40,8 @@ def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens, verified: 
         ),
         "The templates for {} match no relation in the table.": book.unused(facts),
     }
-    return [note.format(listed) for note, names in notes.items() if (listed := _listed(names))]
+    found = [note.format(listed) for note, names in notes.items() if (listed := _listed(names))]
+    return [*found, *describe_meanings(facts, book.meanings)]
 
 
 def _listed(names: Iterable[str]) -> str:

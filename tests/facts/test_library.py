@@ -33,6 +33,11 @@ def test_no_name_belongs_to_two_relations():
     assert [key for key, count in owners.items() if count > 1] == []
 
 
+@pytest.mark.parametrize("name", ["boss", "lead", "pm", "star", "use", "due", "son", "manages", "managed by"])
+def test_a_word_that_often_means_something_else_is_no_alias(name):
+    assert find_relation(name) is None
+
+
 @pytest.mark.parametrize("name", ["capital", " Capital ", "capital city", "capital_city", "capitalCity", "P36", "p36"])
 def test_lookup_by_name_alias_or_wikidata_id(name):
     assert find_relation(name).name == "capital"
