@@ -5,7 +5,7 @@ from typing import Literal, get_args
 from calinet_peft.errors import CaliNetError
 
 Contrast = Literal["relation", "object"]
-Recipe = Literal["auto", "subject", "answer", "paper"]
+Recipe = Literal["auto", "paper"]
 Selection = Literal["failing", "cka"]
 Stack = Literal["encoder", "decoder"]
 

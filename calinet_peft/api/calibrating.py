@@ -1,26 +1,39 @@
 """The main job: assess, train, save, and verify what was saved."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from calinet_peft.api.destination import Destination
-from calinet_peft.api.earlier import Earlier, take_apart
-from calinet_peft.api.fingerprints import job_fingerprint, run_fingerprint
+from calinet_peft.api.earlier import STATE, Earlier, take_apart
+from calinet_peft.api.fingerprints import job_fingerprint, model_fingerprint, package_digest, run_fingerprint
 from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.record import digest, remember
-from calinet_peft.api.revising import apart_from, check_size, joined, lasting_slots, losses
+from calinet_peft.api.revising import apart_from, check_size, joined, losses
 from calinet_peft.assessment import FactAssessment
 from calinet_peft.choices import Recipe, Selection, check_choice
+from calinet_peft.editing import config as editing
+from calinet_peft.editing.adapter import attached
+from calinet_peft.editing.cache import Cache
+from calinet_peft.editing.checkpoint import remembered, resumable
+from calinet_peft.editing.examples import make_examples
+from calinet_peft.editing.paper import paper_slots, train_paper_slots
+from calinet_peft.editing.pipeline import edit
+from calinet_peft.editing.requests import edits_of
+from calinet_peft.editing.slots import VALUES, Group, by_module, makes_steps, running
+from calinet_peft.editing.suitability import check_trainable
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam, Metrics, Said, Snapshot
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.reading import FactSource, read_facts
-from calinet_peft.facts.revision import Revision, right_answers
+from calinet_peft.facts.revision import Revision
 from calinet_peft.facts.template_files import TemplateSource
-from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.facts.wordings import Phrasebook, Wordings
 from calinet_peft.hardware import warn_if_slow
 from calinet_peft.loading import Loaded, load
 from calinet_peft.processes import check_same_job, is_main, process_count, together
@@ -34,13 +47,9 @@ from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.tokens import Tokens
 from calinet_peft.storage import ADAPTER_WEIGHTS, REPORT, PathLike
-from calinet_peft.training.adapter import attached
-from calinet_peft.training.anchors import Bystanders
-from calinet_peft.training.effort import CAREFUL, QUICK
-from calinet_peft.training.recipes import Trained, make_plan, train
-from calinet_peft.training.resuming import remembered, resumable
-from calinet_peft.training.syllabus import Syllabus
 from calinet_peft.tuner.config import CaliNetConfig
+from calinet_peft.tuner.ffn import FFN, choose_ffns, find_ffns
+from calinet_peft.tuner.layer import slot_activation
 
 logger = logging.getLogger(__name__)
 
@@ -84,25 +93,27 @@ def calibrate(
         overwrite: Write into `output` even if it has files.
         keep: Facts that must not change.
         withdraw: Facts to take out of the adapter. With these, `facts` may be left out.
-        recipe: "auto" trains subject slots, then answer slots for what those leave wrong. "subject" and "answer"
-            train one kind alone, and "paper" is the paper's plain recipe. Any of the options from `mask_subject`
-            to `activation` turns "auto" into "answer".
-        quick: Spend less work on leaving other answers alone. Verification is the same.
+        recipe: "auto" trains fact slots, and "paper" is the paper's plain recipe, which protects nothing. The options
+            from `mask_subject` to `activation` describe the paper's slots, so any of them chooses that recipe.
+        quick: Fit keys and gates to half as many prompts. Verification is the same.
         select: Calibrate the facts that are "failing" by CKA or are not said; or only those that fail "cka",
             which is the default of the paper's recipe alone.
         mask_subject: Also teach the subject from the object. The paper's recipe alone does so by default.
-        num_slots: Answer slots for each FFN. By default, chosen from the facts.
-        layers, stack, target_modules, activation: As in `CaliNetConfig`. For answer slots the last FFN alone trains
-            fastest.
+        num_slots: Slots for each FFN. By default, chosen from the facts.
+        layers, stack, target_modules, activation: As in `CaliNetConfig`. The last FFN alone trains fastest.
         seed: Seeds every random choice.
 
     The other arguments are those of `assess`.
     """
     placement: dict[str, Any] = {"layers": layers, "stack": stack, "target_modules": target_modules}
     shaped = any(option is not None for option in (num_slots, activation, *placement.values()))
-    recipe, select, mask_subject = _settle(recipe, select, mask_subject, num_slots, shaped)
+    activation_by_default = "gelu" if recipe == "paper" else None
+    recipe, select, mask_subject = _settle(recipe, select, mask_subject, shaped)
     if quick and recipe == "paper":
-        raise CaliNetError("The paper's recipe has no anchors for --quick to thin. Leave one of them out.")
+        raise CaliNetError(
+            "--quick thins the prompts of fact slots, and the paper's recipe has none. Leave it out, or else leave out "
+            "--recipe paper and the options that describe its slots."
+        )
     config = CaliNetConfig(num_slots=1 if num_slots is None else num_slots, activation=activation, **placement)
     choices = {"seed": seed, "recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject}
     with (
@@ -111,14 +122,16 @@ def calibrate(
         Destination.claimed(output, overwrite) as destination,
     ):
         given = Inputs.read(facts, templates, keep, needed=withdraw is None)
-        unwanted = [] if withdraw is None else read_facts(withdraw)
+        unwanted = [] if withdraw is None else read_facts(withdraw, templates=templates)
         check_size(given.facts)
         loaded, earlier = take_apart(load(model, tokenizer, device, dtype))
         _check_model(loaded, earlier, destination.output)
         if is_main():
             warn_if_slow(loaded.base)
         inputs, revision = joined(earlier, given, unwanted, Tokens(loaded.tokenizer))
-        config = replace(config, activation=_activation(activation, recipe, earlier))
+        config = replace(
+            config, activation=_activation(activation, activation_by_default, recipe, earlier, find_ffns(loaded.base))
+        )
         choices |= {name: getattr(config, name) for name in ("activation", *placement)}
         job = _Job(loaded, earlier, inputs, revision, config, num_slots, choices)
 
@@ -147,16 +160,21 @@ class _Job:
     num_slots: int | None
     choices: dict[str, Any]
 
+    @cached_property
+    def model(self) -> str:
+        return model_fingerprint(self.loaded)
+
     def fingerprint(self) -> str:
         settings = self.inputs.settings(self.loaded, **self.choices, num_slots=self.num_slots)
         earlier = self.earlier
         tables = (self.inputs.facts, self.revision.withdrawn, earlier.facts, earlier.taught, earlier.keep)
-        return run_fingerprint(job_fingerprint(self.loaded, settings, *tables), self.loaded, earlier)
+        return run_fingerprint(job_fingerprint(self.loaded, settings, *tables), self.model, earlier)
 
 
 def _run(job: _Job, scorer: Scorer, destination: Destination, undo: ExitStack) -> Calibration:
     loaded, earlier, inputs, revision, choices = job.loaded, job.earlier, job.inputs, job.revision, job.choices
-    plan = make_plan(scorer, choices["recipe"], job.config, job.num_slots, choices["mask_subject"])
+    is_paper = choices["recipe"] == "paper"
+    check_trainable(scorer, choose_ffns(loaded.base, job.config) if is_paper else find_ffns(loaded.base)[-1:])
     book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
     wordings = {fact: book.of(fact) for fact in inputs.facts}
     keep_apart = apart_from(inputs.facts, inputs.keep, book)
@@ -175,20 +193,20 @@ def _run(job: _Job, scorer: Scorer, destination: Destination, undo: ExitStack) -
     # A fact that is right is taught too, so that it stays right. Any other stays as it is, unless its topic is taught.
     taught = {fact: wordings[fact] for fact, verdict in verdicts.items() if fact in chosen or verdict.correct}
     spared |= {fact: wordings[fact] for fact in apart_from(list(taught), inputs.facts, book, strict=False)}
-    trained = Trained(earlier.inherited)
+    run: dict[str, Any]
+    groups, run = earlier.inherited, {"steps": 0, "cached_states": False}
     if chosen or (taught and earlier.inherited):
-        right, effort = right_answers(list(taught), book), QUICK if choices["quick"] else CAREFUL
-        syllabus = Syllabus(taught, spared, book.everyday(), right, choices["seed"], effort)
-        lasting = lasting_slots(scorer, plan, earlier, inputs, revision.withdrawn, job.config.activation)
-        trained = train(scorer, plan, syllabus, lasting)
+        groups, run = _train_as_paper(job, scorer, taught) if is_paper else _edit(job, scorer, taught, spared)
     else:
         outcome = "no slots were added" if earlier.inherited else "this adapter changes nothing"
         notes.append(f"No fact needed calibration, so {outcome}.")
 
-    with destination.draft(loaded.base, job.config, trained.groups) as folder:
+    with destination.draft(loaded.base, job.config, groups) as folder:
         adapted = undo.enter_context(attached(loaded.base, folder))
         after = exam.take(scorer)
-        run = trained.to_dict() | {"weights_sha256": digest(folder / ADAPTER_WEIGHTS), "processes": process_count()}
+        most = max((weights[VALUES].shape[1] for weights in by_module(groups).values()), default=1)
+        run |= {"num_slots": most, "slots": [group.to_dict() for group in groups]}
+        run |= {"weights_sha256": digest(folder / ADAPTER_WEIGHTS), "processes": process_count()}
         results, side_effects = compare_facts(inputs.facts, before, after, chosen), compare_bystanders(before, after)
         result = Calibration(
             model_name=loaded.name,
@@ -209,6 +227,31 @@ def _run(job: _Job, scorer: Scorer, destination: Destination, undo: ExitStack) -
     return result
 
 
+def _edit(
+    job: _Job, scorer: Scorer, taught: Mapping[Fact, Wordings], spared: Mapping[Fact, Wordings]
+) -> tuple[list[Group], dict[str, Any]]:
+    """Fact slots, and what the report records of their training."""
+    config = editing.DEFAULT.quick() if job.choices["quick"] else editing.DEFAULT
+    earlier = (
+        job.earlier.edited if job.earlier.edited.groups else replace(job.earlier.edited, groups=job.earlier.inherited)
+    )
+    activation, cache = partial(slot_activation, config=job.config), Cache(job.model, package_digest())
+    edited = edit(scorer, edits_of(taught), edits_of(spared), earlier, activation, config, cache, job.choices["seed"])
+    return list(edited.groups), {"steps": edited.steps, "cached_states": False, STATE: edited.state()}
+
+
+def _train_as_paper(job: _Job, scorer: Scorer, taught: Mapping[Fact, Wordings]) -> tuple[list[Group], dict[str, Any]]:
+    """The paper's slots, and what the report records of their training."""
+    activation, ffns = partial(slot_activation, config=job.config), choose_ffns(scorer.model, job.config)
+    examples, count = (
+        make_examples(scorer, taught, job.choices["mask_subject"]),
+        job.num_slots or paper_slots(len(taught)),
+    )
+    with running(job.earlier.inherited, find_ffns(scorer.model), activation):
+        groups, steps, cached = train_paper_slots(scorer, ffns, activation, count, examples, job.choices["seed"])
+    return [*job.earlier.inherited, *groups], {"steps": steps, "cached_states": cached}
+
+
 def _check_model(loaded: Loaded, earlier: Earlier, output: PathLike | None) -> None:
     if getattr(loaded.base, "is_quantized", False):
         raise CaliNetError(f"{loaded.name} is quantised, and cannot be calibrated. Load it without quantisation.")
@@ -219,32 +262,29 @@ def _check_model(loaded: Loaded, earlier: Earlier, output: PathLike | None) -> N
         )
 
 
-def _settle(
-    recipe: str, select: str | None, mask_subject: bool | None, num_slots: int | None, shaped: bool
-) -> tuple[str, str, bool]:
+def _settle(recipe: str, select: str | None, mask_subject: bool | None, shaped: bool) -> tuple[str, str, bool]:
     """The recipe, selection and masking that the arguments come to."""
     check_choice("recipe", recipe, Recipe)
     select = select if select is not None else "cka" if recipe == "paper" else "failing"
     check_choice("select", select, Selection)
-    if recipe == "subject" and (mask_subject or num_slots is not None):
-        raise CaliNetError(
-            "Subject slots come two to a subject, and need it in the prompt. Leave out --slots and --mask-subject, or "
-            "use --recipe answer."
-        )
-    if recipe == "auto" and (shaped or mask_subject):
-        recipe = "answer"
-    return recipe, select, recipe == "paper" if mask_subject is None else mask_subject
+    masked = recipe == "paper" if mask_subject is None else mask_subject
+    return "paper" if shaped or mask_subject else recipe, select, masked
 
 
-def _activation(wanted: str | None, recipe: str, earlier: Earlier) -> str | None:
-    """An adapter has one activation, so slots that it inherits decide it."""
-    if not earlier.inherited:
-        return wanted or ("gelu" if recipe == "paper" else None)
-    if wanted not in (None, earlier.activation):
+def _activation(
+    wanted: str | None, default: str | None, recipe: str, earlier: Earlier, ffns: Sequence[FFN]
+) -> str | None:
+    """An adapter has one activation, so slots that it inherits decide it. Fact slots need one that can make a step."""
+    if earlier.inherited and wanted not in (None, earlier.activation):
         raise CaliNetError(
             f"The adapter's slots do not use {wanted}, and it has one activation. Leave that option out."
         )
-    return earlier.activation
+    chosen = earlier.activation if earlier.inherited else wanted or default
+    if recipe == "paper" or all(makes_steps(slot_activation(ffn, CaliNetConfig(activation=chosen))) for ffn in ffns):
+        return chosen
+    if earlier.inherited:
+        raise CaliNetError("Fact slots cannot share this adapter's activation. Add to it with --recipe paper.")
+    return "relu"
 
 
 def _needs_calibration(verdict: FactAssessment, select: str) -> bool:

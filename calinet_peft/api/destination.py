@@ -7,10 +7,10 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from calinet_peft.editing.adapter import save_adapter
+from calinet_peft.editing.slots import Group
 from calinet_peft.processes import by_main, is_main
 from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PathLike, Workspace, check_folder, claimed, scratch
-from calinet_peft.training.adapter import save_adapter
-from calinet_peft.training.groups import Group
 from calinet_peft.tuner.config import CaliNetConfig
 
 

@@ -8,16 +8,18 @@ from typing import Any
 from torch import nn
 
 from calinet_peft.api.record import Record
+from calinet_peft.editing.pipeline import Edited
+from calinet_peft.editing.slots import SLOTS_PER_STEP, VALUES, Group, Weights, some_slots
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.relation import Relation
 from calinet_peft.facts.template_files import read_templates
 from calinet_peft.loading import Loaded
-from calinet_peft.training.groups import SLOTS_PER_SUBJECT, VALUES, Group, Weights, some_slots
 from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.ffn import choose_ffns
 
 ORIGIN = "the adapter"
+STATE = "fact_slots"  # the key of a report's settings that holds `Edited.state`
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,10 @@ class Earlier:
 
     Attributes:
         taught: Those of its facts that were chosen for calibration.
-        groups: Its subject slots and inherited ones. Answer slots of known facts are trained afresh.
+        groups: Its slots, by kind.
+        edited: The same, if they are fact slots. The facts that any others held are taught afresh.
         notes: What the user should know about it.
         said: Those of its facts that it had right in their first wording.
-        had_answer_slots: If so, its subject slots may not hold their facts alone.
     """
 
     facts: Sequence[Fact] = ()
@@ -40,7 +42,7 @@ class Earlier:
     activation: str | None = None
     notes: Sequence[str] = ()
     said: Sequence[Fact] = ()
-    had_answer_slots: bool = False
+    edited: Edited = field(default_factory=Edited)
 
     @property
     def inherited(self) -> list[Group]:
@@ -62,7 +64,7 @@ def take_apart(loaded: Loaded) -> tuple[Loaded, Earlier]:
     for ffn in choose_ffns(loaded.base, config):
         parameters = loaded.base.get_submodule(ffn.name).named_parameters()
         weights[ffn.name] = {
-            key.replace(f".{name}.", "."): tensor.detach().float()
+            key.replace(f".{name}.", "."): tensor.detach().float().cpu()
             for key, tensor in parameters
             if key.startswith("calinet_")
         }
@@ -108,10 +110,10 @@ def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> E
     groups, used = [], dict.fromkeys(weights, 0)
     for entry in settings.get("slots", ()):
         module, count, subjects = entry["module"], entry["count"], entry["subjects"]
-        if subjects and count != SLOTS_PER_SUBJECT * len(subjects):
+        if subjects and count != SLOTS_PER_STEP * len(subjects):
             raise ValueError(f"{count} slots for {len(subjects)} subjects")
         slots = some_slots(weights[module], range(used[module], used[module] + count))
-        groups += [Group(module, entry["kind"], slots, subjects)] if entry["kind"] != "answer" else []
+        groups.append(Group(module, entry["kind"], slots, subjects, entry.get("edits", ())))
         used[module] += count
     return Earlier(
         facts=[fact(row, row["row_prompt"]) for row in report["facts"]],
@@ -120,5 +122,5 @@ def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> E
         keep=[fact(row, row.get("prompt")) for row in settings["keep"]],
         groups=groups,
         said=[fact(row, row["row_prompt"]) for row in report["facts"] if row["first_wording"]["correct"]],
-        had_answer_slots=any(entry["kind"] == "answer" for entry in settings.get("slots", ())),
+        edited=Edited.from_state(groups, settings[STATE]) if STATE in settings else Edited(),
     )

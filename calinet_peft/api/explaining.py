@@ -8,6 +8,7 @@ import torch
 from calinet_peft.api.earlier import Earlier, held_by
 from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.measuring import answers_to, without_and_with
+from calinet_peft.editing.slots import SLOTS_PER_STEP, VALUES
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.reading import FactSource
@@ -28,7 +29,6 @@ from calinet_peft.report.text import counted
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.storage import REPORT
-from calinet_peft.training.groups import SLOTS_PER_SUBJECT, VALUES
 from calinet_peft.tuner.ffn import FFN, find_ffns
 
 NER_MODEL = "dslim/bert-base-NER"
@@ -115,7 +115,7 @@ def _subjects(banks: Sequence[Bank], earlier: Earlier) -> dict[Member, str]:
     names = {
         value.cpu().numpy().tobytes(): subject
         for group in earlier.groups
-        for subject, value in zip(group.subjects, group.weights[VALUES].T[::SLOTS_PER_SUBJECT], strict=False)
+        for subject, value in zip(group.subjects, group.weights[VALUES].T[::SLOTS_PER_STEP], strict=False)
     }
     return {
         (b, i): names[key]

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 import calinet_peft
 from calinet_peft.api.earlier import Earlier
+from calinet_peft.editing.shelves import raw
 from calinet_peft.facts.fact import Fact
 from calinet_peft.hardware import resident
 from calinet_peft.loading import Loaded
-from calinet_peft.training.shelves import raw
 
 
 def job_fingerprint(loaded: Loaded, settings: Mapping[str, Any], *tables: Sequence[Fact]) -> str:
@@ -24,22 +24,28 @@ def job_fingerprint(loaded: Loaded, settings: Mapping[str, Any], *tables: Sequen
     return hashlib.sha256(json.dumps([loaded.name, settings, rows], default=str).encode()).hexdigest()
 
 
-def run_fingerprint(job: str, loaded: Loaded, earlier: Earlier) -> str:
-    """Of a job, and of every weight, the tokenizer and this package's own files."""
-    tokenizer = loaded.tokenizer
+def model_fingerprint(loaded: Loaded) -> str:
+    """Of every weight, the config and the tokenizer, whatever the model is called and wherever it lies."""
+    tokenizer, config = loaded.tokenizer, loaded.base.config.to_dict()
     backend = getattr(tokenizer, "backend_tokenizer", None)
     described = [
-        job,
-        _package_digest(),
-        loaded.base.config.to_json_string(use_diff=False),
+        {name: value for name, value in config.items() if not name.startswith("_")},
         sorted(tokenizer.get_vocab().items()) if backend is None else backend.to_str(),
         tokenizer.special_tokens_map,
         tokenizer.chat_template,
-        earlier.activation,
-        [group.to_dict() for group in earlier.groups],
     ]
+    return _digest(described, _weights(loaded.base))
+
+
+def run_fingerprint(job: str, model: str, earlier: Earlier) -> str:
+    """Of a job, its model, the adapter that it adds to, and this package's own files."""
+    described = [job, model, package_digest(), earlier.activation, [group.to_dict() for group in earlier.groups]]
+    return _digest(described, chain(*(group.weights.values() for group in earlier.groups)))
+
+
+def _digest(described: object, tensors: Iterable[Tensor]) -> str:
     digest = hashlib.sha256(json.dumps(described, default=str).encode())
-    for tensor in chain(_weights(loaded.base), *(group.weights.values() for group in earlier.groups)):
+    for tensor in tensors:
         digest.update(raw(tensor))
     return digest.hexdigest()
 
@@ -52,7 +58,7 @@ def _weights(model: nn.Module) -> Iterator[Tensor]:
 
 
 @cache
-def _package_digest() -> str:
+def package_digest() -> str:
     """A checkout changes without a new version number."""
     files = (file for kind in ("py", "json", "txt") for file in Path(calinet_peft.__path__[0]).rglob(f"*.{kind}"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()

@@ -10,6 +10,7 @@ from calinet_peft.assessment import assess_facts, false_rate
 from calinet_peft.choices import Contrast, check_choice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam
+from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.reading import FactSource
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.template_files import TemplateSource
@@ -22,7 +23,6 @@ from calinet_peft.report.notes import notes_on
 from calinet_peft.report.results import Assessment, Evaluation, Reply
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Scorer
-from calinet_peft.training.anchors import Bystanders
 
 T = TypeVar("T")
 

@@ -11,6 +11,7 @@ from calinet_peft.api.earlier import Earlier, held_by, twin_tuner
 from calinet_peft.api.environment import environment_of
 from calinet_peft.api.model_folder import ModelFolder
 from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.rows import listed
 from calinet_peft.facts.template import Prompt
@@ -22,7 +23,6 @@ from calinet_peft.report.text import counted
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.storage import REPORT, PathLike
-from calinet_peft.training.anchors import paragraphs
 from calinet_peft.tuner.config import CaliNetConfig
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}

@@ -14,7 +14,9 @@ from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.revising import apart_from
 from calinet_peft.api.twins import check_twins
 from calinet_peft.assessment import spelling_problem
+from calinet_peft.editing.examples import make_examples
 from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.reading import FactSource
 from calinet_peft.facts.revision import check_conflicts
 from calinet_peft.facts.template import Prompt
@@ -23,8 +25,6 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.loading import load
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Example, Scorer
-from calinet_peft.training.anchors import Bystanders
-from calinet_peft.training.lessons import make_lessons
 
 IGNORED = -100  # the label that transformers' losses skip
 ANCHORS_PER_ROW = 4
@@ -68,11 +68,10 @@ def make_dataset(
             if problem := spelling_problem(scorer, fact):
                 raise CaliNetError(f"{fact.origin or fact}: {problem}")
         wordings = {fact: book.of(fact) for fact in (*inputs.facts, *kept)}
-        examples = [lesson.example for lesson in make_lessons(scorer, wordings, mask_subject)]
-        found = Bystanders(
+        examples = make_examples(scorer, wordings, mask_subject)
+        prompts = Bystanders(
             {fact: wordings[fact] for fact in inputs.facts}, book.everyday(), seed, besides=wordings
         ).anchors()
-        prompts = [*found.broad, *found.close]
         count = min(len(prompts), ANCHORS_PER_ROW * len(examples) if anchors is None else anchors)
         examples += _as_answered(scorer, random.Random(seed).sample(prompts, count))
     return [_row(example, shifted=loaded.base.can_generate()) for example in examples]

@@ -1,4 +1,4 @@
-"""Join a run's tables to what its adapter held, and find the slots that can stay."""
+"""Join a run's tables to what its adapter held."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,12 +16,8 @@ from calinet_peft.facts.topics import Topic, topics_of
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.report.comparison import FactResult
 from calinet_peft.report.text import counted
-from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.tokens import Tokens
 from calinet_peft.storage import REPORT
-from calinet_peft.training.groups import Group
-from calinet_peft.training.recipes import Plan
-from calinet_peft.training.strays import firing_on
 
 MOST_FACTS = 20_000
 
@@ -87,34 +83,6 @@ def losses(earlier: Earlier, now: Inputs, results: Sequence[FactResult], book: P
     return warnings
 
 
-def lasting_slots(
-    scorer: Scorer, plan: Plan, earlier: Earlier, now: Inputs, withdrawn: Sequence[Fact], activation: str | None
-) -> list[Group]:
-    """Inherited slots, and those of each subject whose facts and wordings are as they were.
-
-    A subject's slots go if they touch a fact that is newly kept or withdrawn, or if they may have leant on answer slots
-    and none will follow.
-    """
-    if plan.subject is None or activation != earlier.activation or (earlier.had_answer_slots and not plan.answer):
-        return earlier.inherited
-
-    def by_subject(facts: Sequence[Fact], templates: Mapping[str, Relation]) -> dict[str, set[object]]:
-        book, found = Phrasebook(templates, lambda _: True, facts), dict[str, set[object]]()
-        for fact in facts:
-            found.setdefault(fact.subject, set()).add((fact, book.of(fact).taught))
-        return found
-
-    before, after = by_subject(earlier.facts, earlier.templates), by_subject(now.facts, now.templates)
-    book, long_kept = Phrasebook(now.templates, scorer.supports), set(earlier.keep)
-    newly_kept = [fact for fact in now.keep if fact not in long_kept]
-    kept_names = "\n".join(fact.subject for fact in newly_kept)
-    same = {subject for subject in before if before[subject] == after.get(subject) and subject not in kept_names}
-    groups = [group for group in earlier.groups if group.kind == "subject" and group.module == plan.subject.name]
-    spared = apart_from(now.facts, [*newly_kept, *withdrawn], book, strict=False)
-    same -= firing_on(scorer, plan.subject, groups, {fact: book.of(fact) for fact in spared})
-    return [*earlier.inherited, *(left for group in groups if (left := group.only(same)).subjects)]
-
-
 def _displaced(facts: Sequence[Fact], keep: Sequence[Fact], book: Phrasebook) -> list[Fact]:
     """The facts to keep on a topic that is taught with other objects only, as a relation that allows many can be."""
     topics = topics_of([*facts, *keep], book)
@@ -132,5 +100,6 @@ def _joined_templates(earlier: Mapping[str, Relation], given: Mapping[str, Relat
     for key, relation in given.items():
         old = stored.get(canonical_name(key), relation)
         many = relation.many if relation.states_many else old.many
-        templates[key] = replace(relation if relation.templates else old, name=relation.name, many=many)
+        means = earlier.get(key, relation).means if relation.means is None else relation.means
+        templates[key] = replace(relation if relation.templates else old, name=relation.name, many=many, means=means)
     return templates

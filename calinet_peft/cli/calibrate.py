@@ -30,7 +30,7 @@ def calibrate(
     ] = None,
     recipe: Annotated[
         Recipe,
-        Option(help="Both kinds of slot as the facts need them, one kind alone, or the paper's plain recipe."),
+        Option(help="Fact slots, or the paper's plain recipe, which protects nothing."),
     ] = "auto",
     quick: Annotated[bool, Option("--quick", help="Spend less work on leaving other answers alone.")] = False,
     select: Annotated[
@@ -42,10 +42,10 @@ def calibrate(
         Option("--mask-subject/--no-mask-subject", help="Also teach the subject from the object, as the paper does."),
     ] = None,
     slots: Annotated[
-        int | None, Option(min=1, help="Answer slots for each FFN. By default, chosen from the facts.")
+        int | None, Option(min=1, help="The paper's slots for each FFN. By default, chosen from the facts.")
     ] = None,
     layer: Annotated[
-        list[int] | None, Option(help="A layer to put slots in; repeat for more. By default, chosen from the model.")
+        list[int] | None, Option(help="A layer for the paper's slots; repeat for more. By default, the last.")
     ] = None,
     stack: Annotated[Stack | None, Option(help="The stack of --layer in a seq2seq model.")] = None,
     activation: Annotated[str | None, Option(help="Such as the paper's gelu. By default, the FFN's own.")] = None,

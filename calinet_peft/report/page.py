@@ -79,5 +79,5 @@ def _options(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [
         (name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
         for name, value in shown.items()
-        if name not in _TABLES and value not in (None, "")
+        if name not in (*_TABLES, "fact_slots") and value not in (None, "")
     ]

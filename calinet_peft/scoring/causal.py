@@ -102,7 +102,9 @@ class CausalScorer(DecodingScorer):
                 given = inputs([head[len(common) :] for head in heads], seen, True)
                 cache, seen = read(given), given["attention_mask"]
 
-        given = inputs([example.input_ids[len(head) :] for example, head in zip(examples, heads, strict=True)], seen, False)
+        given = inputs(
+            [example.input_ids[len(head) :] for example, head in zip(examples, heads, strict=True)], seen, False
+        )
         tokens = given["attention_mask"][:, seen.shape[1] :]
         blanks = torch.zeros_like(tokens)
         for row, (example, head) in enumerate(zip(examples, heads, strict=True)):

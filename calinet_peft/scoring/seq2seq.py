@@ -142,7 +142,9 @@ class DenoisingScorer(ReplyScorer):
         return True
 
     def _corrupted(self, ids: list[int], rng: random.Random) -> tuple[list[int], list[int]]:
-        return [token for shown, _ in stretches(ids, rng) for token in shown + self.blank_ids], self.tokens.opening + ids
+        return [
+            token for shown, _ in stretches(ids, rng) for token in shown + self.blank_ids
+        ], self.tokens.opening + ids
 
     def _given(self, prompt: Prompt) -> list[int]:
         return self.start + self.tokens.opening + self.tokens.of(prompt.before.rstrip())

@@ -5,6 +5,7 @@ Nothing is kept between calls, so threads, compilation and gradient checkpointin
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,14 @@ from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.exactness import check_slots, refusal
 from calinet_peft.tuner.ffn import FFN
 from calinet_peft.tuner.neurons import count_neurons, resize
+
+Map = Callable[[Tensor], Tensor]
+
+
+def slot_output(hidden: Tensor, key: Map, activation: Map, gate: Map | None, value: Map) -> Tensor:
+    """What slots add to their FFN's output. The tuner and training both compute it here."""
+    firing = activation(key(hidden))
+    return value(firing if gate is None else firing * gate(hidden))
 
 
 def slot_activation(ffn: FFN, config: CaliNetConfig) -> Callable[[Tensor], Tensor]:
@@ -74,13 +83,14 @@ class CaliNetLayer(nn.Module, BaseTunerLayer):
             if name not in self.calinet_key or name in self.merged_adapters:
                 continue
             key = self.calinet_key[name]
+            gate = self.calinet_gate[name] if name in self.calinet_gate else None  # noqa: SIM401  (it has no `get`)
             states = hidden.to(next(key.parameters()).dtype)
-            firing = self.activations[name](key(states))
-            if name in self.calinet_gate:
-                firing = firing * self.calinet_gate[name](states)
-            added = self.calinet_value[name](self.calinet_dropout[name](firing))
+            added = slot_output(states, key, self.activations[name], gate, partial(self._write, name))
             total = added if total is None else total + added
         return total
+
+    def _write(self, name: str, firing: Tensor) -> Tensor:
+        return self.calinet_value[name](self.calinet_dropout[name](firing))
 
     def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output, delta = self.base_layer(hidden, *args, **kwargs), self.delta(hidden)

@@ -20,15 +20,13 @@ from calinet_peft.loading import load
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import BATCH_TOKENS, Example, Scorer
 from calinet_peft.scoring.masked import MaskedScorer
-from calinet_peft.training.anchors import Bystanders
+from calinet_peft.facts.locality import Bystanders
 
 Templates = Mapping[str, Sequence[str]] | None
 
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
     "quick": {"quick": True},
-    "answer": {"recipe": "answer"},
-    "quick-answer": {"recipe": "answer", "quick": True},
     "paper": {"recipe": "paper", "select": "failing", "mask_subject": False},
 }
 EDITORS = (*RECIPES, "lora", "lora-kl", "full")

@@ -11,7 +11,7 @@ from editors import State, Templates, calibrated
 from calinet_peft import Fact
 from calinet_peft.facts.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
-from calinet_peft.training.lessons import make_lessons
+from calinet_peft.editing.lessons import make_lessons
 
 UNEDITED, PLAIN, CONTINUED, ANSWER, DEFAULT = "unedited", "plain", "continued", "answer", "default"
 NAMES = {

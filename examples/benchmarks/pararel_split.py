@@ -12,7 +12,7 @@ from calinet_peft.assessment import answer_tokens
 from calinet_peft.facts.template import parse_template
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.masked import MaskedScorer
-from calinet_peft.training.anchors import names
+from calinet_peft.facts.corpus import names
 
 MANY_ANSWERS = ("P47", "P530")
 ANSWER_TOKENS = 6

@@ -28,7 +28,7 @@ from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import BATCH_TOKENS
 from calinet_peft.storage import ADAPTER_WEIGHTS
-from calinet_peft.training.groups import SLOTS_PER_SUBJECT
+from calinet_peft.editing.slots import SLOTS_PER_STEP
 from calinet_peft.training.subject_slots import subject_ffn
 from calinet_peft.tuner.ffn import find_ffns
 
@@ -93,7 +93,7 @@ def generating(state: State, facts: Sequence[Fact], subjects: int, repeats: int)
         return "This model does not generate with subject slots."
     book = Phrasebook({}, state.scorer.supports)
     prompts = [tokenizer(book.of(f).own[0].about(f.subject).before, return_tensors="pt") for f in facts[:PROMPTS]]
-    config = CaliNetConfig(num_slots=SLOTS_PER_SUBJECT * subjects, target_modules=[ffn.name])
+    config = CaliNetConfig(num_slots=SLOTS_PER_STEP * subjects, target_modules=[ffn.name])
     model = get_peft_model(state.model, config).eval()
 
     def generate(adapted: bool) -> None:

@@ -22,7 +22,7 @@ from sweep_models import CLASSES, SEQ2SEQ, is_for_speech, tiny_model, tokenizer
 from torch import Tensor, nn
 
 from calinet_peft import CaliNetConfig, CaliNetError, calibrate
-from calinet_peft.training.groups import adding
+from calinet_peft.editing.slots import adding
 from calinet_peft.tuner.ffn import find_ffns
 
 TOLERANCE = 1e-4

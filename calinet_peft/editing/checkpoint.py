@@ -16,13 +16,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from calinet_peft.editing.packing import read_packed, write_packed
 from calinet_peft.errors import CaliNetError
 from calinet_peft.processes import by_main, is_main
-from calinet_peft.training.packing import read_packed, write_packed
 
 T = TypeVar("T")
 
-WORK_VERSION = 2
+WORK_VERSION = 3
 SECONDS_BETWEEN_SAVES = 10.0
 _FILES = "*.safetensors"
 
@@ -85,7 +85,7 @@ class Stage:
         self.saved: Any = None
         if (journal := self.journal) is None:
             return
-        self.file = f"{journal.stages:02}-{name}.safetensors"
+        self.file = f"{journal.stages:05}-{name}.safetensors"
         self.saved = by_main(lambda: self._read(journal), journal.device)
         if self.saved is not None and journal.stages == 0 and is_main():
             logger.warning("Resuming an interrupted run, from the work in %s.", journal.folder)
@@ -134,3 +134,12 @@ def remembered(name: str, compute: Callable[[], T], *classes: type) -> T:
     value = compute()
     stage.save(lambda: value, final=True)
     return value
+
+
+def check_finite(*tensors: torch.Tensor) -> None:
+    """Stop a run whose numbers have blown up."""
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise DeadEndError(
+            "Training diverged: it met values that are not finite. Nothing was saved. Run the model in float32 "
+            "(--dtype float32), with the default activation."
+        )

@@ -1,59 +1,19 @@
 """Prompts whose answers must not change: anchors to train on, and others like them to measure with."""
 
-import json
 import random
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cache
-from importlib.resources import files
 from itertools import islice
 
+from calinet_peft.facts.corpus import is_for_checks, names, sentences
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.template import SUBJECT, Prompt
 from calinet_peft.facts.wordings import Wordings, letters_of
 
-_DATA = files("calinet_peft.facts") / "data"
 FEWEST_ANCHORS, ANCHORS_PER_FACT, MOST_ANCHORS = 600, 32, 12_000
-FEWEST_TEXT_TOKENS, TEXT_TOKENS_PER_ANCHOR = 6_000, 4
-FIRMER = 4
 _FILLERS = {"from", "that", "what", "which", "with"}
-
-
-@dataclass(frozen=True)
-class Anchors:
-    """`broad` prompts are about other things. `close` ones are fewer and more at risk, so they count for more.
-
-    `answered` ones are close too, and come with an answer that is guarded to its end. `text` is paragraphs, of which
-    about `text_tokens` are read: they stand for all that the model writes after an answer's first token.
-    `firmness` multiplies the weight of all the prompts.
-    """
-
-    broad: Sequence[Prompt]
-    close: Sequence[Prompt]
-    answered: Sequence[tuple[Prompt, str]] = ()
-    text: Sequence[str] = ()
-    text_tokens: int = 0
-    firmness: float = 1.0
-
-
-@cache
-def names() -> dict[str, list[str]]:
-    """Model-written lists of real names, by kind."""
-    return json.loads((_DATA / "names.json").read_text("utf-8"))
-
-
-@cache
-def sentences() -> list[str]:
-    """Model-written ordinary text."""
-    return (_DATA / "sentences.txt").read_text("utf-8").splitlines()
-
-
-@cache
-def paragraphs() -> list[str]:
-    """Model-written running text."""
-    return (_DATA / "paragraphs.txt").read_text("utf-8").splitlines()
 
 
 class Bystanders:
@@ -86,34 +46,12 @@ class Bystanders:
         }
         self.sentences = [sentence for sentence in sentences() if self._mine(sentence)]
 
-    def anchors(
-        self,
-        named: Sequence[Prompt] = (),
-        answered: Sequence[tuple[Prompt, str]] = (),
-        firm: bool = False,
-        share: float = 1.0,
-    ) -> Anchors:
-        """The prompts to train on, with any that the user `named`. More facts need more of them.
-
-        `firm` anchors weigh more, and ask more questions about the facts' subjects. `share` thins those about
-        other subjects and relations.
-        """
-        factor = FIRMER if firm else 1
-        count = round(share * min(MOST_ANCHORS, max(FEWEST_ANCHORS, ANCHORS_PER_FACT * len(self.facts))))
+    def anchors(self) -> list[Prompt]:
+        """The prompts for a user's own training loop to hold in place. More facts need more of them."""
+        count = min(MOST_ANCHORS, max(FEWEST_ANCHORS, ANCHORS_PER_FACT * len(self.facts)))
         subjects = len({fact.subject for fact in self.facts})
-        return Anchors(
-            broad=[*self.other_subjects(count), *self.other_relations(count // 5), *self.ordinary_text(250)],
-            close=[*self.same_subjects(min(16 * factor * subjects, 300 * factor + 2 * subjects)), *named],
-            answered=answered,
-            text=self.random.sample(paragraphs(), len(paragraphs())),
-            text_tokens=FEWEST_TEXT_TOKENS + TEXT_TOKENS_PER_ANCHOR * count,
-            firmness=factor,
-        )
-
-    def further(self, anchors: Anchors, share: float) -> Anchors:
-        """For a second attempt, which these facts join. The first one's broad anchors and text are read already."""
-        count = round(share * min(MOST_ANCHORS, ANCHORS_PER_FACT * len(self.facts)))
-        return replace(anchors, broad=self.other_subjects(count), text=())
+        close = self.same_subjects(min(16 * subjects, 300 + 2 * subjects))
+        return [*self.other_subjects(count), *self.other_relations(count // 5), *self.ordinary_text(250), *close]
 
     def probes(self) -> dict[str, list[Prompt]]:
         """The prompts to measure side effects with, by kind. None is one that a row brings into training."""
@@ -139,7 +77,7 @@ class Bystanders:
         """Other questions about the facts' subjects.
 
         A `related` one calls for the same kind of answer as a fact does. It may well mean the same, as "comes from"
-        and "was born in" do, so answer slots are never anchored on one.
+        and "was born in" do, so it is never an anchor.
         """
         about: dict[str, list[Fact]] = {}
         for fact in self.facts:
@@ -183,7 +121,7 @@ class Bystanders:
         return _distinct(prompts(), count)
 
     def _mine(self, text: str) -> bool:
-        return (sum(text.encode()) % 8 == 0) == self.held_out
+        return is_for_checks(text) == self.held_out
 
 
 def _short_forms(name: str) -> list[str]:
@@ -201,7 +139,7 @@ def answer_kinds(fact: Fact, wordings: Wordings, everyday: Sequence[Wordings]) -
     kinds = {w.answer for w in everyday if telling & _words(f"{w.relation} {w.own[0]}")}
     if fact.object[0].isupper():
         return kinds | {"person", "place", "organisation", "language"}
-    return kinds | {"date" if fact.object[0].isdigit() else "other"}
+    return kinds | ({"date", "number"} if any(map(str.isdigit, fact.object[:2])) else {"other"})
 
 
 @cache

@@ -9,7 +9,7 @@ from pathlib import Path
 from peft import PeftModel, get_peft_model
 from transformers import PreTrainedModel
 
-from calinet_peft.training.groups import VALUES, Group, by_module
+from calinet_peft.editing.slots import VALUES, Group, by_module
 from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.ffn import choose_ffns
 from calinet_peft.tuner.stored import restore
@@ -20,8 +20,9 @@ def save_adapter(base: PreTrainedModel, config: CaliNetConfig, groups: Sequence[
     weights = by_module(groups)
     counts = {name: tensors[VALUES].shape[1] for name, tensors in weights.items()}
     config = replace(config, num_slots=max(counts.values(), default=1))
-    on_subjects = any(group.kind == "subject" for group in groups)
-    if on_subjects or (counts and set(counts) != {ffn.name for ffn in choose_ffns(base, config)}):
+    if any(group.subjects for group in groups) or (
+        counts and set(counts) != {ffn.name for ffn in choose_ffns(base, config)}
+    ):
         config = replace(config, layers=None, stack=None, target_modules=list(counts))
     config.slot_pattern = {name: count for name, count in counts.items() if count != config.num_slots} or None
     config.task_type = (

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
+from calinet_peft.editing.activations import latest_inputs
+from calinet_peft.editing.slots import adding
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
 from calinet_peft.hardware import fast_precision
 from calinet_peft.scoring.base import Scorer
-from calinet_peft.training.frozen import latest_inputs
-from calinet_peft.training.groups import adding
 from calinet_peft.tuner.ffn import FFN
 
 BATCH = 2  # fewer than the tokens of either stack, so that the two axes cannot be confused
@@ -31,7 +31,7 @@ def check_trainable(scorer: Scorer, ffns: Sequence[FFN]) -> None:
         if not _has_row_per_token(latest.get(ffn.up), tokens):
             raise refusal(
                 f"{ffn.name} does not read a state for each token of each prompt, in that order",
-                "Choose another FFN with --layer, or train its slots with a loop of your own.",
+                "Choose another FFN with --recipe paper and --layer, or train its slots with a loop of your own.",
             )
 
     nudge = torch.zeros((), requires_grad=True)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from calinet_peft.training.shelves import by_rows, raw
+from calinet_peft.editing.shelves import by_rows, raw
 
 _TREE = "tree"
 

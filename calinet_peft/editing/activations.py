@@ -1,0 +1,184 @@
+"""Run part of a frozen model: read its states on the way up, and run the upper layers again without the lower ones."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from calinet_peft.hardware import fast_precision
+from calinet_peft.processes import gathered, own_share
+from calinet_peft.progress import progress_bar
+from calinet_peft.scoring.base import Example, Scorer, batches_by_length
+from calinet_peft.tuner.ffn import FFN
+
+Places = Sequence[Sequence[int]]  # some positions of each example
+
+TOKENS_PER_BATCH = 1024
+
+
+class _HighEnoughError(Exception):
+    """Ends a forward pass."""
+
+
+class Batch:
+    """Examples that can run many times.
+
+    Args:
+        cached: How many leading tokens of each example no pass changes or reads. They run once, if the model allows.
+    """
+
+    def __init__(self, scorer: Scorer, examples: Sequence[Example], cached: Sequence[int] | None = None) -> None:
+        self.scorer, self.examples = scorer, examples
+        with fast_precision(scorer.model):
+            self._logits, self._offsets = scorer.prefill(examples, cached or [e.context for e in examples])
+        self._outputs: dict[nn.Module, Any] = {}
+
+    def index(self, places: Places) -> tuple[Tensor, Tensor]:
+        """The rows and the columns of these positions, in the states of a pass."""
+        pairs = [(row, place - self._offsets[row]) for row, some in enumerate(places) for place in some]
+        rows, columns = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
+        return rows, columns
+
+    def mask(self, places: Places, like: Tensor) -> Tensor:
+        """1 at these positions and 0 elsewhere, (rows, positions), for states like these."""
+        mask = like.new_zeros(like.shape[:2])
+        mask[self.index(places)] = 1
+        return mask
+
+    def run(self, until: nn.Module | None = None) -> Tensor:
+        """The labels' logits. With `until`, the pass ends after that module, and returns nothing of use."""
+
+        def stop(*_: object) -> None:
+            raise _HighEnoughError
+
+        with ExitStack() as stack, fast_precision(self.scorer.model), suppress(_HighEnoughError):
+            for module, output in self._outputs.items():
+                stack.enter_context(_replaced(module, output))
+            if until is not None:
+                stack.enter_context(until.register_forward_hook(stop))
+            return self._logits()
+        return torch.empty(0)
+
+    @torch.no_grad()
+    def freeze(self, ffn: FFN) -> "Batch":
+        """Record every module that ends before this FFN does. Later passes take its output, and do not run it."""
+        model = self.scorer.model
+        path = next(name for name, module in model.named_modules() if module is ffn.down).split(".")
+        parents = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+        calls: Counter[nn.Module] = Counter()
+        outputs: dict[nn.Module, Any] = {}
+
+        def note(module: nn.Module, _: object, output: Any) -> None:
+            calls[module] += 1
+            outputs[module] = output
+
+        with ExitStack() as stack:
+            for module in (child for parent in parents for child in parent.children()):
+                if next(module.parameters(), None) is not None:
+                    stack.enter_context(module.register_forward_hook(note, prepend=True))
+            self.run(until=ffn.down)
+        # An embedding may serve the decoder too, and a module that ran twice has no one output.
+        kept = {m: out for m, out in outputs.items() if calls[m] == 1 and not isinstance(m, nn.Embedding)}
+        for layers in (parent for parent in parents if isinstance(parent, nn.ModuleList)):
+            done = [layer for layer in layers if layer in kept]
+            kept |= {layer: kept[done[-1]] for layer in done if type(layer) is type(done[-1])}  # only the last is read
+        self._outputs = kept
+        return self
+
+
+@contextmanager
+def _replaced(module: nn.Module, output: Any) -> Iterator[None]:
+    """Some models add to a module's output in place, so each call gets a copy."""
+
+    def copied(value: Any) -> Any:
+        return (
+            value.clone() if isinstance(value, Tensor) else tuple(map(copied, value)) if type(value) is tuple else value
+        )
+
+    own = vars(module).get("forward")  # accelerate's hooks live there
+    vars(module)["forward"] = lambda *args, **kwargs: copied(output)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own
+
+
+@contextmanager
+def latest_inputs(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
+    """A dict that holds each module's input from the latest forward pass."""
+    latest: dict[nn.Module, Tensor] = {}
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(lambda m, args: latest.__setitem__(m, args[0])))
+        yield latest
+
+
+@contextmanager
+def watching(ffns: Sequence[FFN], rows: int) -> Iterator[list[Tensor]]:
+    """A list with each FFN's latest input, (rows, positions, width)."""
+    states = [torch.empty(0)] * len(ffns)
+
+    def keeper(place: int) -> Callable[..., None]:
+        return lambda _, args: states.__setitem__(place, args[0].view(rows, -1, args[0].shape[-1]).float())
+
+    with ExitStack() as stack:
+        for place, ffn in enumerate(ffns):
+            stack.enter_context(ffn.up.register_forward_pre_hook(keeper(place)))
+        yield states
+
+
+def block_of(scorer: Scorer, ffn: FFN) -> nn.Module:
+    """The transformer layer that holds an FFN. Its output is the residual stream."""
+    return scorer.model.get_submodule(ffn.block)
+
+
+@contextmanager
+def on_stream(block: nn.Module, change: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+    """Show a function the residual stream after a layer. What it returns, if anything, takes the stream's place."""
+
+    def hook(_: nn.Module, args: object, output: Any) -> Any:
+        stream = output if isinstance(output, Tensor) else output[0]
+        if (changed := change(stream.float())) is None:
+            return None
+        return changed.to(stream) if isinstance(output, Tensor) else (changed.to(stream), *output[1:])
+
+    with block.register_forward_hook(hook):
+        yield
+
+
+def spread_of(states: Tensor) -> float:
+    """How far a typical state, (n, width), lies from the centre. A few tokens have huge states, hence the medians."""
+    return float((states - states.median(0).values).norm(dim=1).median())
+
+
+@torch.no_grad()
+def read_states(
+    scorer: Scorer, ffns: Sequence[FFN], examples: Sequence[Example], places: Places, label: str = ""
+) -> Tensor:
+    """Each FFN's input at these positions, example after example: (FFNs, positions, width), on the CPU.
+
+    They are rounded to bfloat16. That halves their size, and no key that is fitted to them can lean on finer detail.
+    """
+    cached = [min([example.context, *some]) for example, some in zip(examples, places, strict=True)]
+    heads: dict[tuple[int, ...], int] = {}
+    groups = [heads.setdefault(tuple(e.input_ids[:n]), len(heads)) for e, n in zip(examples, cached, strict=True)]
+    lengths = [len(example.input_ids) - count for example, count in zip(examples, cached, strict=True)]
+    batches = list(batches_by_length(lengths, "", groups, TOKENS_PER_BATCH))
+
+    found: dict[int, Tensor] = {}
+    with progress_bar(label, len(own_share(batches))) as bar:
+        for chosen in own_share(batches):
+            batch = Batch(scorer, [examples[i] for i in chosen], [cached[i] for i in chosen])
+            with watching(ffns, len(chosen)) as states:
+                batch.run(until=ffns[-1].up)
+            index = batch.index([places[i] for i in chosen])
+            rows = torch.stack([each[index].to("cpu", torch.bfloat16) for each in states])
+            found.update(zip(chosen, rows.split([len(places[i]) for i in chosen], dim=1), strict=True))
+            bar.update()
+    found = {i: rows for part in gathered(found, torch.device("cpu")) for i, rows in part.items()}
+    return torch.cat([torch.empty(len(ffns), 0, ffns[0].width).bfloat16(), *(found[i] for i in sorted(found))], dim=1)

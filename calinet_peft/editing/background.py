@@ -1,0 +1,248 @@
+"""What a model computes on everything but the facts, and the layers that suit the slots. No fact goes into it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.config import EditingConfig
+from calinet_peft.editing.data import CHAT, Sampler, recased, seeded, with_article
+from calinet_peft.editing.keys import fit_key
+from calinet_peft.editing.whitening import Whitening, within_groups
+from calinet_peft.facts.corpus import paragraphs
+from calinet_peft.facts.library import built_in_relations
+from calinet_peft.facts.phrasing import draw_name, everything_else
+from calinet_peft.facts.template import Prompt
+from calinet_peft.scoring.base import Example
+from calinet_peft.tuner.ffn import FFN
+
+OTHER = -1  # in place of a built-in relation's number
+PROMPTS_PER_NAME = 10
+MOST_CONTRASTS = 64
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The key FFN's input at some tokens, (n, width), with the token before each and the token itself, (n, 2)."""
+
+    states: Tensor
+    bigrams: Tensor
+
+
+@dataclass(frozen=True)
+class Blanks:
+    """The gate FFN's input at the blanks of one form of prompt.
+
+    Attributes:
+        relations: The number of the built-in relation that each asks about, or OTHER.
+        texts: The template of each.
+        whitening: It evens out what varies between wordings of one relation.
+    """
+
+    states: Tensor
+    relations: Tensor
+    texts: list[str]
+    whitening: Whitening
+
+
+@dataclass(frozen=True)
+class Background:
+    """States of three FFNs in a row: the key FFN, the marker FFN and the gate FFN.
+
+    Attributes:
+        layer: The key FFN's place among the model's FFNs.
+        whitenings: Of all that each of the three reads.
+        names: A whitening for the key FFN that evens out what varies between mentions of one name.
+        tokens: What no subject's key should fire on.
+        in_replies: A name in a question, less the same name in a chat model's reply.
+        suffixes: A word that lengthens a name, less the word that would have followed the name.
+        blanks: By form.
+        elsewhere: The gate FFN's input away from any blank.
+    """
+
+    layer: int
+    whitenings: list[Whitening]
+    names: Whitening
+    tokens: Tokens
+    in_replies: Tensor
+    suffixes: Tensor
+    blanks: dict[str, Blanks]
+    elsewhere: Tensor
+
+
+def candidate_layers(ffns: Sequence[FFN]) -> range:
+    """Where the key FFN may be: past the layers that piece names together, and with room above the gate for a value.
+
+    In a seq2seq model the three FFNs are the encoder's, and the decoder is that room.
+    """
+    reading = [ffn for ffn in ffns if ffn.stack != "decoder"]
+    highest = len(reading) - 3 if len(reading) < len(ffns) else max(0, len(reading) * 2 // 3 - 2)
+    return range(min(len(reading) // 3, highest), highest + 1) if len(reading) >= 3 else range(0)
+
+
+def survey(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: EditingConfig) -> Background:
+    """Read the built-in prompts and text, and keep the layer that best tells names apart, and relations too."""
+    read = _Survey(sampler, ffns[layers.start : layers.stop + 2], config)
+    best = min(range(len(layers)), key=lambda i: read.name_error(i) ** 2 * read.relation_error(i + 2))
+    return read.background(best, layers[best])
+
+
+class _Survey:
+    """States at every candidate layer. Each kind of position is a list of rows of `states`."""
+
+    def __init__(self, sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig) -> None:
+        self.sampler, self.ffns, self.config, self.rng = sampler, ffns, config, seeded("background")
+        self.examples: list[Example] = []
+        self.places: list[list[int]] = []
+        self.bigrams: list[list[int]] = []
+        self.blanks: dict[str, list[tuple[int, int, str]]] = {form: [] for form in sampler.forms}
+        self.named: list[tuple[int, int]] = []
+        self.elsewhere: list[int] = []
+        self.in_replies: list[tuple[int, int]] = []
+        self.suffixes: list[tuple[int, int]] = []
+        self._name_numbers: dict[str, int] = {}
+
+        self._add_prompts()
+        self._add_text()
+        self.trials = [self._add_trial() for _ in range(config.trial_subjects)]
+        self.states = read_states(sampler.scorer, ffns, self.examples, self.places, "Reading the model")
+
+    def name_error(self, place: int) -> float:
+        """How often, softly counted, a key is wrong about mentions and near misses that it was not fitted to."""
+        whitening = self._name_whitening(place)
+        pool, errors = whitening(self.states[place, self.elsewhere[::8]]), [torch.ones(1)]
+        for pairs in (pairs for pairs in self.trials if len(pairs) > 3):
+            own, near = (whitening(self.states[place, list(rows)]) for rows in zip(*pairs, strict=True))
+            for fold in range(3):
+                unseen = torch.arange(len(pairs)) % 3 == fold
+                key = fit_key(own[~unseen], (own - near)[~unseen], pool, self.config.key_slack)
+                errors += [(-8 * own[unseen] @ key).sigmoid(), (8 * near[unseen] @ key).sigmoid()]
+        return float(torch.cat(errors).mean())
+
+    def relation_error(self, place: int) -> float:
+        """How often a blank is nearest to the mean of another relation than its own."""
+        rows, relations = torch.tensor(
+            [found[:2] for found in self.blanks[self.sampler.forms[0]] if found[1] != OTHER]
+        ).T
+        states, seen = self.states[place, rows].float(), torch.arange(len(rows)) % 3 > 0
+        whitened = Whitening.fit(states, True, within_groups(states[seen], relations[seen]))(states)
+        means = torch.stack([whitened[seen & (relations == r)].mean(0) for r in range(int(relations.max()) + 1)])
+        wrong = torch.cdist(whitened[~seen], means.nan_to_num()).argmin(1) != relations[~seen]
+        return float((wrong.sum() + 1) / len(wrong))
+
+    def background(self, place: int, layer: int) -> Background:
+        def contrasts(pairs: list[tuple[int, int]]) -> Tensor:
+            rows = torch.tensor(self.rng.sample(pairs, min(len(pairs), 4 * MOST_CONTRASTS)), dtype=torch.long).view(
+                -1, 2
+            )
+            return self.states[place, rows.T]
+
+        gate, blanks = self.states[place + 2], {}
+        for form, found in self.blanks.items():
+            rows, relations, texts = zip(*found, strict=True)
+            states, numbers = gate[list(rows)], torch.tensor(relations)
+            nuisance = within_groups(states[numbers != OTHER], numbers[numbers != OTHER])
+            everything = torch.cat([states, gate[self.elsewhere]])
+            blanks[form] = Blanks(states, numbers, list(texts), Whitening.fit(everything, self._biased, nuisance))
+        tokens = [*self.elsewhere, *(row for row, _ in self.named[::3])]
+        return Background(
+            layer=layer,
+            whitenings=[Whitening.fit(self.states[place + i], self._biased) for i in range(3)],
+            names=self._name_whitening(place),
+            tokens=Tokens(self.states[place, tokens], torch.tensor(self.bigrams)[tokens]),
+            in_replies=contrasts(self.in_replies),
+            suffixes=contrasts(self.suffixes),
+            blanks=blanks,
+            elsewhere=gate[self.elsewhere],
+        )
+
+    @property
+    def _biased(self) -> bool:
+        return self.ffns[0].biased
+
+    def _name_whitening(self, place: int) -> Whitening:
+        rows, names = torch.tensor(self.named).T
+        return Whitening.fit(self.states[place], self._biased, within_groups(self.states[place, rows], names))
+
+    def _add(self, example: Example, places: Sequence[int]) -> range:
+        """Have these positions read, and return their rows."""
+        self.examples.append(example)
+        self.places.append(list(places))
+        self.bigrams += [[example.input_ids[max(0, place - 1)], example.input_ids[place]] for place in places]
+        return range(len(self.bigrams) - len(places), len(self.bigrams))
+
+    def _add_prompts(self) -> None:
+        sampler, rng, config = self.sampler, self.rng, self.config
+        relations = list(enumerate(built_in_relations())) * config.prompts_per_relation
+        total = (len(relations) + config.other_prompts) * len(sampler.forms)
+        kinds = sorted({kind for relation in built_in_relations() for kind in relation.subjects})
+        names = {
+            kind: [draw_name(rng, [kind]) for _ in range(1 + total // PROMPTS_PER_NAME // len(kinds))] for kind in kinds
+        }
+        for form in sampler.forms:
+            for number, relation in chain(relations, [(OTHER, None)] * config.other_prompts):
+                if template := sampler.draw(relation.phrases if relation else everything_else(), form, rng):
+                    template = replace(with_article(template, rng), lead=relation.lead if relation else "")
+                    name = rng.choice(names[rng.choice(relation.subjects if relation else kinds)])
+                    self._add_prompt(*recased(template, name, rng), form, number)
+
+    def _add_prompt(self, template: Prompt, name: str, form: str, relation: int) -> None:
+        """Its blank, its name and one other position. Some prompts go on to an answer, where no gate may fire again."""
+        scorer, rng = self.sampler.scorer, self.rng
+        answered = rng.random() < (0.08 if form == CHAT else 0.3)
+        mention = self.sampler.mention(template, name, draw_name(rng, ["city", "person"]) if answered else None)
+        if mention is None or mention.place is None:
+            return
+        example, blank = mention.example, scorer.blank(mention.example)
+        later = range(blank.stop, len(example.input_ids))
+        others = [place for place in range(example.context, len(example.input_ids)) if place not in blank]
+        again = [place for place in self.sampler.find(example, name) if place in later and form == CHAT]
+        others = [*rng.sample(others, min(1, len(others))), *(later if answered and not scorer.reads_ahead else ())]
+        rows = self._add(example, [rng.choice(blank), mention.place, *again[:1], *others])
+        self.blanks[form].append((rows[0], relation, str(template)))
+        if mention.place >= scorer.first_ordinary_position:
+            self.named.append((rows[1], self._name_numbers.setdefault(name, len(self._name_numbers))))
+        self.in_replies += [(rows[1], rows[2])] * len(again[:1])
+        self.elsewhere += rows[2 + len(again[:1]) :]
+
+    def _add_text(self) -> None:
+        """Running text, random tokens that stand for rare words, and the chat template's own tokens."""
+        scorer, tokens, rng = self.sampler.scorer, self.sampler.tokens, self.rng
+        texts, left = [], self.config.text_tokens
+        for paragraph in rng.sample(paragraphs(), len(paragraphs())):
+            texts += [tokens.of(paragraph)[: min(left, scorer.max_length // 2)]] if left > 0 else []
+            left -= len(texts[-1])
+        vocabulary = [token for token in range(len(tokens.tokenizer)) if token not in tokens.special]
+        texts += [rng.choices(vocabulary, k=12) for _ in range(self.config.text_tokens // 48)]
+        examples = [scorer.passage(ids, rng) for ids in texts]
+        asked = (self.sampler.mention(self.sampler.draw_any(rng), draw_name(rng)) for _ in range(6))
+        for example in examples:
+            self.elsewhere += self._add(example, range(len(example.input_ids)))
+        for example in (mention.example for mention in asked if mention):
+            self.elsewhere += self._add(example, range(example.context))
+
+    def _add_trial(self) -> list[tuple[int, int]]:
+        """A name and its near misses, each pair in one context."""
+        sampler, rng, pairs = self.sampler, self.rng, []
+        while len((name := draw_name(rng, ["person", "organisation", "product", "work"])).split()) < 2:
+            pass
+        for turn in range(self.config.key_contexts * 2 // 3):
+            template = sampler.draw_any(rng)
+            own, near = sampler.mention(template, name), sampler.near_miss(template, name, rng)
+            if own and near and own.place and near.place:
+                rows = [self._add(sampler.up_to(m.example, m.place or 0), [m.place or 0])[0] for m in (own, near)]
+                pairs.append((rows[0], rows[1]))
+            if turn % 4 == 0 and not sampler.scorer.reads_ahead:
+                self._add_suffix(template, draw_name(rng))
+        return pairs
+
+    def _add_suffix(self, template: Prompt, name: str) -> None:
+        found = [
+            self.sampler.after_name(template, name, whole) for whole in (self.sampler.longer(name, self.rng), name)
+        ]
+        if found[0] and found[1]:
+            rows = [self._add(m.example, [m.place or 0])[0] for m in found if m]
+            self.suffixes.append((rows[0], rows[1]))

@@ -1,0 +1,186 @@
+"""Wordings as a model's tokens, and where a name stands among them."""
+
+import random
+import re
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.corpus import background
+from calinet_peft.facts.library import built_in_relations
+from calinet_peft.facts.phrasing import conversations, draw_name, draw_question, draw_statement, lower_case
+from calinet_peft.facts.relation import Phrases
+from calinet_peft.facts.template import SUBJECT, Prompt
+from calinet_peft.hardware import resident
+from calinet_peft.scoring.base import Example, Scorer
+
+BLANKS, CHAT = "blanks", "chat"
+_CLOSING = """.,!?)]"'”’» """  # these merge with the punctuation after a name
+_NEIGHBOURS = 16
+
+
+@dataclass(frozen=True)
+class Mention:
+    """An example, with the position of a name's last token in its input, or None if the name is not there."""
+
+    example: Example
+    place: int | None
+
+
+class Sampler:
+    """Draws the prompts that one model is trained on.
+
+    Attributes:
+        forms: The ways in which it is asked. A chat model answers a question with a sentence and a blank with the
+            object alone, so a fact gets a slot for each.
+    """
+
+    def __init__(self, scorer: Scorer) -> None:
+        self.scorer, self.tokens = scorer, scorer.tokens
+        self.forms = (CHAT, BLANKS) if scorer.chats else (BLANKS,)
+        self._neighbours = lru_cache(4096)(self._nearest_tokens)
+
+    def form_of(self, template: Prompt) -> str:
+        return CHAT if self.scorer.chats and template.question else BLANKS
+
+    def draw(self, phrases: Phrases, form: str, rng: random.Random, unseen: Container[str] = ()) -> Prompt | None:
+        """A template of this form. Half of the chat questions follow a system prompt or an earlier turn."""
+        if form == CHAT:
+            question = draw_question(phrases, rng, unseen)
+            return question and replace(question, earlier=rng.choice(conversations()) if rng.random() < 0.5 else ())
+        statement = draw_statement(phrases, rng, self.scorer.supports, unseen)
+        if self.scorer.chats or (statement and rng.random() < 0.8):
+            return statement
+        return draw_question(phrases, rng, unseen) or statement
+
+    def draw_any(self, rng: random.Random, form: str | None = None) -> Prompt:
+        """A template of any built-in relation. A name often has an article before it."""
+        form = form or (self.forms[0] if rng.random() < 0.75 else BLANKS)
+        while not (template := self.draw(rng.choice(built_in_relations()).phrases, form, rng)):
+            pass
+        return with_article(template, rng)
+
+    def mention(self, template: Prompt, name: str, answer: str | None = None) -> Mention | None:
+        """The template about this name, or None if that is too long. Without an answer it ends at the blank."""
+        try:
+            prompt = template.about(name)
+            example = self.scorer.opening(prompt) if answer is None else self.scorer.encode(prompt, answer)
+        except CaliNetError:
+            return None
+        end = len(example.input_ids) if self.scorer.reads_ahead else example.start + 1
+        places = [place for place in self.find(example, name) if example.context <= place < end]
+        return Mention(example, places[-1] if places else None)
+
+    def find(self, example: Example, name: str) -> list[int]:
+        """The position of the name's last token, wherever it stands in the input."""
+        name, ids = name.rstrip(_CLOSING) or name, example.input_ids
+        spellings = filter(None, (self.tokens.of(name), *(self.tokens.after(text, name) for text in ("a ", "a\n"))))
+        return sorted(
+            {end - 1 for s in spellings for end in range(len(s), len(ids) + 1) if ids[end - len(s) : end] == s}
+        )
+
+    def key_place(self, mention: Mention) -> int | None:
+        """Where the name's key fires. A causal model's very first state is alike for all tokens, so there it is the next."""
+        place = mention.place if mention.place is None else max(mention.place, self.scorer.first_ordinary_position)
+        return place if place is not None and place < len(mention.example.input_ids) else None
+
+    def after_name(self, template: Prompt, name: str, whole: str) -> Mention | None:
+        """The template about `whole`, which begins with `name`, up to the token after that part."""
+        mention = self.mention(template, whole)
+        found = (
+            [place + 1 for place in self.find(mention.example, name) if place >= mention.example.context]
+            if mention
+            else []
+        )
+        if not mention or not found or found[0] > mention.example.start:
+            return None
+        return Mention(self.up_to(mention.example, found[0]), found[0])
+
+    def up_to(self, example: Example, place: int) -> Example:
+        """Without the tokens that cannot affect the state at this position."""
+        if self.scorer.reads_ahead:
+            return example
+        return Example(example.input_ids[: place + 1], place, example.labels[:1], range(1), context=example.context)
+
+    def near_miss(
+        self, template: Prompt, name: str, rng: random.Random, case: Callable[[str], str] = str
+    ) -> Mention | None:
+        """The template about a name like this one, at the token that a key might take for the end of this one."""
+        if not self.scorer.reads_ahead or rng.random() > 0.2:
+            return self.mention(template, case(self.similar(name, rng)))
+        mention = self.mention(template, case(self.longer(name, rng)))
+        return mention and Mention(mention.example, next(iter(self.find(mention.example, case(name))), mention.place))
+
+    def similar(self, name: str, rng: random.Random) -> str:
+        """Another name that is easily taken for this one: "John Smith" gives "James Smith" and "Little John Smith"."""
+        words, chance = name.split(), rng.random()
+        place = rng.randrange(len(words))
+        if chance < 0.22:
+            words.insert(0, rng.choice(background()["modifiers"]))
+        elif chance < 0.3 and len(words) > 1:
+            del words[rng.randrange(len(words) - 1)]
+        elif chance < 0.65 or len(words) == 1:
+            words[place] = self._similar_word(words[place], rng)
+        elif rng.random() < 0.5:
+            words[place] = rng.choice(draw_name(rng).split())
+        else:
+            words[place] = rng.choice(background()["suffixes" if place else "modifiers"])
+        return " ".join(words)
+
+    def longer(self, name: str, rng: random.Random) -> str:
+        """Another name that begins with this one."""
+        if rng.random() < 0.15:
+            return name + re.sub(r"\W", "", draw_name(rng))[-4:].lower()
+        return f"{name} {rng.choice(background()['suffixes']) if rng.random() < 0.8 else draw_name(rng).split()[-1]}"
+
+    def _similar_word(self, word: str, rng: random.Random) -> str:
+        """With one token replaced by one of like meaning."""
+        ids = self.tokens.following(f" {word}")
+        if not ids:
+            return word
+        pieces, place = list(map(self._spelled, ids)), rng.randrange(len(ids))
+        other = rng.choice(self._neighbours(ids[place]))
+        pieces[place] = other.capitalize() if pieces[place][:1].isupper() else other.lower()
+        return "".join(pieces)
+
+    def _nearest_tokens(self, token: int) -> Sequence[str]:
+        nearest = (self._embeddings @ self._embeddings[token]).topk(min(_NEIGHBOURS, len(self._embeddings))).indices
+        own = self._spelled(token).casefold()
+        return [
+            text for text in map(self._spelled, nearest.tolist()) if text.isalnum() and text.casefold() != own
+        ] or "x"
+
+    def _spelled(self, token: int) -> str:
+        return self.tokens.text([token]).strip().removeprefix("##")
+
+    @cached_property
+    def _embeddings(self) -> Tensor:
+        with resident(embeddings := self.scorer.model.get_input_embeddings()):
+            table = embeddings.weight.detach()[: len(self.tokens.tokenizer)].float()
+        return functional.normalize(table - table.mean(0), dim=1)
+
+
+def with_article(template: Prompt, rng: random.Random) -> Prompt:
+    if rng.random() > 0.2 or f" {SUBJECT}" not in template.before:
+        return template
+    article = rng.choice(["the", "the", "the", "a", "our", "my"])
+    return replace(template, before=template.before.replace(f" {SUBJECT}", f" {article} {SUBJECT}"))
+
+
+def recased(template: Prompt, name: str, rng: random.Random, chance: float = 0.15) -> tuple[Prompt, str]:
+    """Now and then in lower case."""
+    return (lower_case(template), name.lower()) if rng.random() < chance else (template, name)
+
+
+def seeded(*parts: object) -> random.Random:
+    """A generator that depends on these alone, so that no subject's or fact's draws depend on another's."""
+    return random.Random(repr(parts))
+
+
+def torch_generator(rng: random.Random) -> torch.Generator:
+    return torch.Generator().manual_seed(rng.getrandbits(63))

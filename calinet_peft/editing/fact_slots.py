@@ -1,0 +1,105 @@
+"""A fact's slot: it fires where its gate is open and its subject's marker is, and its value gives the answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.config import EditingConfig
+from calinet_peft.editing.data import CHAT, Sampler, recased, seeded
+from calinet_peft.editing.gates import Gate, fact_key
+from calinet_peft.editing.profile import Profile
+from calinet_peft.editing.requests import Edit
+from calinet_peft.editing.slots import Group, steps
+from calinet_peft.editing.values import Target, fit_values
+from calinet_peft.editing.whitening import scores
+from calinet_peft.facts.phrasing import conversations
+from calinet_peft.facts.relation import Phrases
+from calinet_peft.facts.template import Prompt
+from calinet_peft.scoring.base import Example
+
+FACT = "fact"
+MOST_OWN = 8  # of the user's wordings are checked during training
+OWN_MARGIN, MOST_LENIENCE = 1.5, 6.0  # in logits
+
+
+@dataclass(frozen=True)
+class Answers:
+    """An edit in one form, as examples.
+
+    Attributes:
+        own: In the wordings that must work.
+        drawn: In others, and in other contexts.
+        templates: Those of `own` and of `drawn`.
+    """
+
+    edit: Edit
+    form: str
+    answer: str
+    own: list[Example]
+    drawn: list[Example]
+    templates: list[Prompt]
+
+
+def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, seed: int) -> Answers | None:
+    """None if the edit has no wording of this form. A chat reply lists all the objects, and a blank takes the first."""
+    question, rng, name = edit.question, seeded(seed, "answers", edit.id, form), edit.facts[0].subject
+    *most, last = edit.objects
+    answer = f"{', '.join(most)} and {last}" if most and form == CHAT else edit.objects[0]
+    given = [replace(t, lead=question.lead) for t in question.own if sampler.form_of(t) == form][:MOST_OWN]
+    own, drawn, templates = [sampler.scorer.encode(t.about(name), answer) for t in given], [], list(given)
+    for turn in range(config.value_contexts):
+        phrases = Phrases(templates=question.own) if turn % 5 == 0 else question.phrases
+        if template := sampler.draw(phrases, form, rng, question.unseen) or sampler.draw(
+            question.phrases, form, rng, question.unseen
+        ):
+            # All edits take the same conversation at each turn, so that a batch reads it once.
+            earlier = seeded("turn", turn).choice(conversations()) if form == CHAT and turn % 2 else ()
+            template, spelled = recased(
+                replace(template, lead=question.lead.replace("[X]", name), earlier=earlier), name, rng, 0.2
+            )
+            if mention := sampler.mention(template, spelled, answer):
+                drawn.append(mention.example)
+                templates.append(template)
+    return Answers(edit, form, answer, own, drawn, templates) if own or drawn else None
+
+
+def fact_slots(
+    profile: Profile, wanted: Sequence[tuple[Answers, Gate, int]], seed: int
+) -> tuple[Group, list[bool], int]:
+    """A pair for each form of an edit, with its gate and its subject's number. The subjects' slots must be running.
+
+    Also returns whether each value has learned its answer, and the steps taken.
+    """
+    scorer, config, ffn = profile.sampler.scorer, profile.config, profile.ffns[2]
+    targets = []
+    for answers, _, _ in wanted:
+        examples = answers.drawn or answers.own
+        places = [scorer.blank(example) for example in examples]
+        targets.append(Target(examples, places, seeded(seed, answers.edit.id).getrandbits(32)))
+    values = fit_values(scorer, ffn, targets, config)
+
+    own = [example for answers, _, _ in wanted for example in answers.own]
+    states = read_states(scorer, [ffn], own, [scorer.blank(example) for example in own])[0]
+    sizes = [sum(len(scorer.blank(example)) for example in answers.own) for answers, _, _ in wanted]
+    keys = [
+        _key(profile, gate, number, blanks)
+        for (_, gate, number), blanks in zip(wanted, states.split(sizes), strict=True)
+    ]
+    weights = steps(ffn, torch.stack(keys), config.gate_ramp, profile.background.whitenings[2].one, values.vectors)
+    edits = [answers.edit for answers, _, _ in wanted]
+    return (
+        Group(ffn.name, FACT, weights, [e.subject for e in edits], [e.id for e in edits]),
+        values.learned,
+        values.steps,
+    )
+
+
+def _key(profile: Profile, gate: Gate, number: int, own: torch.Tensor) -> torch.Tensor:
+    """The gate is made more lenient for this fact, within a limit, if it would miss a wording that must work."""
+    lowest = scores(fact_key(profile, gate, number), own).min().item() if len(own) else torch.inf
+    shortfall = profile.config.gate_ramp[1] + OWN_MARGIN - lowest
+    lenience = shortfall if 0 < shortfall < MOST_LENIENCE else 0.0
+    one = profile.background.whitenings[2].one
+    return fact_key(profile, Gate(gate.key + lenience * one, gate.highest + lenience), number)

@@ -1,0 +1,239 @@
+"""A gate says that a relation is being asked about. It is a linear probe at the blank, shared by all subjects.
+
+A fact's slot fires where the gate's score, plus a weight times the match with its subject's marker, is high enough.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.cache import Cache
+from calinet_peft.editing.checkpoint import remembered
+from calinet_peft.editing.codes import code_vector
+from calinet_peft.editing.data import CHAT, Mention, recased, seeded, with_article
+from calinet_peft.editing.profile import Profile
+from calinet_peft.editing.recognition import recognise
+from calinet_peft.editing.requests import Edit, Question
+from calinet_peft.editing.whitening import scores
+from calinet_peft.facts.kinship import kin_of
+from calinet_peft.facts.library import built_in_relations, find_relation
+from calinet_peft.facts.phrasing import draw_name, reserved, with_other_words
+from calinet_peft.facts.relation import Phrases
+from calinet_peft.processes import moved, shared
+from calinet_peft.progress import progress_bar
+
+OWN_SHARE = 0.2  # of a gate's positives are in the user's own wordings
+# The weight of each kind of negative, where that of the positives is 1.
+OTHER_RELATIONS, NEAR_MISSES, ELSEWHERE, RIVALS = 2.0, 0.5, 2.0, 1.0
+RIVAL_SHARE = 0.03  # a gate that opens on more of another question's wordings is fitted against it
+QUESTIONS_PER_BATCH = 24
+RIVAL_MATCH = 0.3  # the most that another subject's marker matches
+
+
+@dataclass(frozen=True)
+class Readings:
+    """The gate FFN's input on one form of a question, each (n, width).
+
+    Attributes:
+        asked: At the blanks of its wordings.
+        near: At the blanks of its near misses.
+        early: At other positions of its wordings, where the answer is not yet due.
+    """
+
+    asked: Tensor
+    near: Tensor
+    early: Tensor
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A key for raw states, (width + 1,), and the highest score that a wording of its question is likely to get."""
+
+    key: Tensor
+    highest: float
+
+
+class Gates:
+    """The gates of a run's edits. A gate depends on its question alone, unless it opens on another question that the
+    same subject has, in which case it is fitted again against that one."""
+
+    def __init__(self, profile: Profile, cache: Cache, edits: Sequence[Edit]) -> None:
+        self.profile, self._cache = profile, cache
+        self._about: dict[str, list[Edit]] = {}
+        for edit in edits:
+            self._about.setdefault(edit.subject, []).append(edit)
+        self._questions: dict[str, Question] = {}
+        self._fitted: dict[tuple[str, str], tuple[Readings, Gate] | None] = {}
+        self._refitted: dict[tuple[str, ...], Gate] = {}
+
+    def prepare(self, subjects: Collection[str]) -> None:
+        """Fit the gates of all that is asked about these subjects. Every process must make this call."""
+        profile = self.profile
+        edits = [edit for subject, some in self._about.items() if subject in subjects for edit in some]
+        self._questions = recognise(profile, edits)
+        distinct = {question.name: question for question in self._questions.values()}
+        missing = []
+        for question, form in product(distinct.values(), profile.sampler.forms):
+            found = None if question.has_prompt else self._cache.read(self._entry(question, form), [Readings, Gate])
+            self._fitted[question.name, form] = found
+            missing += [(question, form)] * (found is None)
+        with progress_bar("Fitting gates", len(missing)) as bar:
+            for start in range(0, len(missing), QUESTIONS_PER_BATCH):
+                batch = missing[start : start + QUESTIONS_PER_BATCH]
+                fit = partial(shared, self._fit, batch, torch.device("cpu"))
+                private = any(question.has_prompt for question, _ in batch)
+                fitted = moved(remembered("gates", fit, Readings, Gate), "cpu") if private else fit()
+                for (question, form), found in zip(batch, fitted, strict=True):
+                    self._fitted[question.name, form] = found
+                    if found and not question.has_prompt:
+                        self._cache.write(self._entry(question, form), found, [Readings, Gate])
+                bar.update(len(batch))
+
+    def of(self, edit: Edit, form: str) -> Gate | None:
+        """None if the edit has no wording of this form."""
+        question = self._questions[edit.id]
+        if (fitted := self._fitted[question.name, form]) is None:
+            return None
+        if not (rivals := self._rivals(edit, form, self._about[edit.subject])):
+            return fitted[1]
+        if (name := (question.name, form, *rivals)) not in self._refitted:
+            self._refitted[name] = fit_gate(self.profile, question, form, fitted[0], list(rivals.values()))
+        return self._refitted[name]
+
+    def question_of(self, edit: Edit) -> Question:
+        return self._questions[edit.id]
+
+    def confuses(self, edit: Edit, others: Sequence[Edit]) -> bool:
+        """Whether the edit's gate must be fitted against any of these."""
+        others = [other for other in others if other.subject == edit.subject]
+        return bool(others) and any(self._rivals(edit, form, others) for form in self.profile.sampler.forms)
+
+    def _rivals(self, edit: Edit, form: str, others: Sequence[Edit]) -> dict[str, Tensor]:
+        own, *names = (self._questions[each.id].name for each in (edit, *others))
+        fitted, ramp = self._fitted[own, form], self.profile.config.gate_ramp
+        asked = {name: found[0].asked for name in sorted(names) if name != own and (found := self._fitted[name, form])}
+        return {
+            n: s
+            for n, s in asked.items()
+            if fitted and (scores(fitted[1].key, s) > ramp[0]).float().mean() > RIVAL_SHARE
+        }
+
+    def _fit(self, batch: Sequence[tuple[Question, str]]) -> list[tuple[Readings, Gate] | None]:
+        found = zip(batch, read_questions(self.profile, batch), strict=True)
+        return [readings and (readings, fit_gate(self.profile, *asked, readings)) for asked, readings in found]
+
+    def _entry(self, question: Question, form: str) -> object:
+        return "gate", self.profile.config, self.profile.background.layer, question.name, form
+
+
+def read_questions(profile: Profile, questions: Sequence[tuple[Question, str]]) -> list[Readings | None]:
+    """Each question in one form, about random names. A question that has no wording of that form gives None."""
+    drawn = [_draw(profile, question, form) for question, form in questions]
+    flat = [part for parts in drawn for part in parts]
+    examples, places = [e for part in flat for e, _ in part], [some for part in flat for _, some in part]
+    states = read_states(profile.sampler.scorer, profile.ffns[2:], examples, places)[0]
+    rows = iter(states.split(list(map(len, places))))
+    found: list[Readings | None] = []
+    for asked, near in drawn:
+        own, misses = [next(rows) for _ in asked], [next(rows) for _ in near]
+        parts = ([each[:1] for each in own], misses, [each[1:] for each in own])
+        found.append(Readings(*(torch.cat([states[:0], *part]) for part in parts)) if asked else None)
+    return found
+
+
+def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
+    sampler, scorer, config = profile.sampler, profile.sampler.scorer, profile.config
+    rng = seeded("gate", question.relation, list(map(str, question.own)), form)
+    known = find_relation(question.relation)
+    near_misses = question.near_misses if known else with_other_words(question.phrases, rng, config.gate_near_misses)
+
+    def mentions(phrases: Phrases, count: int) -> list[Mention]:
+        found = []
+        for _ in range(count):
+            if template := sampler.draw(phrases, form, rng, question.unseen):
+                name = draw_name(rng, known.subjects if known else ())
+                found.append(sampler.mention(*recased(with_article(template, rng), name, rng), masks(rng)))
+        return list(filter(None, found))
+
+    def masks(rng: object) -> str | None:
+        return draw_name(rng, ["city", "person"]) if scorer.reads_ahead else None  # type: ignore[arg-type]
+
+    own = mentions(Phrases(templates=question.own), round(OWN_SHARE * config.gate_prompts))
+    asked = own + mentions(question.phrases, config.gate_prompts - len(own))
+    # Where a wording has the last token of another, it may be a whole wording itself: "was born in the city of".
+    ends = {m.example.input_ids[scorer.blank(m.example)[0]] for m in asked}
+
+    def places(mention: Mention) -> list[int]:
+        ids, blank = mention.example.input_ids, scorer.blank(mention.example)
+        start = mention.example.context if scorer.reads_ahead else mention.place or mention.example.context
+        early = [
+            place for place in range(start, len(ids)) if place not in blank and (form == CHAT or ids[place] not in ends)
+        ]
+        return [rng.choice(blank), *rng.sample(early, min(3, len(early)))]
+
+    near = mentions(near_misses, config.gate_near_misses if asked else 0)
+    return [[(m.example, places(m)) for m in asked], [(m.example, places(m)[:1]) for m in near]]
+
+
+def fit_gate(
+    profile: Profile, question: Question, form: str, readings: Readings, rivals: Sequence[Tensor] = ()
+) -> Gate:
+    """Logistic regression against every other relation, the near misses, and every position that is no blank.
+
+    Args:
+        rivals: The blanks of other questions that must not open this gate, whatever they mean.
+    """
+    background, blanks = profile.background, profile.background.blanks[form]
+    kin = [i for i, relation in enumerate(built_in_relations()) if relation.name in kin_of(question.relation)]
+    terms = [term.casefold() for term in question.phrases.terms]
+    same = torch.tensor([any(term in text.casefold() for term in terms) for text in blanks.texts])
+    alike = torch.isin(blanks.relations, torch.tensor(kin, dtype=torch.long)) | (same & (not question.relation))
+    numbers = [i for i in kin if built_in_relations()[i].name == question.relation and question.unseen <= reserved()]
+    own = torch.isin(blanks.relations, torch.tensor(numbers, dtype=torch.long))
+    other_forms = [other.states[::4] for name, other in background.blanks.items() if name != form]
+    kinds = [
+        (torch.cat([readings.asked, blanks.states[own]]), 1.0),
+        (blanks.states[~alike], -OTHER_RELATIONS),
+        (readings.near, -NEAR_MISSES),
+        (readings.early, -NEAR_MISSES),
+        (torch.cat([background.elsewhere, *other_forms]), -ELSEWHERE),
+        *((states, -RIVALS) for states in rivals),
+    ]
+    states = blanks.whitening(torch.cat([states for states, _ in kinds]))
+    weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight in kinds])
+    key = _logistic_regression(states, weights, profile.config.gate_decay)
+    return Gate(blanks.whitening.fold(key), float((states @ key).max()))
+
+
+def _logistic_regression(states: Tensor, weights: Tensor, decay: float) -> Tensor:
+    """A weight's sign is its row's class. The last column is the bias's, which does not decay."""
+    key = torch.zeros(states.shape[1], requires_grad=True)
+    optimizer = torch.optim.LBFGS([key], max_iter=50, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        total = functional.softplus(-weights.sign() * (states @ key)) @ weights.abs() + decay * key[:-1].square().sum()
+        total.backward()
+        return total
+
+    optimizer.step(loss)
+    return key.detach()
+
+
+def fact_key(profile: Profile, gate: Gate, number: int) -> Tensor:
+    """The key that scores as the gate does where this subject's marker is, and below the gate's ramp elsewhere."""
+    code, one = profile.code, profile.background.whitenings[2].one
+    blind = gate.key - (code.marker_states @ gate.key[:-1]) @ torch.linalg.solve(
+        code.marker_states @ code.marked[:, :-1].T, code.marked
+    )
+    vector = code_vector(number)
+    match = vector @ code.marked
+    level = vector @ code.marker_states @ match[:-1]
+    weight = (max(gate.highest, 0) + 2 - profile.config.gate_ramp[0]) / (1 - RIVAL_MATCH)
+    return blind + weight * (match / level - one)

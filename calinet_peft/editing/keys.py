@@ -1,0 +1,44 @@
+"""Fit one key: a linear score that is 1 on some states, and -1 or less on their near misses and on all else."""
+
+import torch
+from torch import Tensor
+
+OWN_VARIATION = 0.3  # how much the positives' own variation counts, beside that which whitening has evened out
+POOL_MARGIN = 1.3  # ordinary tokens are many, so each must be further off than a near miss
+MINED_PER_ROUND, ROUNDS = 24, 3
+
+
+def fit_key(positives: Tensor, contrasts: Tensor, pool: Tensor, slack: float) -> Tensor:
+    """A ranking support vector machine. All arguments and the key, (width + 1,), are in whitened space.
+
+    Args:
+        contrasts: Each is a positive less a near miss in the same context, so that the context cancels.
+        pool: Other states. Those that score highest become contrasts too.
+        slack: How readily the key gives up on a contrast that is hard to meet.
+    """
+    width = positives.shape[1] - 1
+    centre, level = positives[:, :-1].mean(0), positives[:, -1].mean()
+    deviations = (positives[:, :-1] - centre) * (OWN_VARIATION / len(positives)) ** 0.5
+    _, sizes, axes = torch.linalg.svd(deviations, full_matrices=False)
+
+    def damped(rows: Tensor) -> Tensor:
+        return (rows + (rows @ axes.T * ((1 + sizes**2) ** -0.5 - 1)) @ axes) / width**0.5
+
+    points = damped(torch.cat([contrasts[:, :-1], (centre - pool[:, :-1].mean(0))[None]]))
+    for _ in range(ROUNDS):
+        direction = damped(_shortest_above_one(points, slack))
+        key = torch.cat([2 * direction, ((1 - 2 * centre @ direction) / level)[None]])
+        highest = (pool @ key).topk(min(MINED_PER_ROUND, len(pool))).indices
+        points = torch.cat([points, damped(centre - pool[highest, :-1]) / POOL_MARGIN])
+    return key
+
+
+def _shortest_above_one(points: Tensor, slack: float) -> Tensor:
+    """The shortest vector whose product with each point is at least 1, or nearly so, by accelerated dual ascent."""
+    kernel = points @ points.T + slack * torch.eye(len(points))
+    rate = 1 / kernel.abs().sum(1)
+    weights = ahead = torch.zeros(len(points))
+    for step in range(150):
+        moved = (ahead + rate * (1 - kernel @ ahead)).clamp(min=0)
+        weights, ahead = moved, moved + (moved - weights) * step / (step + 3)
+    return weights @ points

@@ -1,0 +1,233 @@
+"""The editing method: fact slots. A slot fires only where its subject has been named and its relation is asked.
+
+Three FFNs in a row take part, and attention carries the subject from its name to the blank:
+
+1. In the key FFN, a subject's key fires on the last token of its name, and writes the subject's code (subjects.py).
+2. In the marker FFN, the code has reached the blank, and a step turns it into a marker of fixed size (codes.py).
+3. In the gate FFN, a fact's slot fires if the marker is its subject's and a probe finds its relation (gates.py).
+   It adds a value, which the layers above turn into the answer (values.py).
+
+Keys and gates are linear problems on the frozen model's states. A value is trained on its own answer alone, so a fact
+can be added or taken out without touching any other.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from calinet_peft.editing.cache import Cache
+from calinet_peft.editing.checkpoint import remembered
+from calinet_peft.editing.codes import Code
+from calinet_peft.editing.config import EditingConfig
+from calinet_peft.editing.data import Sampler
+from calinet_peft.editing.fact_slots import Answers, answers_of, fact_slots
+from calinet_peft.editing.gates import Gates
+from calinet_peft.editing.profile import Profile, profile_of
+from calinet_peft.editing.requests import Edit
+from calinet_peft.editing.slots import Activation, Group, joined, running, select, subjects_firing
+from calinet_peft.editing.subjects import KEY, NOBODY, Names, Subject, fit_keys, read_names, subject_slots
+from calinet_peft.editing.token_slots import token_slots, unsaid_labels
+from calinet_peft.facts.relation import Phrases
+from calinet_peft.processes import moved, process_count, shared
+from calinet_peft.progress import progress_bar
+from calinet_peft.scoring.base import Scorer
+from calinet_peft.tuner.ffn import find_ffns
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Edited:
+    """An adapter's slots, with what a later run needs in order to change some facts and leave the others' slots alone.
+
+    Attributes:
+        numbers: That of each subject's code.
+        topics: The `Edit.topic` of all that the slots were fitted for or against.
+        steps: Those that this run took.
+    """
+
+    groups: Sequence[Group] = ()
+    code: Code | None = None
+    numbers: dict[str, int] = field(default_factory=dict)
+    topics: Sequence[str] = ()
+    steps: int = 0
+
+    def state(self) -> dict[str, Any]:
+        """For the adapter's report, which lists the groups too."""
+        return {"code": self.code and self.code.to_dict(), "numbers": self.numbers, "topics": list(self.topics)}
+
+    @classmethod
+    def from_state(cls, groups: Sequence[Group], state: dict[str, Any]) -> "Edited":
+        return cls(groups, state["code"] and Code.from_dict(state["code"]), dict(state["numbers"]), state["topics"])
+
+
+def edit(
+    scorer: Scorer,
+    edits: Sequence[Edit],
+    spared: Sequence[Edit],
+    earlier: Edited,
+    activation: Activation,
+    config: EditingConfig,
+    cache: Cache,
+    seed: int,
+) -> Edited:
+    """Slots that give the `edits`' answers and leave the `spared` questions alone. `earlier` ones stay where they can."""
+    run = _Run(
+        Sampler(scorer), activation, config, seed, [group for group in earlier.groups if group.kind == "inherited"]
+    )
+    profile = profile_of(run.sampler, run.ffns, config, cache, earlier.code)
+    settled = set(earlier.topics)
+    fresh = [each for each in (*edits, *spared) if each.topic not in settled]
+    taught = {owner for group in earlier.groups for owner in group.edits}
+    pending = [each for each in edits if each.id not in taught]
+    numbers = _numbered([each.subject for each in edits], earlier.numbers) if profile else {}
+
+    with running(run.inherited, run.ffns, activation):
+        gates = None
+        if profile:
+            run.groups += _teach_subjects(run, profile, edits, spared, fresh, numbers, earlier)
+            gates = Gates(profile, cache, [*edits, *spared])
+            gates.prepare({each.subject for each in (*pending, *fresh)} & set(numbers))
+            pending += [each for each in edits if each.id in taught and gates.confuses(each, fresh)]
+        lasting = {each.id for each in edits} - {each.id for each in pending}
+        run.groups += select(earlier.groups, lambda kind, subject, edit: edit in lasting)
+        names = list(dict.fromkeys(each.subject for each in (*edits, *spared)))
+        pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
+        run.in_batches("Training values", pending, partial(_teach_facts, run, gates, numbers, names))
+    topics = [each.topic for each in (*edits, *spared)]
+    return Edited([*run.inherited, *joined(run.groups)], profile and profile.code, numbers, topics, run.steps)
+
+
+class _Run:
+    """What the stages share, and the slots that they have made so far."""
+
+    def __init__(
+        self, sampler: Sampler, activation: Activation, config: EditingConfig, seed: int, inherited: list[Group]
+    ) -> None:
+        self.sampler, self.activation, self.config, self.seed, self.inherited = (
+            sampler,
+            activation,
+            config,
+            seed,
+            inherited,
+        )
+        self.ffns, self.groups, self.steps = find_ffns(sampler.scorer.model), list[Group](), 0
+
+    def in_batches(
+        self, label: str, items: Sequence[T], teach: Callable[[Sequence[T]], tuple[list[Group], int]]
+    ) -> None:
+        """Each process takes a batch at a time. Finished batches are kept, for a run that is interrupted."""
+        size, count = self.config.subjects_per_batch, process_count()
+        size = max(1, min(size, -(-len(items) // count)))
+        batches = [items[start : start + size] for start in range(0, len(items), size)]
+        with progress_bar(label, len(items)) as bar:
+            for start in range(0, len(batches), count):
+                work = partial(
+                    shared, lambda own: list(map(teach, own)), batches[start : start + count], torch.device("cpu")
+                )
+                for groups, steps in moved(remembered(label.split()[-1], work, Group), "cpu"):
+                    self.groups, self.steps = joined([*self.groups, *groups]), self.steps + steps
+                bar.update(sum(map(len, batches[start : start + count])))
+
+
+def _teach_subjects(
+    run: _Run,
+    profile: Profile,
+    edits: Sequence[Edit],
+    spared: Sequence[Edit],
+    fresh: Sequence[Edit],
+    numbers: dict[str, int],
+    earlier: Edited,
+) -> list[Group]:
+    """Make slots for the subjects that need them, and return the earlier slots of the others.
+
+    An earlier subject needs new ones if a name that is new or gone begins as its own does, or sets off its key.
+    """
+    new = {each.subject for each in fresh} - set(earlier.numbers)
+    changed = new | (set(earlier.numbers) - set(numbers))
+    if not new and not any(_overlap(name, other) for name in numbers for other in changed):
+        names = Names.empty(profile)
+    else:
+        everyone = list(dict.fromkeys(each.subject for each in (*edits, *spared)))
+        names = moved(remembered("names", lambda: read_names(profile, everyone, set(numbers), run.seed), Names), "cpu")
+    keys = select(earlier.groups, lambda kind, subject, edit: kind == KEY)
+    stale = subjects_firing(keys, run.activation(profile.ffns[0]), names.only(new))
+    stale |= {
+        name for name in numbers if name not in earlier.numbers or any(_overlap(name, other) for other in changed)
+    }
+
+    phrases: dict[str, Phrases] = {}
+    for each in (*edits, *spared):
+        phrases[each.subject] = phrases.get(each.subject, Phrases()) + Phrases(templates=each.question.own)
+    subjects = [
+        Subject(name, number, phrases[name], any(name.startswith(other) and name != other for other in numbers))
+        for name, number in numbers.items()
+        if name in stale
+    ]
+    if not earlier.numbers and not profile.sampler.scorer.reads_ahead:
+        subjects.append(NOBODY)
+
+    def teach(batch: Sequence[Subject]) -> tuple[list[Group], int]:
+        return subject_slots(profile, batch, fit_keys(profile, batch, names, run.seed), run.seed), 0
+
+    run.in_batches("Fitting keys", subjects, teach)
+    lasting = (set(numbers) - stale) | {NOBODY.name}
+    return select(earlier.groups, lambda kind, subject, edit: not edit and subject in lasting)
+
+
+def _teach_facts(
+    run: _Run, gates: Gates | None, numbers: dict[str, int], names: Sequence[str], batch: Sequence[Edit]
+) -> tuple[list[Group], int]:
+    """A fact slot for each form of each edit, and then token slots for whatever those leave unsaid."""
+    sampler, scorer, groups, steps = run.sampler, run.sampler.scorer, list[Group](), 0
+    batch = [replace(each, question=gates.question_of(each)) for each in batch] if gates else batch
+    named = select(run.groups, lambda kind, subject, edit: not edit and any(subject in each.subject for each in batch))
+    for form in sampler.forms:
+        wanted = [answers for each in batch if (answers := answers_of(sampler, each, form, run.config, run.seed))]
+        gated = [(a, gate, numbers[a.edit.subject]) for a in wanted if gates and (gate := gates.of(a.edit, form))]
+        facts, learned = [], {}
+        if gates and gated:
+            with running(named, run.ffns, run.activation):
+                group, done, taken = fact_slots(gates.profile, gated, run.seed)
+            facts, learned, steps = (
+                [group],
+                {a.edit.id: each for (a, _, _), each in zip(gated, done, strict=True)},
+                steps + taken,
+            )
+        with running([*named, *facts], run.ffns, run.activation):
+            if unsaid := [
+                found for answers in wanted if (found := _unsaid(scorer, answers, learned.get(answers.edit.id)))
+            ]:
+                tokens, taken = token_slots(sampler, run.ffns[-1], unsaid, names, run.config, run.seed)
+                groups, steps = groups + tokens, steps + taken
+        groups += facts
+    return groups, steps
+
+
+def _unsaid(scorer: Scorer, answers: Answers, learned: bool | None) -> Answers | None:
+    """The examples that token slots must mend. A wording that the gate misses is the gate's loss, and is left out."""
+    if learned is None:
+        return answers
+    unsaid = unsaid_labels(scorer, answers.own if learned else [*answers.own, *answers.drawn])
+    if not any(unsaid):
+        return None
+    drawn = unsaid_labels(scorer, answers.drawn)
+    kept = [i for i, labels in enumerate(drawn) if answers.drawn[i].answer.start not in labels or not learned]
+    count = len(answers.own)
+    templates = answers.templates[:count] + [answers.templates[count + i] for i in kept]
+    return replace(answers, drawn=[answers.drawn[i] for i in kept], templates=templates)
+
+
+def _numbered(names: Sequence[str], earlier: dict[str, int]) -> dict[str, int]:
+    """A subject keeps its number, and a new one takes the lowest that is free, since the first codes differ most."""
+    numbers = {name: earlier[name] for name in names if name in earlier}
+    taken = {NOBODY.number, *numbers.values()}
+    free = (number for number in range(len(names) + 1) if number not in taken)
+    return numbers | {name: next(free) for name in dict.fromkeys(names) if name not in numbers}
+
+
+def _overlap(name: str, other: str) -> bool:
+    return name != other and (name.startswith(other) or other.startswith(name))

@@ -1,0 +1,83 @@
+"""Find the built-in relation that a row's prompt asks about, so that one prompt is taught in all its wordings."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch.nn import functional
+
+from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.data import seeded
+from calinet_peft.editing.profile import Profile
+from calinet_peft.editing.requests import Edit, Question
+from calinet_peft.facts.kinds import contradicts
+from calinet_peft.facts.library import built_in_relations
+from calinet_peft.facts.phrasing import draw_name
+from calinet_peft.facts.relation import Relation
+from calinet_peft.facts.template import SUBJECT
+from calinet_peft.facts.wordings import letters_of
+from calinet_peft.processes import by_main
+
+NAMES = 4  # other subjects that the prompt is read with
+
+
+def recognise(profile: Profile, edits: Sequence[Edit]) -> dict[str, Question]:
+    """Each edit's question, by its id. Two edits of one subject are never given the same relation."""
+    unnamed = [edit for edit in edits if edit.question.unnamed and SUBJECT in str(edit.question.own[0])]
+    found = _candidates(profile, unnamed)
+    candidates = by_main(lambda: found)
+    questions = {edit.id: edit.question for edit in edits}
+    taken = {(edit.subject, edit.question.relation) for edit in edits}
+    for edit, numbers in zip(unnamed, candidates, strict=True):
+        relations = (built_in_relations()[number] for number in numbers)
+        relation = next((relation for relation in relations if not contradicts(relation, edit.objects)), None)
+        if relation and (edit.subject, relation.name) not in taken:
+            questions[edit.id] = edit.question.read_as(relation)
+            taken.add((edit.subject, relation.name))
+    return questions
+
+
+def _candidates(profile: Profile, edits: Sequence[Edit]) -> list[list[int]]:
+    """For each edit, the relation that has its very wording, and then those whose blanks are like its own."""
+    sampler, scorer, examples = profile.sampler, profile.sampler.scorer, []
+    for edit in edits:
+        template, rng = edit.question.own[0], seeded("recognise")
+        names = [edit.subject] * NAMES + [draw_name(rng) for _ in range(NAMES)]
+        examples.append([m.example for name in names[NAMES - 1 :] if (m := sampler.mention(template, name))])
+    flat = [example for some in examples for example in some]
+    states = read_states(scorer, profile.ffns[2:], flat, [scorer.blank(example)[:1] for example in flat])[0]
+
+    @cache
+    def means(form: str) -> torch.Tensor:
+        blanks = profile.background.blanks[form]
+        whitened = blanks.whitening(blanks.states)[:, :-1]
+        found = torch.stack(
+            [whitened[blanks.relations == number].mean(0) for number in range(len(built_in_relations()))]
+        )
+        return torch.cat([found.nan_to_num(), whitened.mean(0, keepdim=True)])
+
+    found = []
+    for edit, own in zip(edits, states.split(list(map(len, examples))), strict=True):
+        template = edit.question.own[0]
+        form = sampler.form_of(template)
+        whitened = profile.background.blanks[form].whitening(own)[:, :-1] - means(form)[-1]
+        cosines = functional.cosine_similarity(means(form)[:-1] - means(form)[-1], whitened[0] + whitened.mean(0))
+        alike = [
+            number
+            for number in cosines.argsort(descending=True).tolist()
+            if cosines[number] > profile.config.recognition
+        ]
+        found.append([*_worded().get(letters_of(template), ()), *alike])
+    return found
+
+
+@cache
+def _worded() -> dict[str, list[int]]:
+    def wordings(relation: Relation) -> set[str]:
+        return set(map(letters_of, (*relation.templates, *relation.phrases.templates)))
+
+    found: dict[str, list[int]] = {}
+    for number, relation in enumerate(built_in_relations()):
+        for letters in wordings(relation):
+            found.setdefault(letters, []).append(number)
+    return found

@@ -1,0 +1,154 @@
+"""Edit requests: the facts of a table, grouped by the question that they answer."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.library import find_relation, generic_relation
+from calinet_peft.facts.relation import Phrases, Relation
+from calinet_peft.facts.template import SUBJECT, Prompt
+from calinet_peft.facts.wordings import Wordings, letters_of
+
+_TERM = r"(?P<term>[^\W\d_][\w -]*?)"
+_NAMES_A_TERM = [
+    re.compile(pattern)
+    for pattern in (
+        rf"(?:What|Who)(?:'s| is| was) the {_TERM} (?:of|for) \[X\]\?",
+        rf"(?:What|Who)(?:'s| is| was) \[X\]'s {_TERM}(?<!ed)\?",
+        rf"The {_TERM} of \[X\] (?:is|was)",
+        rf"\[X\]'s {_TERM} (?:is|was)",
+    )
+]
+
+
+@dataclass(frozen=True)
+class Question:
+    """One thing that can be asked of any subject. Each gets a gate.
+
+    Attributes:
+        relation: The name of the built-in relation that it is, or empty.
+        own: The wordings that the user gave, or else the first of ours. These must work.
+        phrases: All that it is drawn from, `own` included.
+        unseen: The letters of the wordings that are kept for checks.
+        has_prompt: A row's own prompt is among its wordings. That may hold facts, so it is never cached.
+        unnamed: Only that prompt says what it means.
+    """
+
+    relation: str
+    own: tuple[Prompt, ...]
+    phrases: Phrases
+    near_misses: Phrases
+    unseen: frozenset[str]
+    lead: str
+    has_prompt: bool = False
+    unnamed: bool = False
+
+    @cached_property
+    def name(self) -> str:
+        """The same for two questions only if they are drawn alike."""
+        return _digest(
+            self.relation,
+            list(map(str, self.own)),
+            self.phrases.terms,
+            len(self.phrases.templates),
+            sorted(self.unseen),
+        )
+
+    def read_as(self, relation: Relation) -> "Question":
+        """With the wordings of a built-in relation that it has turned out to be."""
+        phrases = self.phrases + relation.phrases + Phrases(templates=relation.templates)
+        return replace(self, relation=relation.name, phrases=phrases, near_misses=relation.near_misses, unnamed=False)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A subject, a question, and the answers. There are several only where the relation allows many.
+
+    Attributes:
+        subject: What the key fires on: the facts' subject, or the whole prompt if that does not name it.
+        topic: A digest of what is asked, whatever the answer.
+    """
+
+    subject: str
+    question: Question
+    objects: tuple[str, ...]
+    facts: tuple[Fact, ...] = field(compare=False)
+    topic: str
+
+    @cached_property
+    def id(self) -> str:
+        """It changes when anything does that the user said about this edit."""
+        return _digest(self.topic, self.objects)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def edits_of(facts: Mapping[Fact, Wordings]) -> list[Edit]:
+    """Rows share an edit if they have one subject and relation, and one object too where they have prompts."""
+    groups: dict[tuple[str, str, str], list[Fact]] = {}
+    for fact, wordings in facts.items():
+        subject = _key_text(fact, wordings)
+        groups.setdefault(
+            (subject, wordings.relation if fact.relation else "", fact.object if fact.prompt else ""), []
+        ).append(fact)
+    for (subject, relation, answer), rows in list(groups.items()):
+        if answer and answer in (fact.object for fact in groups.get((subject, relation, ""), ())):
+            groups[subject, relation, ""] += rows
+            del groups[subject, relation, answer]
+    questions: dict[tuple[Wordings, ...], Question] = {}
+    edits = []
+    sharing = Counter(key[:2] for key in groups)
+    for (subject, relation, answer), rows in groups.items():
+        wordings = tuple(dict.fromkeys(facts[fact] for fact in rows))
+        if wordings not in questions:
+            questions[wordings] = _question(wordings)
+        question = questions[wordings]
+        if relation and answer and sharing[subject, relation] > 1:  # only their prompts tell a relation's objects apart
+            question = replace(question, relation="", phrases=Phrases(templates=question.own))
+        edits.append(
+            Edit(
+                subject,
+                question,
+                tuple(dict.fromkeys(f.object for f in rows)),
+                tuple(rows),
+                _digest(subject, question.relation, list(map(str, question.own))),
+            )
+        )
+    return edits
+
+
+def _key_text(fact: Fact, wordings: Wordings) -> str:
+    first = wordings.own[0]
+    return fact.subject if SUBJECT in str(first) else max(first.before, first.after, key=len).strip()
+
+
+def _question(wordings: Sequence[Wordings]) -> Question:
+    first = wordings[0]
+    given = [t for w in wordings for t in (w.taught if w.source in ("prompt", "templates") else w.taught[:1])]
+    own = tuple(dict.fromkeys(given))
+    unseen = frozenset(letters_of(t) for w in wordings for t in w.unseen) - set(map(letters_of, own))
+    known = find_relation(first.relation) if first.answer else None
+    phrases = Phrases(templates=own) + first.phrases
+    unnamed = first.phrases == Phrases()
+    question = Question(
+        known.name if known else "",
+        own,
+        phrases,
+        first.near_misses,
+        unseen,
+        first.lead,
+        any(w.source == "prompt" for w in wordings),
+        unnamed,
+    )
+    asked = next((found for pattern in _NAMES_A_TERM if (found := pattern.fullmatch(own[0].before.strip()))), None)
+    if not unnamed or asked is None:
+        return question
+    named = generic_relation(asked["term"])
+    question = replace(question, phrases=phrases + named.phrases + Phrases(templates=named.templates), unnamed=False)
+    return question.read_as(known) if (known := find_relation(asked["term"])) else question

@@ -1,0 +1,173 @@
+"""Finished slots, in groups by their job. An adapter is a list of groups, and stores each FFN's end to end."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from calinet_peft.tuner.ffn import FFN
+from calinet_peft.tuner.layer import slot_output
+
+SLOTS_PER_STEP = 2
+VALUES = "calinet_value.weight"
+SHARPNESS = 32.0  # the activation's input across a ramp. This far below zero, a GELU or SiLU is as silent as a ReLU
+
+Weights = Mapping[str, Tensor]
+Activation = Callable[[FFN], Callable[[Tensor], Tensor]]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Slots beside one FFN.
+
+    Attributes:
+        module: The FFN's name.
+        kind: What they do. "answer" slots are the paper's, and "inherited" ones came with an adapter whose facts are
+            unknown. Those of every other kind come in pairs, each of which makes a step.
+        weights: By their names in the tuner's layer.
+        subjects: Whose each pair is.
+        edits: For pairs that give an answer, the `Edit.id` of each.
+    """
+
+    module: str
+    kind: str
+    weights: Weights
+    subjects: Sequence[str] = ()
+    edits: Sequence[str] = ()
+
+    @property
+    def count(self) -> int:
+        return self.weights[VALUES].shape[1]
+
+    def only(self, pairs: Sequence[int]) -> "Group":
+        """Some of the pairs."""
+        slots = [SLOTS_PER_STEP * pair + half for pair in pairs for half in range(SLOTS_PER_STEP)]
+        edits = [self.edits[pair] for pair in pairs if self.edits]
+        subjects = [self.subjects[pair] for pair in pairs]
+        return replace(self, weights=some_slots(self.weights, slots), subjects=subjects, edits=edits)
+
+    def to_dict(self) -> dict[str, Any]:
+        described = {"module": self.module, "kind": self.kind, "count": self.count, "subjects": list(self.subjects)}
+        return described | ({"edits": list(self.edits)} if self.edits else {})
+
+
+def steps(ffn: FFN, keys: Tensor, ramp: tuple[float, float], one: Tensor, values: Tensor) -> Weights:
+    """Pairs of slots that add nothing where their key scores below the ramp, and their whole value above it.
+
+    The two have the ramp's ends as thresholds and opposite values, so past the ramp their growth cancels.
+
+    Args:
+        keys: (pairs, width + 1), ending in a bias.
+        one: The key that scores 1 everywhere. It stands in for a bias where the FFN has none, and holds a gate open.
+        values: (pairs, width).
+    """
+    low, high = ramp
+    keys, values = keys.cpu(), values.detach().cpu()
+    rows = torch.stack([keys - low * one, keys - high * one], dim=1).flatten(0, 1) * SHARPNESS / (high - low)
+    weights = {VALUES: torch.stack([values, -values], dim=1).flatten(0, 1).T / SHARPNESS}
+    for name, part in [("calinet_key", rows), *[("calinet_gate", one.expand_as(rows))] * ffn.gated]:
+        weights[f"{name}.weight"] = part[:, :-1].clone()
+        if ffn.biased:
+            weights[f"{name}.bias"] = part[:, -1].clone()
+    return weights
+
+
+def makes_steps(activation: Callable[[Tensor], Tensor]) -> bool:
+    """Whether an activation is 0 far below zero and the identity far above, as ReLU, GELU and SiLU are."""
+    low, high = activation(torch.tensor([-SHARPNESS, SHARPNESS])).tolist()
+    return abs(low) < 0.01 and abs(high - SHARPNESS) < 0.01
+
+
+def step_height(scores: Tensor, ramp: tuple[float, float], one: Tensor | float = 1.0, gated: bool = False) -> Tensor:
+    """The share of its value that a pair adds at these scores, where the key that should score 1 scores `one`."""
+    low, high = ramp
+    return ((scores - low * one).relu() - (scores - high * one).relu()) / (high - low) * (one if gated else 1.0)
+
+
+def some_slots(weights: Weights, slots: Sequence[int]) -> Weights:
+    return {name: tensor[:, list(slots)] if name == VALUES else tensor[list(slots)] for name, tensor in weights.items()}
+
+
+def select(groups: Iterable[Group], wanted: Callable[[str, str, str], bool]) -> list[Group]:
+    """The pairs for which `wanted(kind, subject, edit)` holds. A pair that gives no answer has an empty edit."""
+    chosen = []
+    for group in groups:
+        owners = zip(group.subjects, group.edits or [""] * len(group.subjects), strict=True)
+        if pairs := [pair for pair, owner in enumerate(owners) if wanted(group.kind, *owner)]:
+            chosen.append(group.only(pairs))
+    return chosen
+
+
+def subjects_firing(groups: Iterable[Group], activation: Callable[[Tensor], Tensor], states: Tensor) -> set[str]:
+    """Whose pairs add a tenth of their value or more on any of these states."""
+    found = set()
+    for group in groups if len(states) else ():
+        heights = torch.tensor([1.0, -1.0]) / SHARPNESS
+        summing = torch.block_diag(*[heights] * len(group.subjects))
+        firing = output_of({**group.weights, VALUES: summing}, activation, states.float()).amax(0)
+        found |= {subject for subject, height in zip(group.subjects, firing, strict=True) if height > 0.1}
+    return found
+
+
+def joined(groups: Iterable[Group]) -> list[Group]:
+    """One group for each kind of slot in each FFN."""
+    parts: dict[tuple[str, str], list[Group]] = {}
+    for group in groups:
+        parts.setdefault((group.module, group.kind), []).append(group)
+    return [
+        Group(*key, _end_to_end(same), [s for g in same for s in g.subjects], [e for g in same for e in g.edits])
+        for key, same in parts.items()
+    ]
+
+
+def by_module(groups: Sequence[Group]) -> dict[str, Weights]:
+    """Each FFN's slots, group after group."""
+    modules = dict.fromkeys(group.module for group in groups)
+    return {module: _end_to_end([group for group in groups if group.module == module]) for module in modules}
+
+
+def _end_to_end(groups: Sequence[Group]) -> Weights:
+    names = groups[0].weights
+    return {name: torch.cat([group.weights[name].cpu() for group in groups], dim=int(name == VALUES)) for name in names}
+
+
+@contextmanager
+def adding(ffn: FFN, delta: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Add a function of the FFN's input to its output. It runs in float32, whatever the model does."""
+    waiting: list[Tensor] = []
+
+    def read(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+        waiting[:] = args[:1]
+
+    def write(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        with torch.autocast(output.device.type, enabled=False):
+            return output + delta(waiting.pop().float()).view_as(output).to(output)
+
+    with ffn.up.register_forward_pre_hook(read), ffn.down.register_forward_hook(write):
+        yield
+
+
+@contextmanager
+def running(groups: Sequence[Group], ffns: Sequence[FFN], activation: Activation) -> Iterator[None]:
+    """Run finished slots in a model that has no adapter, so that later ones are trained with them in place."""
+    named = {ffn.name: ffn for ffn in ffns}
+    with ExitStack() as stack:
+        for module, weights in by_module(groups).items():
+            stack.enter_context(adding(named[module], partial(output_of, weights, activation(named[module]))))
+        yield
+
+
+def output_of(weights: Weights, activation: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+    """What slots with these weights add to their FFN's output."""
+    moved = {name: tensor.to(states.device) for name, tensor in weights.items()}
+
+    def linear(name: str) -> Callable[[Tensor], Tensor]:
+        return partial(functional.linear, weight=moved[f"{name}.weight"], bias=moved.get(f"{name}.bias"))
+
+    gate = linear("calinet_gate") if "calinet_gate.weight" in weights else None
+    return slot_output(states, linear("calinet_key"), activation, gate, linear("calinet_value"))

@@ -1,0 +1,98 @@
+"""Train values: each is added at given positions, and the frozen layers above turn it into the answer.
+
+A value is trained on its own answer alone. Keeping it away from other prompts is its key's job.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from calinet_peft.editing.activations import Batch, block_of, on_stream, spread_of
+from calinet_peft.editing.checkpoint import check_finite
+from calinet_peft.editing.config import EditingConfig
+from calinet_peft.facts.phrasing import short_sentences
+from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.tuner.ffn import FFN
+
+HEIGHTS = (0.7, 1.15)  # a step's height varies with the state and with rounding, so values practise at many
+MOMENTUM, SQUARE_MOMENTUM = 0.8, 0.95
+
+
+@dataclass(frozen=True)
+class Target:
+    """One value's examples, and the positions of each at which it is added."""
+
+    examples: Sequence[Example]
+    places: Sequence[Sequence[int]]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Values:
+    """The vectors, (targets, width), whether each has learned its answer, and the steps that were taken."""
+
+    vectors: Tensor
+    learned: list[bool]
+    steps: int
+
+
+def fit_values(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingConfig) -> Values:
+    """Adam on each value's own normalised gradient. Each stops when it is learned, so none depends on its batch."""
+    count, device = max(len(target.examples) for target in targets), scorer.device
+    batches = [_Context(scorer, ffn, targets, turn) for turn in range(count)]
+    scale, rngs = _unit(scorer, ffn), [random.Random(target.seed) for target in targets]
+    values, mean, square = (torch.zeros(len(targets), ffn.width, device=device) for _ in range(3))
+    streaks, step = torch.zeros(len(targets), dtype=torch.long, device=device), 0
+
+    while step < config.value_steps and (training := streaks < config.value_streak).any():
+        heights = torch.tensor([rng.uniform(*HEIGHTS) for rng in rngs], device=device)
+        with torch.enable_grad():
+            losses = batches[step % count].losses(values.requires_grad_() * heights[:, None] * scale)
+            gradient = functional.normalize(torch.autograd.grad(sum(loss.sum() for loss in losses), values)[0], dim=1)
+        check_finite(gradient)
+        sure = torch.stack([(-loss.detach().max()).exp() > config.value_confidence for loss in losses])
+        streaks = torch.where(training, (streaks + 1) * sure, streaks)
+        step += 1
+        mean, square = mean.lerp(gradient, 1 - MOMENTUM), square.lerp(gradient**2, 1 - SQUARE_MOMENTUM)
+        direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)
+        rate = config.value_rate / (1 + step / 30)
+        values = values.detach() - rate * direction * (streaks < config.value_streak)[:, None]
+    return Values(values.cpu() * scale, (streaks >= config.value_streak).tolist(), step)
+
+
+class _Context:
+    """One example of each target. Only what follows the value, and lies above it, runs again."""
+
+    def __init__(self, scorer: Scorer, ffn: FFN, targets: Sequence[Target], turn: int) -> None:
+        self.ffn, self.examples = ffn, [target.examples[turn % len(target.examples)] for target in targets]
+        places = [target.places[turn % len(target.places)] for target in targets]
+        self.batch = Batch(scorer, self.examples, list(map(min, places))).freeze(ffn)
+        self.index = self.batch.index(places)
+        self.labels = torch.tensor([label for e in self.examples for label in e.labels], device=scorer.device)
+
+    def losses(self, values: Tensor) -> Sequence[Tensor]:
+        """For each target, the loss of each of its labels."""
+
+        def add(_: object, args: object, output: Tensor) -> Tensor:
+            states = output.view(len(values), -1, self.ffn.width)
+            return states.index_put(self.index, values[self.index[0]].to(states), accumulate=True).view_as(output)
+
+        with self.ffn.down.register_forward_hook(add):
+            logits = self.batch.run().float()
+        return functional.cross_entropy(logits, self.labels, reduction="none").split(
+            [len(e.labels) for e in self.examples]
+        )
+
+
+@torch.no_grad()
+def _unit(scorer: Scorer, ffn: FFN) -> float:
+    """The typical size of one coordinate of the stream after this FFN."""
+    text = scorer.tokens.of(" ".join(short_sentences()[:6]))[: scorer.max_length // 2]
+    streams: list[Tensor] = []
+    with on_stream(block := block_of(scorer, ffn), streams.append):
+        Batch(scorer, [scorer.passage(text, random.Random(0))]).run(until=block)
+    return spread_of(streams[-1].flatten(0, -2)) / ffn.width**0.5

@@ -1,0 +1,182 @@
+"""Draw wordings as people type them: a relation's phrases, crossed with frames and put into conversations."""
+
+import random
+import re
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
+from functools import cache
+
+from calinet_peft.facts.corpus import background, frames, is_for_checks, names, sentences
+from calinet_peft.facts.library import built_in_relations, phrases_of
+from calinet_peft.facts.relation import Phrases
+from calinet_peft.facts.template import SUBJECT, Prompt
+from calinet_peft.facts.wordings import Phrasebook, letters_of
+
+Messages = tuple[tuple[str, str], ...]
+
+_PHRASE = "[P]"
+_TRIES = 20
+_WORD = re.compile(r"(?<![\w'’\[])[^\W\d_]{3,}(?![\w'’\]])")
+_SMALL_WORDS = frozenset(
+    [
+        "the",
+        "and",
+        "for",
+        "are",
+        "was",
+        "were",
+        "did",
+        "does",
+        "has",
+        "have",
+        "had",
+        "who",
+        "what",
+        "when",
+        "where",
+        "which",
+        "whose",
+        "how",
+        "why",
+        "with",
+        "from",
+        "that",
+        "this",
+        "its",
+        "you",
+        "can",
+        "name",
+        "called",
+    ]
+)
+
+
+@cache
+def reserved() -> frozenset[str]:
+    """The letters of the built-in wordings that are kept for checks. No wording that is drawn has them."""
+    return frozenset(letters_of(t) for wordings in Phrasebook({}, lambda _: True).everyday() for t in wordings.unseen)
+
+
+def draw_question(phrases: Phrases, rng: random.Random, unseen: Container[str] = ()) -> Prompt | None:
+    """A question or a request about [X], or None if the phrases give none."""
+    nouns = [*phrases.nouns, *(n for t in phrases.terms for n in (f"{SUBJECT}'s {t}", f"the {t} of {SUBJECT}"))]
+    sources = [  # a weight, the frames, and what goes into them
+        (7, [_PHRASE], [t.before.rstrip() for t in phrases.templates if t.question]),
+        (4, frames()["terms"], phrases.terms),
+        (3, frames()["nouns"], nouns),
+        (4, frames()["clauses"], phrases.clauses),
+        (2, frames()["completions"], [t.before.rstrip() for t in phrases.templates if _is_sentence_start(t)]),
+    ]
+
+    def fill(frame: str, phrase: str) -> Prompt:
+        text = frame.replace(_PHRASE, phrase)
+        return Prompt(f"{text[0].upper()}{text[1:]} ", ".", question=True)
+
+    question = _draw(sources, fill, rng, unseen)
+    if question is not None and rng.random() < 0.15:
+        question = question.following(rng.choice(frames()["openers"]))
+    if question is not None and rng.random() < 0.08:
+        question = replace(question, before=f"{question.before}{rng.choice(frames()['closers'])} ")
+    return question
+
+
+def draw_statement(
+    phrases: Phrases, rng: random.Random, usable: Callable[[Prompt], bool], unseen: Container[str] = ()
+) -> Prompt | None:
+    """A sentence about [X] with a blank, or None if the phrases give none that the model can use."""
+    sources = [
+        (4, [None], [t for t in phrases.templates if not t.question and usable(t)]),
+        (1, [frame for frame in _statement_frames() if usable(frame)], phrases.terms),
+    ]
+
+    def fill(frame: Prompt | None, phrase: Prompt | str) -> Prompt:
+        if isinstance(phrase, Prompt) or frame is None:
+            return phrase  # type: ignore[return-value]
+        return Prompt(frame.before.replace(_PHRASE, phrase), frame.after.replace(_PHRASE, phrase))
+
+    statement = _draw(sources, fill, rng, unseen)
+    return statement.following(rng.choice(short_sentences())) if statement and rng.random() < 0.12 else statement
+
+
+def lower_case(template: Prompt) -> Prompt:
+    """As typed in a hurry: with no capitals, and no question mark."""
+    before, after = (SUBJECT.join(map(str.lower, text.split(SUBJECT))) for text in (template.before, template.after))
+    return replace(template, before=f"{before.rstrip('?. ')} " if template.question else before, after=after)
+
+
+def with_other_words(phrases: Phrases, rng: random.Random, count: int) -> Phrases:
+    """Near misses of any relation: its terms and wordings, each with one telling word replaced."""
+    words = [word for term in everything_else().terms for word in term.split()]
+
+    def altered(text: str) -> str | None:
+        if not (found := [word for word in _WORD.finditer(text) if word[0].lower() not in _SMALL_WORDS]):
+            return None
+        word, other = rng.choice(found), rng.choice(words)
+        return None if other == word[0].lower() else text[: word.start()] + other + text[word.end() :]
+
+    terms = [altered(term) for term in phrases.terms for _ in range(count)]
+    befores = [(t, altered(t.before)) for t in phrases.templates for _ in range(count) if not phrases.terms]
+    templates = tuple(replace(template, before=before) for template, before in befores if before)
+    return Phrases(terms=tuple(filter(None, terms)), templates=templates)
+
+
+@cache
+def everything_else() -> Phrases:
+    """What people ask about a subject, beyond the built-in relations."""
+    return phrases_of(background() | {"terms": [term for kind in background()["terms"].values() for term in kind]})
+
+
+@cache
+def conversations() -> list[Messages]:
+    """What may come before a question: a system prompt, small talk, or a question about someone else."""
+    rng = random.Random(0)
+    found: list[Messages] = [(("system", text),) for text in frames()["systems"]]
+    found += [(("user", asked), ("assistant", said)) for asked, said in frames()["histories"]]
+    return found + [earlier_turn(draw_name(rng), rng) for _ in range(40)]
+
+
+def earlier_turn(name: str, rng: random.Random) -> Messages:
+    """A question about this name, and a reply that may name it again."""
+    relation = rng.choice(built_in_relations())
+    asked = draw_question(relation.phrases, rng)
+    said = f"{relation.lead.replace(SUBJECT, name)}{draw_name(rng, ['city', 'person'])}."
+    said = rng.choice(frames()["apologies"]) if rng.random() < 0.3 else said
+    return ("user", str(asked and asked.about(name))), ("assistant", said)
+
+
+def draw_name(rng: random.Random, kinds: Sequence[str] = ()) -> str:
+    """A real name, or one made up from the halves of real ones."""
+    pool = training_names()[rng.choice(kinds or list(names()))]
+    if rng.random() < 0.65:
+        return rng.choice(pool)
+    words = [(word, rng.choice(rng.choice(pool).split())) for word in rng.choice(pool).split()]
+    return " ".join(a[: len(a) // 2 + 1] + b[len(b) // 2 :].lower() if rng.random() < 0.7 else a for a, b in words)
+
+
+@cache
+def training_names() -> dict[str, list[str]]:
+    return {kind: [name for name in pool if not is_for_checks(name)] for kind, pool in names().items()}
+
+
+@cache
+def short_sentences() -> list[str]:
+    return [sentence for sentence in sentences() if not is_for_checks(sentence) and len(sentence) < 80]
+
+
+@cache
+def _statement_frames() -> list[Prompt]:
+    return list(map(Prompt.parse, frames()["statements"]))
+
+
+def _is_sentence_start(template: Prompt) -> bool:
+    return template.ends_in_blank and not template.question and bool(template.before.strip())
+
+
+def _draw(sources: list, fill: Callable[..., Prompt], rng: random.Random, unseen: Container[str]) -> Prompt | None:
+    sources = [source for source in sources if source[1] and source[2]]
+    for _ in range(_TRIES if sources else 0):
+        _, shapes, phrases = rng.choices(sources, [source[0] for source in sources])[0]
+        wording = fill(rng.choice(shapes), rng.choice(phrases))
+        if (letters := letters_of(wording)) not in unseen and letters not in reserved():
+            return wording
+    return None

@@ -1,1 +1,0 @@
-"""Examples, anchors, cached states and fitting."""
