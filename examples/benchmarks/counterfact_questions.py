@@ -5,13 +5,14 @@ template. So templates count as one relation when any chain of records and their
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from calinet_peft.facts.corpus import frames
 from calinet_peft.facts.edit_sets import EditCase
 from calinet_peft.facts.library import built_in_relations
-from calinet_peft.facts.template import SUBJECT, Prompt, template_of_row
+from calinet_peft.facts.phrasing import everything_else
+from calinet_peft.facts.template import SUBJECT, Prompt, parse_template, template_of_row
 from calinet_peft.facts.wordings import letters_of
-from calinet_peft.training.courses import PROSE
 
 QUESTIONS = 5
 
@@ -20,8 +21,7 @@ def other_questions(edits: Sequence[EditCase], records: Sequence[EditCase], seed
     """For each edit, questions about its subject in other relations, in wordings of no edit and not of the library."""
     rng = random.Random(seed)
     relations = relations_of(records)
-    library = [t for relation in built_in_relations() for t in (*relation.templates, *relation.negatives)]
-    seen = {letters_of(template) for template in (*library, *PROSE, *map(_template, edits))}
+    seen = {letters_of(template) for template in (*library_wordings(), *map(_template, edits))}
     linked = [template for template, relation in relations.items() if len(relation) > 1]
     unseen = [template for template in linked if letters_of(template) not in seen]
     questions = []
@@ -33,15 +33,25 @@ def other_questions(edits: Sequence[EditCase], records: Sequence[EditCase], seed
     return questions
 
 
+def library_wordings() -> Iterator[Prompt]:
+    """Every built-in statement that training may see, for a relation or against one."""
+    relations = built_in_relations()
+    for relation in relations:
+        yield from (*relation.templates, *relation.negatives)
+    for phrases in (everything_else(), *(r.phrases for r in relations), *(r.near_misses for r in relations)):
+        yield from phrases.templates
+        yield from (parse_template(f.replace("[P]", term)) for f in frames()["statements"] for term in phrases.terms)
+
+
 def relations_of(records: Sequence[EditCase]) -> dict[Prompt, set[Prompt]]:
     """For each template of the records, all the templates of its relation."""
     relations = {template: {template} for template in map(_template, records)}
     longest_first = sorted(relations, key=lambda template: -len(template.before))
-    frames = [(template, *template.before.rstrip().partition(SUBJECT)[::2]) for template in longest_first]
+    parts = [(template, *template.before.rstrip().partition(SUBJECT)[::2]) for template in longest_first]
     for record in records:
         own = _template(record)
         for text, _ in record.neighbours:
-            found = next((t for t, head, tail in frames if text.startswith(head) and text.endswith(tail)), own)
+            found = next((t for t, head, tail in parts if text.startswith(head) and text.endswith(tail)), own)
             if found not in relations[own]:
                 joined = relations[own] | relations[found]
                 relations.update(dict.fromkeys(joined, joined))

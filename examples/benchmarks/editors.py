@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from baselines import Schedule, fit, kl_terms, with_lora
+from held_out import withholding
 from peft import PeftModel
 
 from calinet_peft import Fact, calibrate
+from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.hardware import fast_precision
@@ -20,7 +22,6 @@ from calinet_peft.loading import load
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import BATCH_TOKENS, Example, Scorer
 from calinet_peft.scoring.masked import MaskedScorer
-from calinet_peft.facts.locality import Bystanders
 
 Templates = Mapping[str, Sequence[str]] | None
 
@@ -128,9 +129,10 @@ def forward(scorer: Scorer, examples: Sequence[Example], batches: Iterable[list[
 def calibrated(state: State, facts: Sequence[Fact], templates: Templates, seed: int, recipe: dict[str, Any]) -> State:
     tokenizer = state.scorer.tokens.tokenizer
     start = time.perf_counter()
-    result = calibrate(
-        state.model, facts, tokenizer=tokenizer, templates=templates, seed=seed, progress=False, **recipe
-    )
+    with withholding(templates):
+        result = calibrate(
+            state.model, facts, tokenizer=tokenizer, templates=templates, seed=seed, progress=False, **recipe
+        )
     seconds = time.perf_counter() - start
     scorer = copy.copy(state.scorer)  # `make_scorer` picks a form by what the model says, which an edit could change
     scorer.model = result.model.get_base_model()

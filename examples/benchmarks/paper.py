@@ -19,7 +19,7 @@ from pathlib import Path
 import wikitext
 from common import TUNING_SEED, machine
 from comparison import existing, positive
-from paper_methods import ANSWER, CONTINUED, DEFAULT, PLAIN
+from paper_methods import CONTINUED, DEFAULT, PLAIN
 from paper_qa import table5
 from paper_questions import SETS
 from paper_rank import table1
@@ -52,15 +52,15 @@ def argument_parser() -> argparse.ArgumentParser:
         return own
 
     result(table1)
-    own = result(table3, PLAIN, CONTINUED, ANSWER, DEFAULT, facts=(100, 1000))
+    own = result(table3, PLAIN, CONTINUED, DEFAULT, facts=(100, 1000))
     own.add_argument("--wikitext-tokens", type=positive, default=wikitext.TOKENS, metavar="N")
-    own = result(table4, PLAIN, ANSWER, DEFAULT, facts=(100, 1000))
+    own = result(table4, PLAIN, DEFAULT, facts=(100, 1000))
     own.add_argument("--slots", nargs="+", type=positive, default=(16, 64, 256, 1024, 3072), help=_SHOWN)
-    result(figure4, PLAIN, ANSWER, DEFAULT, facts=(10, 100, 1000, 5000))
-    own = result(figure5, PLAIN, ANSWER, DEFAULT, facts=(100,))
+    result(figure4, PLAIN, DEFAULT, facts=(10, 100, 1000, 5000))
+    own = result(figure5, PLAIN, DEFAULT, facts=(100,))
     own.add_argument("--layers", nargs="+", type=int, help="Counted from 0. Default: all of the decoder's.")
-    result(replacement, PLAIN, CONTINUED, ANSWER, DEFAULT)
-    own = result(table5, PLAIN, CONTINUED, ANSWER, DEFAULT)
+    result(replacement, PLAIN, CONTINUED, DEFAULT)
+    own = result(table5, PLAIN, CONTINUED, DEFAULT)
     own.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     own.add_argument("--train", type=positive, metavar="N", help="Questions to fine-tune on. Default: all.")
     own.add_argument("--test", type=positive, metavar="N", help="Test questions to sample. Default: all.")

@@ -13,11 +13,11 @@ from paper_split import ThreeWays, both_ways, subject_ceiling, three_ways
 from pararel import kept, split_of
 from pararel_split import Split
 
+from calinet_peft.editing.paper import paper_slots
 from calinet_peft.evaluation import Exam
 from calinet_peft.facts.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import Scorer
-from calinet_peft.editing.paper import paper_slots
 from calinet_peft.tuner.ffn import find_ffns
 
 WIKITEXT = "wikitext-2-raw/wiki.test.raw"

@@ -9,21 +9,19 @@ from comparison import reloaded
 from editors import State, Templates, calibrated
 
 from calinet_peft import Fact
+from calinet_peft.editing.examples import make_examples
 from calinet_peft.facts.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
-from calinet_peft.editing.lessons import make_lessons
 
-UNEDITED, PLAIN, CONTINUED, ANSWER, DEFAULT = "unedited", "plain", "continued", "answer", "default"
+UNEDITED, PLAIN, CONTINUED, DEFAULT = "unedited", "plain", "continued", "default"
 NAMES = {
     UNEDITED: "Unedited",
     PLAIN: "Plain recipe",
     CONTINUED: "Continued pretraining",
-    ANSWER: "Answer slots",
     DEFAULT: "Default",
 }
 _RECIPES: dict[str, dict[str, Any]] = {
     PLAIN: {"recipe": "paper", "select": "failing", "mask_subject": True},
-    ANSWER: {"recipe": "answer", "mask_subject": True},
     DEFAULT: {},
 }
 
@@ -45,8 +43,7 @@ def teach(
     if method != CONTINUED:
         return calibrated(state, facts, templates, args.seed, options)
     book = Phrasebook(read_templates(templates or {}), state.scorer.supports)
-    lessons = make_lessons(state.scorer, {fact: book.of(fact) for fact in facts}, mask_subject=True)
-    examples = [lesson.example for lesson in lessons]
+    examples = make_examples(state.scorer, {fact: book.of(fact) for fact in facts}, mask_subject=True)
     return State(state.model, state.scorer, *fit(state.scorer, examples, seed=args.seed, **options))
 
 

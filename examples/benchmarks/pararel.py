@@ -9,42 +9,29 @@ github.com/yanaiela/pararel.
 import argparse
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
 from common import first
 from comparison import Task, argument_parser, compare, positive
 from editors import State
+from held_out import SeenTemplates
 from marking import Marks, own_prompt
 from pararel_split import Split, draw
 
 from calinet_peft import Evaluation, Fact, evaluate
 from calinet_peft.assessment import answer_tokens
 from calinet_peft.evaluation import word_f1
-from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.template import parse_template
-from calinet_peft.facts.template_files import read_templates
-from calinet_peft.facts.wordings import Phrasebook, letters_of
 from calinet_peft.scoring.base import Scorer
-from calinet_peft.training.courses import PROSE
 
 UNSEEN, F1, KEPT = "Unseen wordings", "F1", "Known kept"
 
 
-def without_leaks(split: Split, scorer: Scorer) -> dict[str, list[str]]:
-    """Templates under which no held-out pattern reaches training, not even as another relation's, in an anchor."""
-    held_out = {letters_of(parse_template(pattern)) for patterns in split.held_out.values() for pattern in patterns}
-    templates = {}
-    for relation in built_in_relations():
-        identifier = relation.aliases[0]
-        patterns = split.seen.get(identifier) or [str(template) for template in relation.templates]
-        if clean := [pattern for pattern in patterns if letters_of(parse_template(pattern)) not in held_out]:
-            templates[identifier] = clean
-    book = Phrasebook(read_templates(templates), scorer.supports)
-    taught = [t for wordings in (*book.everyday(), *map(book.of, split.facts)) for t in wordings.taught]
-    if leaks := held_out & set(map(letters_of, (*taught, *PROSE))):
-        raise SystemExit(f"Held-out patterns would reach training: {leaks}. Try another seed.")
-    return templates
+def without_leaks(split: Split, scorer: Scorer) -> SeenTemplates:
+    """Templates under which no held-out pattern reaches training, not even as another relation's."""
+    return SeenTemplates(split.seen, chain(*split.held_out.values()), scorer.supports)
 
 
 def score(scorer: Scorer, split: Split, unedited: bool = False) -> Marks:

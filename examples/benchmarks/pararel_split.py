@@ -9,10 +9,10 @@ from common import read_lines
 
 from calinet_peft import Fact
 from calinet_peft.assessment import answer_tokens
+from calinet_peft.facts.corpus import names
 from calinet_peft.facts.template import parse_template
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.masked import MaskedScorer
-from calinet_peft.facts.corpus import names
 
 MANY_ANSWERS = ("P47", "P530")
 ANSWER_TOKENS = 6
@@ -55,8 +55,8 @@ def draw(folder: Path, scorer: Scorer, facts: int, known: int, seed: int, cache:
     rows = list({row.subject: row for row in rows}.values())
     rng.shuffle(rows)
 
-    # Calibration must never see a known fact's subject, and these are the subjects of its anchors.
-    anchor_subjects = {name.casefold() for pool in names().values() for name in pool}
+    # Calibration must never see a known fact's subject, and these are the subjects of its background prompts.
+    background_names = {name.casefold() for pool in names().values() for name in pool}
     # A masked model makes a pass for every length that it is allowed.
     max_tokens = answer_tokens(scorer, rows) if isinstance(scorer, MaskedScorer) else ANSWER_TOKENS
     for start in range(0, len(rows), 500):
@@ -65,7 +65,7 @@ def draw(folder: Path, scorer: Scorer, facts: int, known: int, seed: int, cache:
         for row, answer in zip(chunk, split.base_answers.ask(scorer, prompts, max_tokens), strict=True):
             if not scorer.says(answer, row.object):
                 split.facts.append(Fact(row.subject, row.relation, row.object))
-            elif row.subject.casefold() not in anchor_subjects:
+            elif row.subject.casefold() not in background_names:
                 split.known.append(row)
         if len(split.facts) >= facts and len(split.known) >= known:
             break

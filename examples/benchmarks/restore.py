@@ -22,13 +22,12 @@ from typing import Any
 
 from common import first, machine
 from comparison import positive
+from held_out import SeenTemplates, withholding
 
 from calinet_peft import CaliNetError, Fact, calibrate, prune
 from calinet_peft.api.probing import Scored, score_sets
 from calinet_peft.facts.library import canonical_name, find_relation
-from calinet_peft.facts.template import SUBJECT, parse_template
-from calinet_peft.facts.template_files import read_templates
-from calinet_peft.facts.wordings import Phrasebook, letters_of
+from calinet_peft.facts.template import SUBJECT
 from calinet_peft.loading import load
 from calinet_peft.probes.items import ALL, Choice, Cloze, ProbeSet
 from calinet_peft.probes.reading import drawn, read_sets
@@ -37,7 +36,6 @@ from calinet_peft.progress import showing_progress
 from calinet_peft.pruning.amounts import checked_amount
 from calinet_peft.report.text import paragraphs, percent, table
 from calinet_peft.storage import check_file, check_folder, write_json
-from calinet_peft.training.courses import PROSE
 
 STAGES = ("Before", "Pruned", "Restored")
 
@@ -47,20 +45,6 @@ def fact_of(cloze: Cloze) -> Fact | None:
     if SUBJECT not in cloze.template or not find_relation(cloze.relation):
         return None
     return Fact(cloze.subject, canonical_name(cloze.relation), cloze.object)
-
-
-def without_probes_wordings(clozes: Sequence[Cloze]) -> dict[str, list[str]]:
-    """Templates for each built-in relation that would teach, or anchor on, a wording of the probe: its others."""
-    asked = {letters_of(parse_template(template)) for template in {c.template for c in clozes if fact_of(c)}}
-    templates = {}
-    for wordings in Phrasebook({}, lambda _: True).everyday():
-        clean = [str(template) for template in wordings.taught if letters_of(template) not in asked]
-        if len(clean) < len(wordings.taught):
-            templates[wordings.relation] = clean
-    book = Phrasebook(read_templates(templates) if templates else {}, lambda _: True)
-    if leaks := asked & set(map(letters_of, (*PROSE, *(t for each in book.everyday() for t in each.taught)))):
-        raise SystemExit(f"The probe's wordings would reach training: {leaks}. Take their relations out of the data.")
-    return templates
 
 
 def read(task: str, limit: int | None, args: argparse.Namespace) -> ProbeSet:
@@ -127,7 +111,7 @@ def run(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     limits = {"lama": args.prompts, "cats": args.cats, "blimp": args.blimp}
     lama, *others = (read(task, limit, args) for task, limit in limits.items() if limit != 0)
     clozes = [item for item in lama.items if isinstance(item, Cloze)]
-    templates = without_probes_wordings(clozes)
+    templates = SeenTemplates({}, {cloze.template for cloze in clozes if fact_of(cloze)})
 
     base = args.model
     if checked_amount(args.amount):
@@ -141,7 +125,8 @@ def run(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
 
     start = time.perf_counter()
     options = {"seed": args.seed, "device": args.device, "progress": not args.quiet}
-    calibrate(base, facts, templates=templates or None, output=folder / "adapter", **options)
+    with withholding(templates):
+        calibrate(base, facts, templates=templates or None, output=folder / "adapter", **options)
     seconds = time.perf_counter() - start
     restored = scored(folder / "adapter", STAGES[2], [lama, *others])
 

@@ -24,11 +24,11 @@ from peft import get_peft_model
 
 from calinet_peft import CaliNetConfig, Fact, assess
 from calinet_peft.assessment import answer_tokens
+from calinet_peft.editing.slots import SLOTS_PER_STEP
 from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import BATCH_TOKENS
 from calinet_peft.storage import ADAPTER_WEIGHTS
-from calinet_peft.editing.slots import SLOTS_PER_STEP
 from calinet_peft.training.subject_slots import subject_ffn
 from calinet_peft.tuner.ffn import find_ffns
 
