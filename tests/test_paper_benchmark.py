@@ -2,14 +2,19 @@
 
 import importlib
 import json
+import os
+import random
 import sys
 from pathlib import Path
 
 import pytest
-import short_runs
 
 import tiny
 from calinet_peft import Fact
+from calinet_peft.editing.data import BLANKS, Sampler
+from calinet_peft.facts.library import find_relation
+from calinet_peft.facts.relation import Phrases
+from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.answer import Answer
 
 BENCHMARKS = Path(__file__).resolve().parents[1] / "examples/benchmarks"
@@ -55,10 +60,9 @@ def module(monkeypatch):
 @pytest.fixture
 def run(module, data, model_folder, monkeypatch, capsys):
     """Run a result, and return its rows of cells. The base model knows one fact."""
-    short_runs.shorten(monkeypatch)
-    monkeypatch.setattr("calinet_peft.training.plain_slots.EPOCHS", 1)
-    monkeypatch.setattr("calinet_peft.training.plain_slots.FEWEST_STEPS", 2)
-    monkeypatch.setattr("calinet_peft.training.anchors.Bystanders.probes", lambda self: {})
+    monkeypatch.setattr("calinet_peft.editing.paper.EPOCHS", 1)
+    monkeypatch.setattr("calinet_peft.editing.paper.FEWEST_STEPS", 2)
+    monkeypatch.setattr("calinet_peft.facts.locality.Bystanders.probes", lambda self: {})
 
     def ask(self, scorer, prompts, max_tokens):
         return [Answer(BORN[KNOWN] if KNOWN in str(prompt) else "") for prompt in prompts]
@@ -116,6 +120,25 @@ def test_patterns_are_split_three_ways_and_masked_both_ways(module):
     backward = splitting.reverse(split.test)
     assert (backward.facts[0], backward.held_out) == (Fact("Welsh", "P19", "Zorvia"), {"P19": ["[Y] hatched in [X]."]})
     assert splitting.subject_ceiling(scorer, split.test) == 2 / 3
+
+
+def test_no_held_out_pattern_is_drawn_from_the_library_or_cached_with_other_runs(module, monkeypatch, tmp_path):
+    monkeypatch.setenv("CALINET_CACHE", str(tmp_path))
+    held_out, phrases = module("held_out"), find_relation("P19").phrases
+    start = next(t for t in phrases.templates if t.ends_in_blank and not t.question)
+    templates = held_out.SeenTemplates({"P19": [*PATTERNS, str(start)]}, [str(start), "[X] was born in [Y]."])
+    assert templates["P19"] == PATTERNS
+
+    def is_drawn():
+        sampler, rng = Sampler(tiny.scorer("t5")), random.Random(0)
+        drawn = [sampler.draw(Phrases(templates=(start, Prompt.parse(PATTERNS[0]))), BLANKS, rng) for _ in range(200)]
+        return any(start.before.strip() in template.before for template in drawn)
+
+    with held_out.withholding(templates):
+        assert not is_drawn()
+        assert Path(os.environ["CALINET_CACHE"]).parent == tmp_path
+    assert is_drawn()
+    assert os.environ["CALINET_CACHE"] == str(tmp_path)
 
 
 def test_replacement_teaches_the_sentences_facts_in_other_patterns(run, taught):

@@ -4,15 +4,12 @@ import json
 import re
 import runpy
 import sys
-from functools import wraps
 from pathlib import Path
 
 import pytest
-import short_runs
 
 import tiny
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.training import answer_slots
 
 BENCHMARKS = Path(__file__).resolve().parents[1] / "examples/benchmarks"
 FACTS = [{"sub_label": name, "obj_label": "Welsh"} for name in ("Zorvia", "Quilla Bex")]
@@ -29,14 +26,16 @@ def run(script, monkeypatch, *arguments):
     runpy.run_path(str(BENCHMARKS / script), run_name="__main__")
 
 
-def test_it_reports_each_cost(model_folder, tmp_path, monkeypatch, capsys):
+def test_it_reports_each_cost(tmp_path, monkeypatch, capsys):
     write_rows(tmp_path / "facts/P19.jsonl", FACTS)
-    run("speed.py", monkeypatch, tmp_path, "--model", model_folder("t5"), "--facts", 2, "--repeats", 1)
+    tiny.model("gpt2", num_hidden_layers=3).save_pretrained(tmp_path / "model")
+    tiny.tokenizer("gpt2").save_pretrained(tmp_path / "model")
+    run("speed.py", monkeypatch, tmp_path, "--model", tmp_path / "model", "--facts", 2, "--repeats", 1)
     printed = capsys.readouterr().out
     assert "calinet --help: " in printed
     assert "assess, 2 facts: " in printed
-    keys_and_values = 2 * 2_000 * tiny.WIDTH * 4
-    assert re.search(r"1,000 subjects: .* time, (.*) MB", printed)[1] == f"{keys_and_values / 1e6:.1f}"
+    keys_and_values = 12 * 1_000 * (2 * tiny.WIDTH + 1) * 4
+    assert re.search(r"1,000 subjects, one fact each: .* time, (.*) MB", printed)[1] == f"{keys_and_values / 1e6:.1f}"
 
 
 @pytest.fixture
@@ -65,19 +64,3 @@ def test_a_baseline_is_scored_after_each_epoch_and_ends_the_same(pararel, tmp_pa
     assert notes == ("epoch 1", "epoch 2", "3 epochs")
     assert len(set(ratios)) == 3
     assert rows() == watched[-1:]
-
-
-def test_cached_states_are_compared_with_the_whole_model(pararel, monkeypatch, capsys):
-    short_runs.shorten(monkeypatch)
-    monkeypatch.setattr("calinet_peft.training.anchors.Bystanders.probes", lambda self: {})
-    objectives, fit = [], answer_slots.fit
-
-    @wraps(fit)
-    def noting(objective, *rest):
-        objectives.append(type(objective).__name__)
-        fit(objective, *rest)
-
-    monkeypatch.setattr(answer_slots, "fit", noting)
-    run("cached_states.py", monkeypatch, *pararel)
-    assert objectives == ["CachedObjective", "ThroughModelObjective"]
-    assert re.search(r"Cached states: fit .*\nThrough the model: fit ", capsys.readouterr().out)

@@ -12,6 +12,7 @@ from statistics import fmean
 
 from common import first, read_lines, share_of
 from comparison import Task, argument_parser, compare
+from held_out import SeenTemplates
 from marking import Marks
 
 from calinet_peft import Fact
@@ -24,7 +25,9 @@ from calinet_peft.scoring.base import Scorer
 
 FILES = ("recent_train.json", "ZsRE-test-all.json")
 RELATIONS = {row["relation"]: row for row in read_lines(Path(__file__).with_name("name_relations.jsonl"))}
-TEMPLATES: dict[str, list[str]] = {name: row["given"] for name, row in RELATIONS.items()}
+TEMPLATES = SeenTemplates(
+    {name: row["given"] for name, row in RELATIONS.items()}, (row["asked"] for row in RELATIONS.values())
+)
 MOST_WORDS = 6
 COLUMN = "Third wording"
 

@@ -38,13 +38,14 @@ def own_prompt(fact: Fact) -> Prompt:
 
 
 def said(scorer: Scorer, asked: Sequence[tuple[Prompt, Fact]]) -> list[bool]:
-    """Whether each freely decoded answer starts with the fact's object, as whole words. Spaces do not count."""
+    """Whether each freely decoded answer starts with the fact's object, as whole words, or a chat reply states it."""
     by_length = defaultdict(list)
     for i, (_, fact) in enumerate(asked):
         by_length[answer_tokens(scorer, [fact])].append(i)
     marks = {}
     for length, group in by_length.items():
         for i, answer in zip(group, scorer.answer([asked[i][0] for i in group], length), strict=True):
-            letters = map(re.escape, "".join(asked[i][1].object.split()))
-            marks[i] = re.match(r"\s*" + " *".join(letters) + r"(?!\w)", answer.decoded) is not None
+            expected = asked[i][1].object
+            start = r"\s*" + " *".join(map(re.escape, "".join(expected.split()))) + r"(?!\w)"
+            marks[i] = scorer.says(answer, expected) if answer.is_reply else bool(re.match(start, answer.decoded))
     return [marks[i] for i in range(len(asked))]

@@ -24,12 +24,13 @@ from peft import get_peft_model
 
 from calinet_peft import CaliNetConfig, Fact, assess
 from calinet_peft.assessment import answer_tokens
+from calinet_peft.editing.background import candidate_layers
+from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.slots import SLOTS_PER_STEP
 from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import BATCH_TOKENS
 from calinet_peft.storage import ADAPTER_WEIGHTS
-from calinet_peft.training.subject_slots import subject_ffn
 from calinet_peft.tuner.ffn import find_ffns
 
 SINGLY, PROMPTS, NEW_TOKENS = 20, 16, 32
@@ -88,12 +89,15 @@ def assessing(state: State, facts: Sequence[Fact], repeats: int) -> str:
 
 def generating(state: State, facts: Sequence[Fact], subjects: int, repeats: int) -> str:
     """The slots are untrained: their number and place set their cost, and the tokens are then the base model's."""
-    tokenizer, ffn = state.scorer.tokens.tokenizer, subject_ffn(find_ffns(state.model))
-    if ffn is None or not state.model.can_generate():
-        return "This model does not generate with subject slots."
+    tokenizer, ffns = state.scorer.tokens.tokenizer, find_ffns(state.model)
+    if not (layers := candidate_layers(ffns)) or not state.model.can_generate():
+        return "This model does not generate with fact slots."
+    keys = 1 if state.scorer.reads_ahead else 2
+    pairs = (keys, 2, 1 + len(Sampler(state.scorer).forms))  # then a marker and an eraser, then an eraser and the fact
+    counts = {ffn.name: SLOTS_PER_STEP * n * subjects for ffn, n in zip(ffns[layers[0] :], pairs, strict=False)}
     book = Phrasebook({}, state.scorer.supports)
     prompts = [tokenizer(book.of(f).own[0].about(f.subject).before, return_tensors="pt") for f in facts[:PROMPTS]]
-    config = CaliNetConfig(num_slots=SLOTS_PER_STEP * subjects, target_modules=[ffn.name])
+    config = CaliNetConfig(target_modules=list(counts), slot_pattern=counts)
     model = get_peft_model(state.model, config).eval()
 
     def generate(adapted: bool) -> None:
@@ -105,7 +109,8 @@ def generating(state: State, facts: Sequence[Fact], subjects: int, repeats: int)
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         size = Path(folder, ADAPTER_WEIGHTS).stat().st_size
-    return f"Generating with slots for {subjects:,} subjects: {adapted / without - 1:+.1%} time, {size / 1e6:.1f} MB"
+    costs = f"{adapted / without - 1:+.1%} time, {size / 1e6:.1f} MB"
+    return f"Generating with slots for {subjects:,} subjects, one fact each: {costs}"
 
 
 def starting(repeats: int) -> str:

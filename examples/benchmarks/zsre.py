@@ -32,14 +32,14 @@ def draw(path: Path, facts: int, seed: int) -> list[EditCase]:
 
 
 def score(scorer: Scorer, cases: Sequence[EditCase]) -> Marks:
-    """Whether replies start with the new target, and how the replies to the unrelated questions start."""
+    """Whether replies state the new target, and how the replies to the unrelated questions start."""
     own = [(own_prompt(case.fact), case.fact) for case in cases]
     reworded = [(prompt, case.fact) for case in cases for prompt in _paraphrases(case)]
     marks = said(scorer, own + reworded)
-    unrelated = scorer.answer([_question(text) for case in cases for text, _ in case.neighbours], UNRELATED_TOKENS - 1)
+    unrelated = scorer.answer([_question(text) for case in cases for text, _ in case.neighbours], UNRELATED_TOKENS)
     return Marks(
         {"Said": fmean(marks[: len(own)]), "On paraphrase": fmean(marks[len(own) :])},
-        {"Unrelated unchanged": [answer.decoded for answer in unrelated]},
+        {"Unrelated unchanged": [scorer.tokens.of(answer.decoded)[:UNRELATED_TOKENS] for answer in unrelated]},
     )
 
 
