@@ -8,18 +8,17 @@ import torch
 from calinet_peft.api.earlier import Earlier, held_by
 from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.measuring import answers_to, without_and_with
-from calinet_peft.editing.slots import SLOTS_PER_STEP, VALUES
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.reading import FactSource
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.template_files import TemplateSource
 from calinet_peft.facts.wordings import Phrasebook
-from calinet_peft.interpretation.banks import Bank, original_banks, parse_places, slot_banks
+from calinet_peft.interpretation.banks import original_banks, parse_places, slot_banks
 from calinet_peft.interpretation.entities import Labeller
 from calinet_peft.interpretation.findings import Layer, Trace
 from calinet_peft.interpretation.lens import tokens_by_layer
-from calinet_peft.interpretation.meanings import Member, find_meanings
+from calinet_peft.interpretation.meanings import find_meanings
 from calinet_peft.interpretation.readout import Readout
 from calinet_peft.interpretation.values import describe_values
 from calinet_peft.loading import Loaded, load
@@ -82,25 +81,35 @@ def explain(
                 f"{loaded.adapter_name or loaded.name} has no slots to explain. Give a CaliNet adapter, or ask about "
                 "the model itself with --prompt, --value or --meanings."
             )
-        banks, readout = [*slots, *original_banks(ffns, places)], Readout(scorer, ffns)
         earlier = held_by(loaded) if slots else Earlier()
+        if earlier.facts:
+            slots = slot_banks(loaded.base, ffns, earlier.groups)
+        banks, readout = [*slots, *original_banks(ffns, places)], Readout(scorer, ffns)
         inputs = Inputs(inputs.facts or list(earlier.facts), inputs.templates or dict(earlier.templates), [])
         prompts, notes = _prompts(scorer, inputs) if banks else ({}, [])
         trace, traced = _trace(loaded, scorer, ffns, readout, parsed, top) if parsed else (None, None)
         labeller = Labeller(ner_model, loaded.base.device) if ner_model else None
         shares, labels = find_meanings(ffns, readout, banks, labeller, seed) if labeller else ([], {})
-        found = describe_values(scorer, ffns, readout, banks, prompts, traced, _subjects(banks, earlier), labels, top)
+        found = describe_values(scorer, ffns, readout, banks, prompts, traced, labels, top)
     settings = inputs.settings(loaded, values=names, ner_model=labeller.name if labeller else None, top=top, seed=seed)
     return Explanation(loaded.name, len(prompts), found, shares, trace, settings, notes)
 
 
-def _prompts(scorer: Scorer, inputs: Inputs) -> tuple[dict[Fact, Prompt], list[str]]:
-    """Each fact's first wording, and notes on what could not be run."""
+def _prompts(scorer: Scorer, inputs: Inputs) -> tuple[dict[Fact, list[Prompt]], list[str]]:
+    """Each fact's first wording, and notes on what could not be run.
+
+    A chat model has other slots for a question than for a blank, so it gets the first wording of each form.
+    """
     if not inputs.facts:
         return {}, [f"No facts were run, since the model has no {REPORT} that matches it. Give a table of them."]
     book = Phrasebook(inputs.templates, scorer.supports, inputs.facts)
     lost = [fact for fact in inputs.facts if scorer.tokens.unspellable(fact.object)]
-    prompts = {fact: book.of(fact).own[0].about(fact.subject) for fact in inputs.facts}
+    prompts = {}
+    for fact in inputs.facts:
+        firsts: dict[bool, Prompt] = {}
+        for template in book.of(fact).own:
+            firsts.setdefault(scorer.chats and template.question, template)
+        prompts[fact] = [template.about(fact.subject) for template in firsts.values()]
     for fact in lost:
         prompts.pop(fact, None)
     if not lost:
@@ -108,21 +117,6 @@ def _prompts(scorer: Scorer, inputs: Inputs) -> tuple[dict[Fact, Prompt], list[s
     return prompts, [
         f"Left out {counted(len(lost), 'fact')} whose object the tokenizer cannot spell, such as {lost[0]}."
     ]
-
-
-def _subjects(banks: Sequence[Bank], earlier: Earlier) -> dict[Member, str]:
-    """Whom each pair was made for. A pair is known by its value."""
-    names = {
-        value.cpu().numpy().tobytes(): subject
-        for group in earlier.groups
-        for subject, value in zip(group.subjects, group.weights[VALUES].T[::SLOTS_PER_STEP], strict=False)
-    }
-    return {
-        (b, i): names[key]
-        for b, bank in enumerate(banks)
-        for i, value in enumerate(bank.vectors)
-        if (key := value.numpy().tobytes()) in names
-    }
 
 
 def _trace(

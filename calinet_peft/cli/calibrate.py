@@ -30,16 +30,18 @@ def calibrate(
     ] = None,
     recipe: Annotated[
         Recipe,
-        Option(help="Fact slots, or the paper's plain recipe, which protects nothing."),
+        Option(help="Fact slots, or the paper's recipe, which protects nothing. Options for its slots choose it too."),
     ] = "auto",
-    quick: Annotated[bool, Option("--quick", help="Spend less work on leaving other answers alone.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Fit keys and gates to half as many prompts.")] = False,
     select: Annotated[
         Selection | None,
         Option(help="Calibrate facts that fail CKA or are not said, or, like the paper, those that fail CKA."),
     ] = None,
     mask_subject: Annotated[
         bool | None,
-        Option("--mask-subject/--no-mask-subject", help="Also teach the subject from the object, as the paper does."),
+        Option(
+            "--mask-subject/--no-mask-subject", help="In the paper's recipe, teach the subject from the object too."
+        ),
     ] = None,
     slots: Annotated[
         int | None, Option(min=1, help="The paper's slots for each FFN. By default, chosen from the facts.")
@@ -48,7 +50,9 @@ def calibrate(
         list[int] | None, Option(help="A layer for the paper's slots; repeat for more. By default, the last.")
     ] = None,
     stack: Annotated[Stack | None, Option(help="The stack of --layer in a seq2seq model.")] = None,
-    activation: Annotated[str | None, Option(help="Such as the paper's gelu. By default, the FFN's own.")] = None,
+    activation: Annotated[
+        str | None, Option(help="Of the paper's slots. By default the FFN's own, or gelu with --recipe paper.")
+    ] = None,
     subject: Subject = None,
     columns: Columns = None,
     sheet: Sheet = None,

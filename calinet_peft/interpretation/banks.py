@@ -2,8 +2,9 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,19 @@ _LOUD = 64.0  # lifts a neuron's value clear of the bias, in half precision
 Place = tuple[str, int, int]  # stack, layer, neuron
 
 
+class Listed(Protocol):
+    """A run of slots, as an adapter's report lists it. If it names `subjects`, each has a pair."""
+
+    @property
+    def module(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def count(self) -> int: ...
+    @property
+    def subjects(self) -> Sequence[str]: ...
+
+
 @dataclass(frozen=True)
 class Bank:
     """Values of one kind in one FFN.
@@ -28,6 +42,7 @@ class Bank:
         projection: The module whose input says how strongly each is added.
         columns: Each value's columns of that input. The second of a pair adds the opposite of the first.
         vectors: (values, width).
+        subjects: Whom each was made for, if that is known.
     """
 
     kind: str
@@ -36,6 +51,7 @@ class Bank:
     projection: nn.Module
     columns: list[list[int]]
     vectors: Tensor
+    subjects: Sequence[str] = ()
 
     def amounts(self, inner: Tensor) -> Tensor:
         """How many times each value is added, (..., values), given the projection's input."""
@@ -47,8 +63,8 @@ def stack_of(ffns: Sequence[FFN], stack: str) -> list[FFN]:
     return [ffn for ffn in ffns if ffn.stack == stack]
 
 
-def slot_banks(model: nn.Module, ffns: Sequence[FFN]) -> list[Bank]:
-    """The active slots. Subject slots are known by their opposite values, so no record of them is needed."""
+def slot_banks(model: nn.Module, ffns: Sequence[FFN], listed: Sequence[Listed] = ()) -> list[Bank]:
+    """The active slots, of the kinds that are `listed`."""
     banks = []
     for ffn in ffns:
         host = model.get_submodule(ffn.name)
@@ -63,10 +79,28 @@ def slot_banks(model: nn.Module, ffns: Sequence[FFN]) -> list[Bank]:
             projection = host.calinet_value[name]
             vectors = projection.get_parameter("weight").detach().T.float().cpu()
             layer = stack_of(ffns, ffn.stack).index(ffn)
-            for kind, size in (("subject", 2), ("answer", 1)):
-                if columns := [group for group in _paired(vectors) if len(group) == size]:
-                    banks.append(Bank(kind, ffn, layer, projection, columns, vectors[[c[0] for c in columns]]))
+            for kind, columns, subjects in _runs(vectors, [run for run in listed if run.module == ffn.name]):
+                banks.append(Bank(kind, ffn, layer, projection, columns, vectors[[c[0] for c in columns]], subjects))
     return banks
+
+
+def _runs(vectors: Tensor, listed: Sequence[Listed]) -> Iterator[tuple[str, list[list[int]], Sequence[str]]]:
+    """Each bank's kind, columns and subjects. Where no subjects are listed, a pair is known by its opposite values."""
+
+    def detected(start: int, stop: int, kinds: Mapping[int, str]) -> Iterator[tuple[str, list[list[int]], list[str]]]:
+        groups = [[start + slot for slot in group] for group in _paired(vectors[start:stop])] if stop > start else []
+        for size, kind in kinds.items():
+            if columns := [group for group in groups if len(group) == size]:
+                yield kind, columns, []
+
+    start = 0
+    for run in listed:
+        if run.subjects:
+            yield run.kind, [[slot, slot + 1] for slot in range(start, start + run.count, 2)], run.subjects
+        else:
+            yield from detected(start, start + run.count, {2: run.kind, 1: run.kind})
+        start += run.count
+    yield from detected(start, len(vectors), {2: "pair", 1: "answer"})
 
 
 def _paired(vectors: Tensor) -> list[list[int]]:

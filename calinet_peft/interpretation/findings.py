@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 CLASSES = ("person", "place", "organisation", "date", "other")
+# These kinds of slot write, pass on or erase a subject's code. It stands for no word, so they have no top tokens.
+CODE_KINDS = ("key", "cancel", "marker", "eraser")
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,14 @@ class Firing:
 
 @dataclass(frozen=True)
 class Value:
-    """The value of an answer slot, of a pair of subject slots, or of one of the model's own neurons.
+    """The value of a slot, of a pair of slots, or of one of the model's own neurons.
 
     Attributes:
-        kind: "answer", "subject" or "original".
+        kind: As the adapter's report lists it. Slots that none lists are a "pair" or else "answer" slots, and the
+            model's own values are "original".
         indices: Its place among its FFN's slots or neurons. A pair has two.
         subject: Whom a pair was made for, if the adapter says.
-        tokens: Its top tokens. A value of zero has none.
+        tokens: Its top tokens. A value of zero has none, and nor has one of `CODE_KINDS`.
         fired_by: How many of the facts fire it.
         firings: The strongest of those.
         effect: The tokens that it makes likelier in the strongest one's answer. Not measured in the last FFN.

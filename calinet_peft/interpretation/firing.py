@@ -30,9 +30,9 @@ class Peak(NamedTuple):
 
 @dataclass
 class Fired:
-    """How many examples fire a value, and the strongest of them."""
+    """The examples that fire a value, and the strongest of them."""
 
-    count: int = 0
+    examples: list[int] = field(default_factory=list)
     peaks: list[Peak] = field(default_factory=list)
 
 
@@ -83,7 +83,7 @@ def _tally(found: list[Fired], bank: Bank, batch: dict[int, Example], strengths:
     counts = (sizes >= LEAST_STRENGTH).sum(0)
     for value in counts.nonzero()[:, 0].tolist():
         fired = found[value]
-        fired.count += int(counts[value])
+        fired.examples += [numbers[row] for row in (sizes[:, value] >= LEAST_STRENGTH).nonzero()[:, 0].tolist()]
         for row in sizes[:, value].topk(min(PEAKS_KEPT, int(counts[value]))).indices.tolist():
             example, position = batch[numbers[row]], int(positions[row, value])
             writing = writes and 0 <= position - example.start < len(example.labels)

@@ -8,7 +8,7 @@ import torch
 
 from calinet_peft.interpretation.banks import Bank, original_banks, sample_places
 from calinet_peft.interpretation.entities import Labeller
-from calinet_peft.interpretation.findings import CLASSES, Meanings
+from calinet_peft.interpretation.findings import CLASSES, CODE_KINDS, Meanings
 from calinet_peft.interpretation.readout import Readout
 from calinet_peft.tuner.ffn import FFN
 
@@ -30,7 +30,8 @@ def find_meanings(
     """The shares in each stack that has slots, and the class of each value of `banks` that was labelled."""
     members: dict[tuple[str, str], list[Member]] = {}
     for b, bank in enumerate(banks):
-        members.setdefault((bank.kind, bank.ffn.stack), []).extend((b, i) for i in range(len(bank.columns)))
+        if bank.kind not in CODE_KINDS:
+            members.setdefault((bank.kind, bank.ffn.stack), []).extend((b, i) for i in range(len(bank.columns)))
     drawn = {key: random.Random(seed).sample(each, min(SAMPLE, len(each))) for key, each in members.items()}
     own: dict[Member, list[str]] = {}
     for (_, stack), each in drawn.items():
@@ -39,9 +40,9 @@ def find_meanings(
 
     samples: dict[tuple[str, str], list[list[str]]] = {}
     for stack in dict.fromkeys([stack for kind, stack in drawn if kind != "original"] or [ffns[-1].stack]):
-        for kind in ("subject", "answer"):
-            if (kind, stack) in drawn:
-                samples[kind, stack] = [own[member] for member in drawn[kind, stack]]
+        for (kind, where), each in drawn.items():
+            if where == stack and kind != "original":
+                samples[kind, stack] = [own[member] for member in each]
         sampled = original_banks(ffns, sample_places(ffns, stack, SAMPLE, random.Random(seed)))
         originals = torch.cat([bank.vectors for bank in sampled])
         noise = torch.randn(SAMPLE, originals.shape[1], generator=torch.Generator().manual_seed(seed % 2**63))

@@ -6,7 +6,7 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.rows import at
 from calinet_peft.facts.template import Prompt
 from calinet_peft.interpretation.banks import Bank
-from calinet_peft.interpretation.findings import Firing, Value
+from calinet_peft.interpretation.findings import CODE_KINDS, Firing, Value
 from calinet_peft.interpretation.firing import Peak, find_effects, find_firing
 from calinet_peft.interpretation.meanings import Member
 from calinet_peft.interpretation.readout import Readout
@@ -19,28 +19,32 @@ def describe_values(
     ffns: Sequence[FFN],
     readout: Readout,
     banks: Sequence[Bank],
-    prompts: Mapping[Fact, Prompt],
+    prompts: Mapping[Fact, Sequence[Prompt]],
     traced: Example | None,
-    subjects: Mapping[Member, str],
     meanings: Mapping[Member, str],
     top: int,
 ) -> list[Value]:
-    """Each value of each bank, in order. A fact is run in its prompt, with its object written in the blank."""
-    facts = list(prompts)
+    """Each value of each bank, in order. A fact is run in its prompts, with its object written in the blank."""
+    asked = [(fact, prompt) for fact, some in prompts.items() for prompt in some]
     examples = []
-    for fact, prompt in prompts.items():
+    for fact, prompt in asked:
         with at(fact.origin or str(fact)):  # a prompt may be too long
             examples.append(scorer.encode(prompt, fact.object))
     by_facts = find_firing(scorer, banks, ffns[-1], examples, "Running the facts")
     by_traced = find_firing(scorer, banks, ffns[-1], [traced] if traced else [], "")
 
-    def firing(peak: Peak) -> Firing:
-        fact, token = facts[peak.example], readout.text(peak.token)
-        return Firing(fact.subject, fact.relation, fact.object, str(prompts[fact]), token, peak.writing, peak.strength)
+    def firings(peaks: Sequence[Peak]) -> list[Firing]:
+        """The strongest of each fact."""
+        found: dict[Fact, Firing] = {}
+        for peak in peaks:
+            fact, prompt = asked[peak.example]
+            where = (str(prompt), readout.text(peak.token), peak.writing, peak.strength)
+            found.setdefault(fact, Firing(fact.subject, fact.relation, fact.object, *where))
+        return list(found.values())
 
     values = []
     for b, bank in enumerate(banks):
-        tokens = readout.top_tokens(bank.vectors, bank.ffn.stack, top)
+        tokens = [] if bank.kind in CODE_KINDS else readout.top_tokens(bank.vectors, bank.ffn.stack, top)
         strongest = {i: examples[fired.peaks[0].example] for i, fired in enumerate(by_facts[b]) if fired.peaks}
         effects = {} if bank.ffn is ffns[-1] else find_effects(scorer, readout, bank, strongest, top)
         values += [
@@ -49,10 +53,10 @@ def describe_values(
                 stack=bank.ffn.stack,
                 layer=bank.layer,
                 indices=bank.columns[i],
-                subject=subjects.get((b, i)),
-                tokens=tokens[i],
-                fired_by=fired.count,
-                firings=[firing(peak) for peak in fired.peaks],
+                subject=(bank.subjects[i] or None) if bank.subjects else None,
+                tokens=tokens[i] if tokens else [],
+                fired_by=len({asked[example][0] for example in fired.examples}),
+                firings=firings(fired.peaks),
                 effect=effects.get(i),
                 in_prompt=next((peak.strength for peak in by_traced[b][i].peaks), None),
                 meaning=meanings.get((b, i)),

@@ -34,7 +34,7 @@ _BYSTANDERS = {
 _CLASSES = {"CAUSAL_LM": "AutoModelForCausalLM", "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM"}
 _LIMITS = """## Limits
 
-- Edits leak into other questions about their subject, and follow the subject as it was spelled.
+- An edit can leak into other questions about its subject, and does not follow the subject under another name.
 - The facts are those of whoever made the adapter. Nothing has checked that they are true.
 - The weights reveal the facts to anyone who asks the model."""
 

@@ -4,22 +4,42 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from calinet_peft.interpretation.findings import Firing, Meanings, Trace, Value
+from calinet_peft.interpretation.findings import CODE_KINDS, Firing, Meanings, Trace, Value
 from calinet_peft.report.text import counted
 
 FIRINGS_SHOWN, FIRED_SHOWN = 2, 6
-_TITLES = {
-    "subject": "Subject slots",
-    "answer": "Answer slots",
-    "original": "Original values",
-    "random": "Random directions",
+_HINT = "Later layers turn the value into the answer, so its top tokens are only a hint."
+_KINDS = {  # the title and the description of each, in the order of the sections
+    "fact": ("Fact slots", f"Each pair fires where its subject has been named and its relation is asked. {_HINT}"),
+    "token": ("Token slots", "Each pair writes one token of an answer that no fact slot brings about."),
+    "key": (
+        "Key slots",
+        "Each pair fires at the end of its subject's name, and writes that subject's code. It holds no fact.",
+    ),
+    "cancel": (
+        "Cancel slots",
+        "Each pair withdraws its subject's code where the name goes on as another, as “Acme” does in “Acme Bank”. "
+        "The facts' own prompts should not fire it.",
+    ),
+    "marker": (
+        "Marker slots",
+        "Each pair fires where attention has carried its subject's code, and writes the marker that fact slots read.",
+    ),
+    "eraser": (
+        "Eraser slots",
+        "Each pair removes its subject's code or marker once that has been read, so that later layers do not see it.",
+    ),
+    "subject": ("Subject slots", f"Each pair adds one value wherever its subject is named. {_HINT}"),
+    "pair": ("Paired slots", "Each pair adds one value or nothing. No report says what it is for."),
+    "answer": ("Answer slots", ""),
+    "inherited": ("Inherited slots", "These came with an adapter whose facts are unknown, and were kept as they were."),
+    "original": (
+        "Original values",
+        "A neuron whose strength is negative subtracts its value, and then works against these tokens.",
+    ),
+    "random": ("Random directions", ""),
 }
-_ABOUT = {
-    "subject": "Each pair adds one value where its subject is named. Later layers must carry it to the answer, so "
-    "its top tokens are only a hint.",
-    "answer": "",
-    "original": "A neuron whose strength is negative subtracts its value, and then works against these tokens.",
-}
+_RANKS = {kind: rank for rank, kind in enumerate(_KINDS)}
 _IN_ENCODER = "No output head reads an encoder: these tokens are the nearest input embeddings."
 _RAISES = (
     "“Raises” is what the first fact's answer loses when the value is switched off: nothing, if other slots or the "
@@ -38,20 +58,25 @@ class Section:
     shown: list[Value]
 
     @property
+    def has_tokens(self) -> bool:
+        return self.kind not in CODE_KINDS
+
+    @property
     def has_effects(self) -> bool:
         return any(value.effect is not None for value in self.shown)
 
     @property
     def about(self) -> str:
         """How to read it, and what it cannot tell."""
-        sentences = (_ABOUT[self.kind], _IN_ENCODER * (self.stack == "encoder"), _RAISES * self.has_effects)
+        in_encoder = self.has_tokens and self.stack == "encoder"
+        sentences = (_KINDS[self.kind][1], _IN_ENCODER * in_encoder, _RAISES * self.has_effects)
         return " ".join(filter(None, sentences))
 
 
 def sections(values: Sequence[Value], limit: int) -> list[Section]:
     """Up to `limit` slots of a kind are shown. Values that were asked for by name are all shown."""
     groups: dict[tuple[str, str], list[Value]] = {}
-    for value in values:
+    for value in sorted(values, key=lambda value: _RANKS[value.kind]):
         groups.setdefault((value.kind, value.stack), []).append(value)
     return [
         Section(
@@ -82,19 +107,23 @@ def _strength(value: Value) -> float:
 
 
 def fired_by_prompt(values: Sequence[Value]) -> list[Value]:
-    """Pairs first, since there are few, and then the strongest."""
+    """Pairs first, kind by kind, since there are few, and then the strongest."""
     fired = [value for value in values if value.in_prompt is not None]
-    return sorted(fired, key=lambda value: (value.kind != "subject", -abs(value.in_prompt or 0)))
+    return sorted(fired, key=lambda value: (min(_RANKS[value.kind], _RANKS["answer"]), -abs(value.in_prompt or 0)))
 
 
 def headline(values: Sequence[Value], fact_count: int) -> str:
     counts = Counter(value.kind for value in values for _ in value.indices)
-    parts = [counted(n, "original value" if kind == "original" else f"{kind} slot") for kind, n in counts.items()]
+    parts = [counted(counts[kind], _noun(kind).lower()) for kind in _KINDS if kind in counts]
     return f"{', '.join(parts)}; {counted(fact_count, 'fact')} run" if parts else "no slots"
 
 
+def _noun(kind: str) -> str:
+    return _KINDS[kind][0].removesuffix("s")
+
+
 def title_of(group: Section | Meanings) -> str:
-    return _TITLES[group.kind] + (f", {group.stack}" if group.stack else "")
+    return _KINDS[group.kind][0] + (f", {group.stack}" if group.stack else "")
 
 
 def name_of(value: Value) -> str:
@@ -104,9 +133,14 @@ def name_of(value: Value) -> str:
 
 def label_of(value: Value) -> str:
     """A name that is clear outside its section."""
-    kind = "Original value" if value.kind == "original" else _TITLES[value.kind].removesuffix("s")
+    kind = _noun(value.kind)
     whose = f" ({value.subject})" if value.subject else ""
     return f"{kind}{'s' * (len(value.indices) > 1)} {value.stack + ':' if value.stack else ''}{name_of(value)}{whose}"
+
+
+def no_tokens(value: Value) -> str:
+    """What stands in for the top tokens of a value that has none."""
+    return "a subject's code" if value.kind in CODE_KINDS else "zero"
 
 
 def chance(probability: float) -> str:

@@ -12,6 +12,7 @@ from calinet_peft.report.explanation_parts import (
     fired_by_prompt,
     label_of,
     name_of,
+    no_tokens,
     place_of,
     title_of,
 )
@@ -20,23 +21,27 @@ from calinet_peft.report.text import paragraphs, percent, printable, spoken, tab
 
 def section_text(section: Section, with_facts: bool) -> str:
     def row(value: Value) -> list[str]:
-        cells = [f"{name_of(value)} {value.subject or ''}".rstrip(), " ".join(value.tokens) or "(zero)"]
+        cells = [f"{name_of(value)} {value.subject or ''}".rstrip(), *[_tokens(value)] * section.has_tokens]
         fired = [f"{f.subject} / {f.object}, {place_of(f)}" for f in value.firings[:FIRINGS_SHOWN]]
         strength = f"{value.firings[0].strength:.2f}" if value.firings else "-"
         raised = ", ".join(f"{token.text} +{token.probability:.0%}" for token in (value.effect or [])[:3])
         return [*cells, f"{value.fired_by:,}", strength, "; ".join(fired), raised or "-"][: len(header)]
 
-    header = ["Value", "Top tokens", *["Facts", "Strength", "Fired most by"] * with_facts]
+    header = ["Value", *["Top tokens"] * section.has_tokens, *["Facts", "Strength", "Fired most by"] * with_facts]
     header += ["Raises"] * section.has_effects
     left = section.count - len(section.shown)
     lines = [
         title_of(section),
         textwrap.fill(section.about, 120),
-        table(header, map(row, section.shown), numbers=(2, 3)),
+        table(header, map(row, section.shown), numbers=(2, 3) if section.has_tokens else (1, 2)),
         f"{left:,} more are not shown: see --html or --json." if left else "",
         f"No fact fires {section.silent:,} of the {section.count:,}." if with_facts and section.silent else "",
     ]
     return "\n".join(filter(None, lines))
+
+
+def _tokens(value: Value) -> str:
+    return " ".join(value.tokens) or f"({no_tokens(value)})"
 
 
 def meanings_text(meanings: Sequence[Meanings]) -> str:
@@ -56,7 +61,7 @@ def trace_text(trace: Trace, values: Sequence[Value]) -> str:
             rows.append(row(f"{layer.layer} with the adapter", layer.after))
     without = "" if trace.base_answer is None else f"\nWithout the adapter: {spoken(trace.base_answer)}"
     fired = fired_by_prompt(values)
-    strongest = [(label_of(v), f"{v.in_prompt:.2f}", " ".join(v.tokens)) for v in fired[:FIRED_SHOWN]]
+    strongest = [(label_of(v), f"{v.in_prompt:.2f}", _tokens(v)) for v in fired[:FIRED_SHOWN]]
     return paragraphs(
         f"Prompt: {printable(trace.prompt)}\nAnswer: {spoken(trace.answer)}{without}",
         table(("Layer", "First", "Top tokens at the start of the answer"), rows, numbers=(1,)),

@@ -241,6 +241,8 @@ class Calibration(Evaluation):
         for group in self.settings.get("slots", ()):
             counts[group["kind"]] += group["count"]
         slots = " and ".join(counted(count, f"{kind} slot") for kind, count in counts.items()) or "no slots"
+        if len(counts) > 2:  # fact slots come with several kinds that serve them
+            slots = counted(counts.total(), "slot")
         if "slots" not in self.settings:  # the report of a version 1 adapter
             slots = counted(self.settings["num_slots"], "slot")
         headline = f"{super()._headline()}, {calibrated:,} calibrated, with {slots}"

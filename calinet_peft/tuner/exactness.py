@@ -28,8 +28,8 @@ def check_slots(ffn: FFN, activation: str | None, slots: Mapping[str, Tensor]) -
     if activation is not None and not _is_own(activation, ffn):
         raise refusal(
             f"its slots use the activation {activation}, and the neurons of {ffn.name} use another",
-            "Keep it attached, or calibrate again with the FFN's own activation, which is the default of every recipe "
-            "but the paper's.",
+            "Keep it attached, or calibrate again with the FFN's own activation, which is the default without "
+            "--recipe paper.",
         )
     for projection, parts in projections(ffn).items():
         for name, tensor in slots.items():

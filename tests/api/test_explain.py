@@ -1,25 +1,49 @@
 import json
 import shutil
 import sys
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
-from peft import get_peft_model
+from peft import PeftModel, get_peft_model
 
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, Explanation, calibrate, explain
 from calinet_peft.cli import main
+from calinet_peft.editing.config import EditingConfig
+from calinet_peft.interpretation.findings import CODE_KINDS
 
 PROMPT = "The chief town of Zorvia is [Y]."
 FACTS = [("Zorvia", "capital", "Welsh"), ("Quilla Bex", "capital", "otter")]
 TEMPLATES = {"capital": ["The chief town of [X] is [Y]."]}
+SMALL = EditingConfig(
+    prompts_per_relation=3,
+    other_prompts=60,
+    text_tokens=400,
+    trial_subjects=2,
+    code_steps=60,
+    code_batches=6,
+    key_contexts=12,
+    gate_prompts=20,
+    gate_near_misses=8,
+    value_contexts=4,
+    value_steps=20,
+)
 
 
 @pytest.fixture(scope="module")
-def calibrated(model_folder, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("explained") / "adapter"
-    options = {"templates": TEMPLATES, "recipe": "subject", "output": folder, "progress": False}
-    return folder, calibrate(model_folder("bert"), FACTS, **options)
+def calibrated(tmp_path_factory):
+    """Fact slots need three layers."""
+    root = tmp_path_factory.mktemp("explained")
+    tiny.model("bert", num_hidden_layers=4).save_pretrained(root / "base")
+    tiny.tokenizer("bert").save_pretrained(root / "base")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("CALINET_CACHE", str(root / "cache"))
+        monkeypatch.setattr("calinet_peft.editing.config.DEFAULT", SMALL)
+        monkeypatch.setattr("calinet_peft.hardware.bf16_is_fast", lambda device: False)
+        result = calibrate(root / "base", FACTS, templates=TEMPLATES, output=root / "adapter", progress=False)
+    return root / "adapter", result
 
 
 def random_adapter(family="gpt2", slots=3):
@@ -30,31 +54,69 @@ def explained(model, *facts, family="gpt2", **options):
     return explain(model, *facts, tokenizer=tiny.tokenizer(family), progress=False, **options)
 
 
-def test_each_pair_is_fired_by_its_own_subject_in_a_folder_and_in_memory(calibrated):
+def test_each_pair_has_the_kind_and_the_subject_that_the_report_lists(calibrated):
     folder, calibration = calibrated
     result = explain(folder, prompt=PROMPT, progress=False)
-    assert result.fact_count == 2
-    assert [(v.kind, v.subject, v.fired_by) for v in result.values] == [("subject", name, 1) for name, *_ in FACTS]
-    for value in result.values:
-        (firing,) = value.firings
-        assert firing.prompt == f"The chief town of {value.subject} is [Y]."
-        assert value.subject.endswith(firing.token.removeprefix("##"))
-        assert not firing.writing
-    assert [value.subject for value in result.values if value.in_prompt] == ["Zorvia"]
-    assert "4 subject slots; 2 facts run" in str(result)
+    listed = [(group["kind"], name) for group in calibration.settings["slots"] for name in group["subjects"]]
+    assert sorted((value.kind, value.subject) for value in result.values) == sorted(listed)
+    assert {"key", "marker", "eraser", "fact"} <= {kind for kind, _ in listed}
+    assert all(len(value.indices) == 2 and bool(value.tokens) != (value.kind in CODE_KINDS) for value in result.values)
+    for shown in (str(result), result._repr_html_()):
+        assert "4 fact slots" in shown
+        assert shown.index("relation is asked") < shown.index("It holds no fact")
     assert explained(calibration.model, family="bert", prompt=PROMPT).values == result.values
 
 
+def test_a_key_is_fired_by_its_own_subject(calibrated):
+    result = explain(calibrated[0], progress=False)
+    keys = [value for value in result.values if value.kind == "key"]
+    assert (result.fact_count, [key.subject for key in keys]) == (2, [name for name, *_ in FACTS])
+    for key in keys:
+        assert key.firings[0].prompt == f"The chief town of {key.subject} is [Y]."
+        assert not key.firings[0].writing
+
+
 def test_a_table_takes_the_place_of_the_adapters_facts(calibrated):
-    rows = [("Quilla Bex", "capital", "Port Royal")]
-    values = explain(calibrated[0], rows, progress=False).values
-    assert [[firing.object for firing in value.firings] for value in values] == [[], ["Port Royal"]]
+    values = explain(calibrated[0], [("Quilla Bex", "capital", "Port Royal")], progress=False).values
+    assert {firing.object for value in values for firing in value.firings} == {"Port Royal"}
+
+
+def test_a_chat_models_fact_runs_as_a_blank_and_as_a_question_and_counts_once():
+    read, model = [], random_adapter(tiny.CHAT)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: read.extend(args[0].tolist()))
+    values = explained(model, FACTS[:1], family=tiny.CHAT).values
+    texts = [text for text in map(tiny.tokenizer(tiny.CHAT).decode, read) if "Zorvia" in text]
+    assert {"<|start|>" in text for text in texts} == {True, False}
+    assert {(value.fired_by, len(value.firings)) for value in values} == {(1, 1)}
+
+
+@pytest.mark.parametrize(
+    ("version", "kinds"), [(1, {"answer"}), (2, {"subject", "answer"}), (3, {"subject", "answer"})]
+)
+def test_adapters_of_earlier_releases_are_explained(version, kinds):
+    model = PeftModel.from_pretrained(tiny.model("llama"), Path(__file__).parents[1] / f"stored/version-{version}")
+    result = explained(model, family="llama")
+    assert {value.kind for value in result.values} == kinds
+    subjects = [value.subject for value in result.values if value.kind == "subject"]
+    assert subjects == [fact["subject"] for fact in tiny.FACTS if "subject" in kinds]
+    assert ("Subject slots" in str(result)) == ("subject" in kinds)
+
+
+def test_slots_that_were_added_to_without_their_report_are_inherited(stored_adapter):
+    (stored_adapter / "calibration.json").unlink()
+    added = calibrate(stored_adapter, [("Wend", "capital", "otter")], num_slots=2, progress=False)
+    result = explained(added.model, family="llama")
+    counts = Counter((value.kind, len(value.indices)) for value in result.values)
+    assert counts == {("inherited", 2): 3, ("inherited", 1): 16, ("answer", 1): 2}
+    assert "Inherited slots" in str(result)
 
 
 def test_an_adapter_without_its_report_shows_its_pairs_and_says_that_no_facts_ran(calibrated, tmp_path):
     shutil.copytree(calibrated[0], tmp_path / "bare", ignore=shutil.ignore_patterns("calibration.json"))
     result = explain(tmp_path / "bare", progress=False)
-    assert [(value.kind, value.subject, value.fired_by) for value in result.values] == [("subject", None, 0)] * 2
+    assert {(value.kind, value.subject, value.fired_by) for value in result.values if value.tokens} == {
+        ("pair", None, 0)
+    }
     assert "No facts were run" in str(result)
     assert "No fact fires" not in str(result) + result._repr_html_()
 

@@ -34,7 +34,7 @@ def example_of(scorer, firing):
 def test_strength_and_effect_match_a_run_of_one_fact(family, stack):
     model, values = paired(family, layers=0, stack=stack)
     found = explain(model, FACTS, tokenizer=tiny.tokenizer(family), progress=False).values
-    assert [(value.kind, value.indices) for value in found] == [("subject", [1, 2]), ("answer", [0]), ("answer", [3])]
+    assert [(value.kind, value.indices) for value in found] == [("pair", [1, 2]), ("answer", [0]), ("answer", [3])]
     pair, scorer = found[0], make_scorer(model.get_base_model(), tiny.tokenizer(family))
     assert (pair.fired_by, len(pair.firings)) == (9, 5)
 
