@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from calinet_peft.facts.template import Prompt
 from calinet_peft.hardware import fast_precision
 from calinet_peft.processes import gathered, own_share
 from calinet_peft.progress import progress_bar
@@ -17,6 +20,8 @@ from calinet_peft.tuner.ffn import FFN
 Places = Sequence[Sequence[int]]  # some positions of each example
 
 TOKENS_PER_BATCH = 1024
+
+_calls: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
 
 class _HighEnoughError(Exception):
@@ -48,11 +53,13 @@ class Batch:
         mask[self.index(places)] = 1
         return mask
 
-    def run(self, until: nn.Module | None = None) -> Tensor:
-        """The labels' logits. With `until`, the pass ends after that module, and returns nothing of use."""
+    def run(self, until: nn.Module | None = None, call: int = 1) -> Tensor:
+        """The labels' logits. With `until`, the pass ends after this call of that module, and returns nothing of use."""
+        calls = count(1)
 
         def stop(*_: object) -> None:
-            raise _HighEnoughError
+            if next(calls) == call:
+                raise _HighEnoughError
 
         with ExitStack() as stack, fast_precision(self.scorer.model), suppress(_HighEnoughError):
             for module, output in self._outputs.items():
@@ -65,6 +72,8 @@ class Batch:
     @torch.no_grad()
     def freeze(self, ffn: FFN) -> "Batch":
         """Record every module that ends before this FFN does. Later passes take its output, and do not run it."""
+        if calls_of(self.scorer, ffn) > 1:
+            return self
         model = self.scorer.model
         path = next(name for name, module in model.named_modules() if module is ffn.down).split(".")
         parents = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
@@ -77,7 +86,8 @@ class Batch:
 
         with ExitStack() as stack:
             for module in (child for parent in parents for child in parent.children()):
-                if next(module.parameters(), None) is not None:
+                hides_slots = module is not ffn.up and ffn.up in module.modules()  # which read that one's input
+                if next(module.parameters(), None) is not None and not hides_slots:
                     stack.enter_context(module.register_forward_hook(note, prepend=True))
             self.run(until=ffn.down)
         # An embedding may serve the decoder too, and a module that ran twice has no one output.
@@ -87,6 +97,17 @@ class Batch:
             kept |= {layer: kept[done[-1]] for layer in done if type(layer) is type(done[-1])}  # only the last is read
         self._outputs = kept
         return self
+
+
+@torch.no_grad()
+def calls_of(scorer: Scorer, ffn: FFN) -> int:
+    """How often an FFN runs in one pass. ALBERT, for one, runs the same layer again and again."""
+    if ffn.up not in _calls:
+        calls: list[object] = []
+        with ffn.up.register_forward_pre_hook(lambda module, _: calls.append(module)):
+            scorer.logits([scorer.opening(Prompt("The cat sat on the ", "."))])
+        _calls[ffn.up] = len(calls)
+    return _calls[ffn.up]
 
 
 @contextmanager
@@ -158,24 +179,26 @@ def spread_of(states: Tensor) -> float:
 
 @torch.no_grad()
 def read_states(
-    scorer: Scorer, ffns: Sequence[FFN], examples: Sequence[Example], places: Places, label: str = ""
+    scorer: Scorer, ffns: Sequence[FFN], examples: Sequence[Example], places: Places, label: str = "", call: int = 0
 ) -> Tensor:
     """Each FFN's input at these positions, example after example: (FFNs, positions, width), on the CPU.
 
     They are rounded to bfloat16. That halves their size, and no key that is fitted to them can lean on finer detail.
+    An FFN that runs several times is read at this `call`, or else at its last.
     """
     cached = [min([example.context, *some]) for example, some in zip(examples, places, strict=True)]
     heads: dict[tuple[int, ...], int] = {}
     groups = [heads.setdefault(tuple(e.input_ids[:n]), len(heads)) for e, n in zip(examples, cached, strict=True)]
-    lengths = [len(example.input_ids) - count for example, count in zip(examples, cached, strict=True)]
+    lengths = [len(example.input_ids) - n for example, n in zip(examples, cached, strict=True)]
     batches = list(batches_by_length(lengths, "", groups, TOKENS_PER_BATCH))
 
     found: dict[int, Tensor] = {}
+    call = call or calls_of(scorer, ffns[-1])
     with progress_bar(label, len(own_share(batches))) as bar:
         for chosen in own_share(batches):
             batch = Batch(scorer, [examples[i] for i in chosen], [cached[i] for i in chosen])
             with watching(ffns, len(chosen)) as states:
-                batch.run(until=ffns[-1].up)
+                batch.run(until=ffns[-1].up, call=call)
             index = batch.index([places[i] for i in chosen])
             rows = torch.stack([each[index].to("cpu", torch.bfloat16) for each in states])
             found.update(zip(chosen, rows.split([len(places[i]) for i in chosen], dim=1), strict=True))

@@ -10,13 +10,13 @@ from itertools import product
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import remembered
 from calinet_peft.editing.codes import code_vector
 from calinet_peft.editing.data import CHAT, Mention, recased, seeded, with_article
+from calinet_peft.editing.keys import logistic_regression
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.recognition import recognise
 from calinet_peft.editing.requests import Edit, Question
@@ -207,23 +207,8 @@ def fit_gate(
     ]
     states = blanks.whitening(torch.cat([states for states, _ in kinds]))
     weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight in kinds])
-    key = _logistic_regression(states, weights, profile.config.gate_decay)
+    key = logistic_regression(states, weights, profile.config.gate_decay)
     return Gate(blanks.whitening.fold(key), float((states @ key).max()))
-
-
-def _logistic_regression(states: Tensor, weights: Tensor, decay: float) -> Tensor:
-    """A weight's sign is its row's class. The last column is the bias's, which does not decay."""
-    key = torch.zeros(states.shape[1], requires_grad=True)
-    optimizer = torch.optim.LBFGS([key], max_iter=50, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        total = functional.softplus(-weights.sign() * (states @ key)) @ weights.abs() + decay * key[:-1].square().sum()
-        total.backward()
-        return total
-
-    optimizer.step(loss)
-    return key.detach()
 
 
 def fact_key(profile: Profile, gate: Gate, number: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 OWN_VARIATION = 0.3  # how much the positives' own variation counts, beside that which whitening has evened out
 POOL_MARGIN = 1.3  # ordinary tokens are many, so each must be further off than a near miss
@@ -42,3 +43,18 @@ def _shortest_above_one(points: Tensor, slack: float) -> Tensor:
         moved = (ahead + rate * (1 - kernel @ ahead)).clamp(min=0)
         weights, ahead = moved, moved + (moved - weights) * step / (step + 3)
     return weights @ points
+
+
+def logistic_regression(states: Tensor, weights: Tensor, decay: float) -> Tensor:
+    """A weight's sign is its row's class. The last column is the bias's, which does not decay."""
+    key = torch.zeros(states.shape[1], requires_grad=True)
+    optimizer = torch.optim.LBFGS([key], max_iter=50, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        total = functional.softplus(-weights.sign() * (states @ key)) @ weights.abs() + decay * key[:-1].square().sum()
+        total.backward()
+        return total
+
+    optimizer.step(loss)
+    return key.detach()

@@ -88,7 +88,7 @@ def edit(
     with running(run.inherited, run.ffns, activation):
         gates = None
         if profile:
-            run.groups += _teach_subjects(run, profile, edits, spared, fresh, numbers, earlier)
+            _teach_subjects(run, profile, edits, spared, fresh, numbers, earlier)
             gates = Gates(profile, cache, [*edits, *spared])
             gates.prepare({each.subject for each in (*pending, *fresh)} & set(numbers))
             pending += [each for each in edits if each.id in taught and gates.confuses(each, fresh)]
@@ -107,14 +107,9 @@ class _Run:
     def __init__(
         self, sampler: Sampler, activation: Activation, config: EditingConfig, seed: int, inherited: list[Group]
     ) -> None:
-        self.sampler, self.activation, self.config, self.seed, self.inherited = (
-            sampler,
-            activation,
-            config,
-            seed,
-            inherited,
-        )
-        self.ffns, self.groups, self.steps = find_ffns(sampler.scorer.model), list[Group](), 0
+        self.sampler, self.activation, self.config, self.seed = sampler, activation, config, seed
+        self.ffns, self.inherited = find_ffns(sampler.scorer.model), inherited
+        self.groups, self.steps = list[Group](), 0
 
     def in_batches(
         self, label: str, items: Sequence[T], teach: Callable[[Sequence[T]], tuple[list[Group], int]]
@@ -141,8 +136,8 @@ def _teach_subjects(
     fresh: Sequence[Edit],
     numbers: dict[str, int],
     earlier: Edited,
-) -> list[Group]:
-    """Make slots for the subjects that need them, and return the earlier slots of the others.
+) -> None:
+    """Make slots for the subjects that need them, and keep the earlier slots of the others.
 
     An earlier subject needs new ones if a name that is new or gone begins as its own does, or sets off its key.
     """
@@ -175,36 +170,32 @@ def _teach_subjects(
 
     run.in_batches("Fitting keys", subjects, teach)
     lasting = (set(numbers) - stale) | {NOBODY.name}
-    return select(earlier.groups, lambda kind, subject, edit: not edit and subject in lasting)
+    run.groups += select(earlier.groups, lambda kind, subject, edit: not edit and subject in lasting)
 
 
 def _teach_facts(
     run: _Run, gates: Gates | None, numbers: dict[str, int], names: Sequence[str], batch: Sequence[Edit]
 ) -> tuple[list[Group], int]:
     """A fact slot for each form of each edit, and then token slots for whatever those leave unsaid."""
-    sampler, scorer, groups, steps = run.sampler, run.sampler.scorer, list[Group](), 0
+    sampler, config, groups, steps = run.sampler, run.config, list[Group](), 0
     batch = [replace(each, question=gates.question_of(each)) for each in batch] if gates else batch
     named = select(run.groups, lambda kind, subject, edit: not edit and any(subject in each.subject for each in batch))
-    for form in sampler.forms:
-        wanted = [answers for each in batch if (answers := answers_of(sampler, each, form, run.config, run.seed))]
-        gated = [(a, gate, numbers[a.edit.subject]) for a in wanted if gates and (gate := gates.of(a.edit, form))]
-        facts, learned = [], {}
-        if gates and gated:
-            with running(named, run.ffns, run.activation):
+    wanted = [
+        found for form in sampler.forms for e in batch if (found := answers_of(sampler, e, form, config, run.seed))
+    ]
+    learned: dict[int, bool] = {}
+    with running(named, run.ffns, run.activation):
+        for form in sampler.forms if gates else ():
+            assert gates is not None
+            asked = [(each, gates.of(each.edit, form)) for each in wanted if each.form == form]
+            if gated := [(each, gate, numbers[each.edit.subject]) for each, gate in asked if gate]:
                 group, done, taken = fact_slots(gates.profile, gated, run.seed)
-            facts, learned, steps = (
-                [group],
-                {a.edit.id: each for (a, _, _), each in zip(gated, done, strict=True)},
-                steps + taken,
-            )
-        with running([*named, *facts], run.ffns, run.activation):
-            if unsaid := [
-                found for answers in wanted if (found := _unsaid(scorer, answers, learned.get(answers.edit.id)))
-            ]:
-                tokens, taken = token_slots(sampler, run.ffns[-1], unsaid, names, run.config, run.seed)
-                groups, steps = groups + tokens, steps + taken
-        groups += facts
-    return groups, steps
+                groups, steps = [*groups, group], steps + taken
+                learned |= {id(each): found for (each, _, _), found in zip(gated, done, strict=True)}
+        with running(groups, run.ffns, run.activation):
+            unsaid = [found for each in wanted if (found := _unsaid(sampler.scorer, each, learned.get(id(each))))]
+            tokens, taken = token_slots(sampler, run.ffns[-1], run.activation, unsaid, names, config, run.seed)
+    return groups + tokens, steps + taken
 
 
 def _unsaid(scorer: Scorer, answers: Answers, learned: bool | None) -> Answers | None:

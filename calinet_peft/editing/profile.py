@@ -1,19 +1,15 @@
 """All that editing needs to know of one model. It holds no facts, and is computed once and cached."""
 
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
-import torch
-
+from calinet_peft.editing.activations import calls_of
 from calinet_peft.editing.background import Background, Blanks, Tokens, candidate_layers, survey
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.codes import Code, train_code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.whitening import Whitening
-from calinet_peft.facts.template import Prompt
 from calinet_peft.processes import by_main
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import FFN
@@ -58,12 +54,7 @@ def profile_of(
     return Profile(sampler, config, three, background, code)
 
 
-@torch.no_grad()
 def _are_separate(scorer: Scorer, ffns: Sequence[FFN]) -> bool:
-    """Whether each has a layer to itself, which runs once. ALBERT, for one, runs the same layer again and again."""
-    calls: Counter[str] = Counter()
-    with ExitStack() as stack:
-        for ffn in ffns:
-            stack.enter_context(ffn.up.register_forward_pre_hook(lambda *_, block=ffn.block: calls.update([block])))
-        scorer.logits([scorer.opening(Prompt("The cat sat on the ", "."))])
-    return len(calls) == len(ffns) == calls.total() and all(ffn.block != ffn.name for ffn in ffns)
+    """Whether each has a layer to itself, which runs once."""
+    blocks = {ffn.block for ffn in ffns if ffn.block != ffn.name}
+    return len(blocks) == len(ffns) and all(calls_of(scorer, ffn) == 1 for ffn in ffns)

@@ -5,133 +5,161 @@ layers for a subject code has no fact slots at all. A token's key then reads the
 due, and is fitted against the same wording about other subjects.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.activations import calls_of, read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.fact_slots import Answers
-from calinet_peft.editing.keys import fit_key
-from calinet_peft.editing.slots import Group, steps
+from calinet_peft.editing.keys import logistic_regression
+from calinet_peft.editing.slots import Activation, Group, running, steps
 from calinet_peft.editing.values import Target, fit_values
 from calinet_peft.editing.whitening import Whitening
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.phrasing import draw_name
+from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
 TOKEN = "token"
 OTHER_SUBJECTS, OTHER_QUESTIONS = 4, 32  # for each wording, and for each edit
-OWN_SCORE = 0.5  # the least that a wording which must work gets
+ROUNDS = 3  # one for all wordings, and the others for what is still unsaid in those that must work
+DECAY = 0.3
+UNSURE = -0.6  # the log-probability below which a token is unsaid
 
 
 def unsaid_labels(scorer: Scorer, examples: Sequence[Example]) -> list[list[int]]:
     """For each example, the labels that the model is not sure of, when it is given those before them."""
     whole = [replace(example, answer=range(len(example.labels))) for example in examples]
-    return [[i for i, log_prob in enumerate(score.log_probs) if log_prob < -0.6] for score in scorer.score(whole)]
+    return [[i for i, log_prob in enumerate(score.log_probs) if log_prob < UNSURE] for score in scorer.score(whole)]
+
+
+@dataclass(frozen=True)
+class _States:
+    """One edit's examples, with the FFN's whitened input at their labels.
+
+    Attributes:
+        near: For each example, the same about other subjects.
+        others: At the blanks of other questions about the subject, and in the earlier calls of an FFN that runs again.
+    """
+
+    answers: Answers
+    examples: list[Example]
+    own: list[Tensor]
+    near: list[list[Tensor]]
+    others: Tensor
 
 
 def token_slots(
-    sampler: Sampler, ffn: FFN, wanted: Sequence[Answers], names: Sequence[str], config: EditingConfig, seed: int
+    sampler: Sampler,
+    ffn: FFN,
+    activation: Activation,
+    wanted: Sequence[Answers],
+    names: Sequence[str],
+    config: EditingConfig,
+    seed: int,
 ) -> tuple[list[Group], int]:
     """A pair for each token that is unsaid in any of these examples, and the steps taken. All other slots must run.
 
     Args:
         names: The table's subjects.
     """
-    scorer, rng = sampler.scorer, seeded("tokens")
-    ordinary = [
-        m.example
-        for _ in range(config.other_prompts // 3)
-        if (m := sampler.mention(sampler.draw_any(rng), draw_name(rng), draw_name(rng)))
-    ]
-    texts = [
-        scorer.passage(sampler.tokens.of(text)[: scorer.max_length // 2], rng)
-        for text in paragraphs()[: config.text_tokens // 160]
-    ]
-    everywhere = [range(len(e.decoder_ids or e.input_ids)) for e in texts]
-    pool = torch.cat([*_at_labels(scorer, ffn, ordinary), read_states(scorer, [ffn], texts, everywhere)[0]])
-    whitening = Whitening.fit(pool, ffn.biased)
-    pool = whitening(pool)
-
-    groups, taken = [], 0
-    for answers in wanted:
-        keys, targets = _keys(sampler, ffn, answers, names, whitening, pool, config, seed)
-        for start in range(0, len(targets), config.subjects_per_batch):
-            part = slice(start, start + config.subjects_per_batch)
-            values = fit_values(scorer, ffn, targets[part], config)
-            weights = steps(
-                ffn, whitening.fold(torch.stack(keys[part])), config.key_ramp, whitening.one, values.vectors
-            )
-            count, taken = len(values.vectors), taken + values.steps
-            groups.append(Group(ffn.name, TOKEN, weights, [answers.edit.subject] * count, [answers.edit.id] * count))
+    if not wanted:
+        return [], 0
+    scorer, ordinary = sampler.scorer, _ordinary_states(sampler, ffn, config)
+    whitening = Whitening.fit(ordinary, ffn.biased)
+    read = [_read(sampler, ffn, answers, names, whitening, seed) for answers in wanted]
+    pool, groups, taken = whitening(ordinary), list[Group](), 0
+    for turn in range(ROUNDS):
+        with running(groups, [ffn], activation):
+            found = []
+            for states in read:
+                rivals = [rows for other in read if other is not states for rows in other.own]
+                slots = _keys(scorer, states, torch.cat([pool, states.others, *rivals]), config, exact=turn > 0)
+                found += [(*slot, states.answers.edit) for slot in slots]
+            for start in range(0, len(found), 2 * config.subjects_per_batch):
+                keys, ones, targets, edits = zip(*found[start : start + 2 * config.subjects_per_batch], strict=True)
+                values = fit_values(scorer, ffn, targets, config)
+                vectors = values.vectors / torch.stack(ones)[:, None].clamp(min=0.1) ** (1 + ffn.gated)
+                weights = steps(ffn, whitening.fold(torch.stack(keys)), config.key_ramp, whitening.one, vectors)
+                groups.append(Group(ffn.name, TOKEN, weights, [e.subject for e in edits], [e.id for e in edits]))
+                taken += values.steps
     return groups, taken
 
 
 def _keys(
-    sampler: Sampler,
-    ffn: FFN,
-    answers: Answers,
-    names: Sequence[str],
-    whitening: Whitening,
-    pool: Tensor,
-    config: EditingConfig,
-    seed: int,
-) -> tuple[list[Tensor], list[Target]]:
-    scorer, name, rng = sampler.scorer, answers.edit.facts[0].subject, seeded(seed, "tokens", answers.edit.id)
+    scorer: Scorer, states: _States, pool: Tensor, config: EditingConfig, exact: bool
+) -> Iterator[tuple[Tensor, Tensor, Target]]:
+    """A key for each unsaid token in all the examples that have it, or else for each `exact` place where it is unsaid.
+
+    Each comes with the score of the key that should score 1, on which the height of its step depends.
+    """
+    examples = states.examples[: len(states.answers.own) or 1] if exact else states.examples
+    unsaid = [(row, place) for row, some in enumerate(unsaid_labels(scorer, examples)) for place in some]
+    wanted: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+    for row, place in unsaid:
+        wanted.setdefault((examples[row].labels[place], place, row * exact), []).append((row, place))
+    for (label, *_), places in wanted.items():
+        positives = torch.stack([states.own[row][place] for row, place in places])
+        near = [states.own[0][:0], *(rows[place][None] for row, place in places for rows in states.near[row])]
+        elsewhere = [rows[[t != label for t in e.labels]] for e, rows in zip(states.examples, states.own, strict=True)]
+        negatives = torch.cat([pool, *near, *elsewhere])
+        negatives = negatives[torch.cdist(negatives, positives).amin(1) > 0.02 * positives.norm(dim=1).mean()]
+        weights = torch.cat([torch.ones(len(positives)), -torch.ones(len(negatives))])
+        key = logistic_regression(torch.cat([positives, negatives]), weights, DECAY / (1 + 9 * exact))
+        firing = [each for each, score in zip(places, positives @ key, strict=True) if score > config.key_ramp[0]]
+        if alone := [_only(examples[row], place) for row, place in firing]:
+            yield key, positives[:, -1].mean(), Target(alone, [[example.start] for example in alone], label)
+
+
+def _ordinary_states(sampler: Sampler, ffn: FFN, config: EditingConfig) -> Tensor:
+    """In answers about anything, and in running text."""
+    scorer, rng = sampler.scorer, seeded("tokens")
+    drawn = (
+        sampler.mention(sampler.draw_any(rng), draw_name(rng), draw_name(rng)) for _ in range(config.other_prompts // 3)
+    )
+    answered = _at_labels(scorer, ffn, [mention.example for mention in drawn if mention])
+    texts = [sampler.tokens.of(text)[: scorer.max_length // 2] for text in paragraphs()[: config.text_tokens // 160]]
+    passages = [scorer.passage(text, rng) for text in texts]
+    everywhere = [range(len(e.decoder_ids or e.input_ids)) for e in passages]
+    calls = range(1, calls_of(scorer, ffn) + 1)
+    return torch.cat([*answered, *(read_states(scorer, [ffn], passages, everywhere, call=n)[0] for n in calls)])
+
+
+def _read(
+    sampler: Sampler, ffn: FFN, answers: Answers, names: Sequence[str], whitening: Whitening, seed: int
+) -> _States:
+    name, rng = answers.edit.facts[0].subject, seeded(seed, "tokens", answers.edit.id)
     examples, strangers = [*answers.own, *answers.drawn], [other for other in names if other != name]
 
     def stranger(turn: int) -> str:
-        return (
-            rng.choice(strangers)
-            if strangers and turn % 4 == 0
-            else sampler.similar(name, rng)
-            if turn % 2
-            else draw_name(rng)
-        )
+        if strangers and turn % 4 == 0:
+            return rng.choice(strangers)
+        return sampler.similar(name, rng) if turn % 2 else draw_name(rng)
 
-    misses = [
-        (row, mention.example)
-        for row, template in enumerate(answers.templates)
-        for turn in range(OTHER_SUBJECTS)
-        if (mention := sampler.mention(template, stranger(turn), answers.answer))
-        and mention.example != examples[row]
-        and len(mention.example.labels) == len(examples[row].labels)
-    ]
-    unasked = (
-        t for _ in range(OTHER_QUESTIONS) if (t := sampler.draw_any(rng)) not in answers.edit.question.phrases.templates
-    )
-    others = [mention.example for template in unasked if (mention := sampler.mention(template, name))]
-    own, near, other = (
-        [whitening(s) for s in _at_labels(scorer, ffn, some)] for some in (examples, [e for _, e in misses], others)
-    )
+    def misses(example: Example, template: Prompt) -> list[Example]:
+        found = (sampler.mention(template, stranger(turn), answers.answer) for turn in range(OTHER_SUBJECTS))
+        return [m.example for m in found if m and m.example != example and len(m.example.labels) == len(example.labels)]
 
-    keys, targets = [], []
-    unsaid = {(i, e.labels[i]) for e, some in zip(examples, unsaid_labels(scorer, examples), strict=True) for i in some}
-    for place, label in sorted(unsaid):
-        rows = [row for row, example in enumerate(examples) if example.labels[place : place + 1] == [label]]
-        positives = torch.stack([own[row][place] for row in rows])
-        paired = [own[row][place] - states[place] for (row, _), states in zip(misses, near, strict=True) if row in rows]
-        elsewhere = [states[[token != label for token in e.labels]] for e, states in zip(examples, own, strict=True)]
-        negatives = torch.cat([pool, *other, *elsewhere])
-        key = fit_key(positives, torch.stack(paired) if paired else pool[:0], negatives, config.key_slack)
-        for row in (row for row in rows if row < len(answers.own)):
-            state = own[row][place]
-            key[:-1] += (OWN_SCORE - state @ key).clamp(min=0) * state[:-1] / state[:-1].square().sum()
-        keys.append(key)
-        alone = [_only(examples[row], place) for row in rows]
-        targets.append(Target(alone, [[example.start] for example in alone], rng.getrandbits(32)))
-    return keys, targets
+    near = [misses(*each) for each in zip(examples, answers.templates, strict=True)]
+    unasked = {sampler.draw_any(rng): None for _ in range(OTHER_QUESTIONS)}
+    mentions = (sampler.mention(t, name) for t in unasked if t not in answers.edit.question.phrases.templates)
+    others = [mention.example for mention in mentions if mention]
+    rows = map(whitening, _at_labels(sampler.scorer, ffn, [*examples, *(e for some in near for e in some), *others]))
+    own, missed = [next(rows) for _ in examples], [[next(rows) for _ in some] for some in near]
+    early = [_at_labels(sampler.scorer, ffn, examples, call) for call in range(1, calls_of(sampler.scorer, ffn))]
+    return _States(answers, examples, own, missed, torch.cat([own[0][:0], *rows, *map(whitening, chain(*early))]))
 
 
 def _only(example: Example, place: int) -> Example:
     return replace(example, start=example.start + place, labels=[example.labels[place]], answer=range(1))
 
 
-def _at_labels(scorer: Scorer, ffn: FFN, examples: Sequence[Example]) -> Sequence[Tensor]:
+def _at_labels(scorer: Scorer, ffn: FFN, examples: Sequence[Example], call: int = 0) -> Sequence[Tensor]:
     places = [range(example.start, example.start + len(example.labels)) for example in examples]
-    return read_states(scorer, [ffn], examples, places)[0].split(list(map(len, places)))
+    return read_states(scorer, [ffn], examples, places, call=call)[0].split(list(map(len, places)))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.activations import Batch, block_of, on_stream, spread_of
+from calinet_peft.editing.activations import Batch, block_of, calls_of, on_stream, spread_of
 from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.facts.phrasing import short_sentences
@@ -77,7 +77,11 @@ class _Context:
     def losses(self, values: Tensor) -> Sequence[Tensor]:
         """For each target, the loss of each of its labels."""
 
+        calls = iter(range(calls_of(self.batch.scorer, self.ffn) - 1, -1, -1))
+
         def add(_: object, args: object, output: Tensor) -> Tensor:
+            if next(calls):
+                return output
             states = output.view(len(values), -1, self.ffn.width)
             return states.index_put(self.index, values[self.index[0]].to(states), accumulate=True).view_as(output)
 
