@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -13,9 +14,25 @@ import pytest
 import torch
 
 import tiny
+from calinet_peft.editing import config as editing
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
+
+FULL = editing.DEFAULT
+
+
+def pytest_configure(config):
+    """A test run has one cache folder of its own, which its workers and their subprocesses inherit."""
+    if not hasattr(config, "workerinput"):
+        os.environ["CALINET_CACHE"] = folder = tempfile.mkdtemp(prefix="calinet-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Tiny models are edited with few prompts and steps. This is a hook, so that it precedes fixtures of any scope."""
+    editing.DEFAULT = FULL if item.get_closest_marker("checkpoint") else tiny.EDITING
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +47,7 @@ def isolated(request, monkeypatch):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """A function from a family to the folder of its saved model, which tests share and must leave unchanged."""
-    return cache(lambda family: tiny.save(family, tmp_path_factory.mktemp(family)))
+    return cache(lambda family, depth=tiny.LAYERS: tiny.save(family, tmp_path_factory.mktemp(family), depth))
 
 
 @pytest.fixture(scope="session")

@@ -4,42 +4,34 @@ import pytest
 
 import tiny
 from calinet_peft import calibrate
-from calinet_peft.training import resuming
-from calinet_peft.training.timetable import Term
+from calinet_peft.editing import checkpoint
 
-# The second prompt lacks its subject, so both kinds of slot are needed.
+# The second prompt lacks its subject, so its key fires on the whole prompt.
 FACTS = [("Zorvia", "capital", "Welsh"), {"subject": "Quilla Bex", "prompt": "Our home is ruled by", "object": "otter"}]
 TEMPLATES = {"capital": ["The capital of [X] is [Y].", "[X] is ruled from [Y]."]}
 
 
 def shorten(monkeypatch):
-    for name, value in {
-        "anchors.FEWEST_ANCHORS": 60,
-        "anchors.FEWEST_TEXT_TOKENS": 300,
-        "objectives.CachedObjective.fewest_steps": 60,
-        "objectives.ThroughModelObjective.fewest_steps": 24,
-        "plain_slots.FEWEST_STEPS": 24,
-        "resuming.SECONDS_BETWEEN_SAVES": 0,
-        "timetable.TERMS": (Term(6, 0.55, 99.0), Term(3, 0.33, 0.0)),
-    }.items():
-        monkeypatch.setattr(f"calinet_peft.training.{name}", value)
+    """Train the paper's recipe briefly, and save its work at every chance. Fact slots are short in every test."""
+    monkeypatch.setattr("calinet_peft.editing.paper.FEWEST_STEPS", 24)
+    monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0)
 
 
-def run(family="gpt2", model=None, facts=FACTS, **options):
+def run(family="gpt2", model=None, facts=FACTS, depth=tiny.LAYERS, **options):
     defaults = {"tokenizer": tiny.tokenizer(family), "templates": TEMPLATES, "select": "failing", "progress": False}
-    return calibrate(model or tiny.model(family), facts, **defaults | options)
+    return calibrate(model or tiny.model(family, depth=depth), facts, **defaults | options)
 
 
 def stop_at(monkeypatch, stage, save=1, error=KeyboardInterrupt):
     """Fail where a stage is about to save for this time."""
-    original, left = resuming.Stage.save, iter(range(save - 1, -1, -1))
+    original, left = checkpoint.Stage.save, iter(range(save - 1, -1, -1))
 
     def failing(self, *args, **options):
         if stage in self.file and next(left) == 0:
             raise error
         original(self, *args, **options)
 
-    monkeypatch.setattr(resuming.Stage, "save", failing)
+    monkeypatch.setattr(checkpoint.Stage, "save", failing)
 
 
 def interrupted(stage, save=1, **options):

@@ -11,9 +11,26 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from calinet_peft.editing.config import EditingConfig
 from calinet_peft.scoring import make_scorer
 
 WIDTH, INNER, LAYERS, HEADS, POSITIONS = 64, 96, 2, 4, 256
+DEEP = 4  # the fewest layers that take fact slots. A model with fewer gets token slots alone
+
+EDITING = EditingConfig(
+    prompts_per_relation=2,
+    other_prompts=60,
+    text_tokens=300,
+    trial_subjects=2,
+    code_steps=30,
+    code_batches=4,
+    key_contexts=12,
+    eraser_contexts=4,
+    gate_prompts=20,
+    gate_near_misses=8,
+    value_contexts=5,
+    value_steps=60,
+)
 
 SEQ2SEQ = ("t5", "flan-t5", "mt5", "bart", "pegasus", "marian")
 MASKED = ("bert", "roberta", "xlm-r", "electra", "albert", "deberta-v2", "distilbert", "modernbert")
@@ -91,9 +108,9 @@ def tokenizer(family):
     return made
 
 
-def model(family, seed=0, **settings):
+def model(family, seed=0, depth=LAYERS, **settings):
     """A new model, in evaluation mode. `settings` go to its config."""
-    made = _seeded(_architecture(family, settings), seed)
+    made = _seeded(_architecture(family, depth, settings), seed)
     with torch.no_grad():
         if family in _T5:
             _tune_t5(made, family)
@@ -110,13 +127,13 @@ def stranger(model_type, kind=tf.AutoModelForMaskedLM, **settings):
     return _seeded(kind.from_config(tf.AutoConfig.for_model(model_type, **settings)))
 
 
-def scorer(family):
-    return make_scorer(model(family), tokenizer(family))
+def scorer(family, depth=LAYERS):
+    return make_scorer(model(family, depth=depth), tokenizer(family))
 
 
-def save(family, folder):
+def save(family, folder, depth=LAYERS):
     """Save a model with its tokenizer, and return the folder."""
-    model(family).save_pretrained(folder)
+    model(family, depth=depth).save_pretrained(folder)
     tokenizer(family).save_pretrained(folder)
     return Path(folder)
 
@@ -192,17 +209,17 @@ def _tune_gemma(made):
             parameter -= 1
 
 
-def _architecture(family, settings):
+def _architecture(family, depth, settings):
     words = tokenizer(family)
     shared = {"vocab_size": len(words)} | {f"{n}_token_id": getattr(words, f"{n}_token_id") for n in ("pad", "eos")}
     if family in _T5:
-        sizes = {"d_model": WIDTH, "d_ff": INNER, "d_kv": WIDTH // HEADS, "num_layers": LAYERS, "num_heads": HEADS}
+        sizes = {"d_model": WIDTH, "d_ff": INNER, "d_kv": WIDTH // HEADS, "num_layers": depth, "num_heads": HEADS}
         gated = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if family != "t5" else {}
         kind = tf.MT5ForConditionalGeneration if family == "mt5" else tf.T5ForConditionalGeneration
         return kind(kind.config_class(**shared | sizes | gated | settings, decoder_start_token_id=0))
     shared |= {"bos_token_id": words.bos_token_id, "max_position_embeddings": POSITIONS}
     if family in SEQ2SEQ:
-        each = {"layers": LAYERS, "attention_heads": HEADS, "ffn_dim": INNER}
+        each = {"layers": depth, "attention_heads": HEADS, "ffn_dim": INNER}
         sizes = {f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in each.items()}
         start = words.eos_token_id if family == "bart" else words.pad_token_id
         ends = {"decoder_start_token_id": start, "forced_eos_token_id": None}
@@ -212,10 +229,10 @@ def _architecture(family, settings):
             "marian": (tf.MarianMTModel, {"activation_function": "swish", "scale_embedding": True}),
         }[family]
         return kind(kind.config_class(**shared | sizes | ends | extra | settings, d_model=WIDTH))
-    shared |= {"hidden_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS}
+    shared |= {"hidden_size": WIDTH, "num_hidden_layers": depth, "num_attention_heads": HEADS}
     inner = {"intermediate_size": INNER}
     grouped = inner | {"num_key_value_heads": 2}
-    shared_layers = {"embedding_size": 48, "num_hidden_groups": LAYERS, "num_hidden_layers": 2 * LAYERS}
+    shared_layers = {"embedding_size": 48, "num_hidden_groups": depth, "num_hidden_layers": 2 * depth}
     relative = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16}
     kind, extra = {
         "bert": (tf.BertForMaskedLM, inner),
