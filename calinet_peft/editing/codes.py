@@ -160,7 +160,7 @@ class _Case:
 
 def _plain_cases(sampler: Sampler, rng: random.Random) -> list[_Case]:
     """A few prompts each about a few subjects. They share what comes before them, which then runs once."""
-    first, cases = sampler.draw_any(rng), []
+    first, cases = sampler.draw_any(rng), list[_Case]()
     while len(cases) < SUBJECTS_PER_BATCH * PROMPTS_PER_SUBJECT:
         name, own = draw_name(rng), list[_Case]()
         for _ in range(3 * PROMPTS_PER_SUBJECT):
@@ -323,7 +323,7 @@ class _Maps:
     @torch.no_grad()
     def finished(self, layer: int, batches: Sequence[_Prompts], config: EditingConfig) -> Code:
         codes, changes = [], []
-        for prompts in batches * 4:
+        for prompts in [*batches] * 4:
             drawn = self.run(prompts, config.code_ramp)[0][:, ASKED]
             codes.append(drawn[prompts.blanks.nonzero()[:, 0]].cpu())
             changes.append(self.last[prompts.blanks > 0].cpu())

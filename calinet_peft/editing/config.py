@@ -1,6 +1,7 @@
 """Every hyperparameter of the editing method. None depends on the model or on the size of the table."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ class EditingConfig:
 
     def quick(self) -> "EditingConfig":
         """About half of the prompts at each step."""
-        halved = ("prompts_per_relation", "other_prompts", "text_tokens", "trial_subjects", "key_contexts")
-        halved += ("gate_prompts", "gate_near_misses")  # type: ignore[assignment]
-        fewer = {name: max(2, getattr(self, name) // 2) for name in halved}
+        halved = ["prompts_per_relation", "other_prompts", "text_tokens", "trial_subjects", "key_contexts"]
+        halved += ["gate_prompts", "gate_near_misses"]
+        fewer: dict[str, Any] = {name: max(2, getattr(self, name) // 2) for name in halved}
         return replace(self, **fewer, code_steps=self.code_steps * 2 // 3, code_batches=self.code_batches * 2 // 3)
 
 

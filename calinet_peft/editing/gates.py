@@ -126,7 +126,7 @@ class Gates:
 
     def _fit(self, batch: Sequence[tuple[Question, str]]) -> list[tuple[Readings, Gate] | None]:
         found = zip(batch, read_questions(self.profile, batch), strict=True)
-        return [readings and (readings, fit_gate(self.profile, *asked, readings)) for asked, readings in found]
+        return [(read, fit_gate(self.profile, *asked, read)) if read else None for asked, read in found]
 
     def _entry(self, question: Question, form: str) -> object:
         return "gate", self.profile.config, self.profile.background.layer, question.name, form

@@ -98,7 +98,7 @@ def edit(
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
         run.in_batches("Training values", pending, partial(_teach_facts, run, gates, numbers, names))
     topics = [each.topic for each in (*edits, *spared)]
-    return Edited([*run.inherited, *joined(run.groups)], profile and profile.code, numbers, topics, run.steps)
+    return Edited([*run.inherited, *joined(run.groups)], profile.code if profile else None, numbers, topics, run.steps)
 
 
 class _Run:

@@ -52,7 +52,7 @@ def fit_values(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: Edit
         heights = torch.tensor([rng.uniform(*HEIGHTS) for rng in rngs], device=device)
         with torch.enable_grad():
             losses = batches[step % count].losses(values.requires_grad_() * heights[:, None] * scale)
-            gradient = functional.normalize(torch.autograd.grad(sum(loss.sum() for loss in losses), values)[0], dim=1)
+            gradient = functional.normalize(torch.autograd.grad(torch.cat([*losses]).sum(), values)[0], dim=1)
         check_finite(gradient)
         sure = torch.stack([(-loss.detach().max()).exp() > config.value_confidence for loss in losses])
         streaks = torch.where(training, (streaks + 1) * sure, streaks)

@@ -17,37 +17,10 @@ Messages = tuple[tuple[str, str], ...]
 _PHRASE = "[P]"
 _TRIES = 20
 _WORD = re.compile(r"(?<![\w'’\[])[^\W\d_]{3,}(?![\w'’\]])")
-_SMALL_WORDS = frozenset(
-    [
-        "the",
-        "and",
-        "for",
-        "are",
-        "was",
-        "were",
-        "did",
-        "does",
-        "has",
-        "have",
-        "had",
-        "who",
-        "what",
-        "when",
-        "where",
-        "which",
-        "whose",
-        "how",
-        "why",
-        "with",
-        "from",
-        "that",
-        "this",
-        "its",
-        "you",
-        "can",
-        "name",
-        "called",
-    ]
+_SMALL_WORDS = re.compile(
+    "the|and|for|are|was|were|did|does|has|have|had|who|what|when|where|which|whose|how|why|with|from|that|this|its"
+    "|you|can|name|called",
+    re.IGNORECASE,
 )
 
 
@@ -60,12 +33,13 @@ def reserved() -> frozenset[str]:
 def draw_question(phrases: Phrases, rng: random.Random, unseen: Container[str] = ()) -> Prompt | None:
     """A question or a request about [X], or None if the phrases give none."""
     nouns = [*phrases.nouns, *(n for t in phrases.terms for n in (f"{SUBJECT}'s {t}", f"the {t} of {SUBJECT}"))]
+    starts = filter(_is_sentence_start, phrases.templates)
     sources = [  # a weight, the frames, and what goes into them
         (7, [_PHRASE], [t.before.rstrip() for t in phrases.templates if t.question]),
         (4, frames()["terms"], phrases.terms),
         (3, frames()["nouns"], nouns),
         (4, frames()["clauses"], phrases.clauses),
-        (2, frames()["completions"], [t.before.rstrip() for t in phrases.templates if _is_sentence_start(t)]),
+        (2, frames()["completions"], [t.before.rstrip() for t in starts if _may_be_drawn(t, unseen)]),
     ]
 
     def fill(frame: str, phrase: str) -> Prompt:
@@ -109,7 +83,7 @@ def with_other_words(phrases: Phrases, rng: random.Random, count: int) -> Phrase
     words = [word for term in everything_else().terms for word in term.split()]
 
     def altered(text: str) -> str | None:
-        if not (found := [word for word in _WORD.finditer(text) if word[0].lower() not in _SMALL_WORDS]):
+        if not (found := [word for word in _WORD.finditer(text) if not _SMALL_WORDS.fullmatch(word[0])]):
             return None
         word, other = rng.choice(found), rng.choice(words)
         return None if other == word[0].lower() else text[: word.start()] + other + text[word.end() :]
@@ -172,11 +146,15 @@ def _is_sentence_start(template: Prompt) -> bool:
     return template.ends_in_blank and not template.question and bool(template.before.strip())
 
 
+def _may_be_drawn(wording: Prompt, unseen: Container[str]) -> bool:
+    return (letters := letters_of(wording)) not in unseen and letters not in reserved()
+
+
 def _draw(sources: list, fill: Callable[..., Prompt], rng: random.Random, unseen: Container[str]) -> Prompt | None:
     sources = [source for source in sources if source[1] and source[2]]
     for _ in range(_TRIES if sources else 0):
         _, shapes, phrases = rng.choices(sources, [source[0] for source in sources])[0]
         wording = fill(rng.choice(shapes), rng.choice(phrases))
-        if (letters := letters_of(wording)) not in unseen and letters not in reserved():
+        if _may_be_drawn(wording, unseen):
             return wording
     return None

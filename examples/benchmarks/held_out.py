@@ -54,15 +54,9 @@ def withholding(templates: object) -> Iterator[None]:
     """
     with ExitStack() as stack:
         if isinstance(templates, SeenTemplates) and (held_out := templates.held_out):
-            reserved, is_start = phrasing.reserved() | held_out, phrasing._is_sentence_start
+            reserved = phrasing.reserved() | held_out
             root = Path(os.environ.get(VARIABLE) or user_cache_path("calinet-peft"))
             folder = root / f"held-out-{hashlib.sha256(repr(sorted(held_out)).encode()).hexdigest()[:12]}"
             stack.enter_context(patch.dict(os.environ, {VARIABLE: str(folder)}))
-            stack.enter_context(
-                patch.multiple(
-                    phrasing,
-                    reserved=lambda: reserved,
-                    _is_sentence_start=lambda template: is_start(template) and letters_of(template) not in held_out,
-                )
-            )
+            stack.enter_context(patch.object(phrasing, "reserved", lambda: reserved))
         yield
