@@ -63,14 +63,16 @@ def steps(ffn: FFN, keys: Tensor, ramp: tuple[float, float], one: Tensor, values
 
     Args:
         keys: (pairs, width + 1), ending in a bias.
-        one: The key that scores 1 everywhere. It stands in for a bias where the FFN has none, and holds a gate open.
+        one: The key that scores 1 everywhere, or one for each pair. It stands in for a bias where the FFN has none,
+            and holds a gate open.
         values: (pairs, width).
     """
     low, high = ramp
     keys, values = keys.cpu(), values.detach().cpu()
     rows = torch.stack([keys - low * one, keys - high * one], dim=1).flatten(0, 1) * SHARPNESS / (high - low)
     weights = {VALUES: torch.stack([values, -values], dim=1).flatten(0, 1).T / SHARPNESS}
-    for name, part in [("calinet_key", rows), *[("calinet_gate", one.expand_as(rows))] * ffn.gated]:
+    gates = one.expand_as(keys).repeat_interleave(SLOTS_PER_STEP, dim=0)
+    for name, part in [("calinet_key", rows), *[("calinet_gate", gates)] * ffn.gated]:
         weights[f"{name}.weight"] = part[:, :-1].clone()
         if ffn.biased:
             weights[f"{name}.bias"] = part[:, -1].clone()

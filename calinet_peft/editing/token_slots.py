@@ -28,8 +28,9 @@ from calinet_peft.tuner.ffn import FFN
 
 TOKEN = "token"
 OTHER_SUBJECTS, OTHER_QUESTIONS = 4, 32  # for each wording, and for each edit
-ROUNDS = 3  # one for all wordings, and the others for what is still unsaid in those that must work
+ROUNDS = 4  # one for all wordings, and the others for what is still unsaid in those that must work
 DECAY = 0.3
+INSISTENCE = 10.0  # a place that must work stands alone against its negatives, and gains this much weight a round
 UNSURE = -0.6  # the log-probability below which a token is unsaid
 
 
@@ -80,25 +81,28 @@ def token_slots(
             found = []
             for states in read:
                 rivals = [rows for other in read if other is not states for rows in other.own]
-                slots = _keys(scorer, states, torch.cat([pool, states.others, *rivals]), config, exact=turn > 0)
+                slots = _keys(scorer, states, torch.cat([pool, states.others, *rivals]), config, turn)
                 found += [(*slot, states.answers.edit) for slot in slots]
+            if not found and turn > 0:
+                break
             for start in range(0, len(found), 2 * config.subjects_per_batch):
                 keys, ones, targets, edits = zip(*found[start : start + 2 * config.subjects_per_batch], strict=True)
                 values = fit_values(scorer, ffn, targets, config)
-                vectors = values.vectors / torch.stack(ones)[:, None].clamp(min=0.1) ** (1 + ffn.gated)
-                weights = steps(ffn, whitening.fold(torch.stack(keys)), config.key_ramp, whitening.one, vectors)
+                folded = whitening.fold(torch.stack(keys)), whitening.fold(torch.stack(ones))
+                weights = steps(ffn, folded[0], config.key_ramp, folded[1], values.vectors)
                 groups.append(Group(ffn.name, TOKEN, weights, [e.subject for e in edits], [e.id for e in edits]))
                 taken += values.steps
     return groups, taken
 
 
 def _keys(
-    scorer: Scorer, states: _States, pool: Tensor, config: EditingConfig, exact: bool
+    scorer: Scorer, states: _States, pool: Tensor, config: EditingConfig, turn: int
 ) -> Iterator[tuple[Tensor, Tensor, Target]]:
-    """A key for each unsaid token in all the examples that have it, or else for each `exact` place where it is unsaid.
+    """A key for each unsaid token in all the examples that have it, or after the first turn for each place alone.
 
-    Each comes with the score of the key that should score 1, on which the height of its step depends.
+    Each comes with a key that scores 1 there, on which the height of its step depends.
     """
+    exact = turn > 0
     examples = states.examples[: len(states.answers.own) or 1] if exact else states.examples
     unsaid = [(row, place) for row, some in enumerate(unsaid_labels(scorer, examples)) for place in some]
     wanted: dict[tuple[int, ...], list[tuple[int, int]]] = {}
@@ -110,11 +114,19 @@ def _keys(
         elsewhere = [rows[[t != label for t in e.labels]] for e, rows in zip(states.examples, states.own, strict=True)]
         negatives = torch.cat([pool, *near, *elsewhere])
         negatives = negatives[torch.cdist(negatives, positives).amin(1) > 0.02 * positives.norm(dim=1).mean()]
-        weights = torch.cat([torch.ones(len(positives)), -torch.ones(len(negatives))])
+        weights = torch.cat([torch.full((len(positives),), INSISTENCE**turn), -torch.ones(len(negatives))])
         key = logistic_regression(torch.cat([positives, negatives]), weights, DECAY / (1 + 9 * exact))
         firing = [each for each, score in zip(places, positives @ key, strict=True) if score > config.key_ramp[0]]
         if alone := [_only(examples[row], place) for row, place in firing]:
-            yield key, positives[:, -1].mean(), Target(alone, [[example.start] for example in alone], label)
+            yield key, _one(positives), Target(alone, [[example.start] for example in alone], label)
+
+
+def _one(states: Tensor) -> Tensor:
+    """The key that should score 1, corrected on these states. Without a bias it is only a fit, and may be far off."""
+    kernel = states @ states.T
+    key = torch.linalg.solve(kernel + 0.01 * kernel.diag().diag(), 1 - states[:, -1]) @ states
+    key[-1] += 1
+    return key
 
 
 def _ordinary_states(sampler: Sampler, ffn: FFN, config: EditingConfig) -> Tensor:
