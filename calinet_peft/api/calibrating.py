@@ -106,9 +106,11 @@ def calibrate(
     The other arguments are those of `assess`.
     """
     placement: dict[str, Any] = {"layers": layers, "stack": stack, "target_modules": target_modules}
-    shaped = any(option is not None for option in (num_slots, activation, *placement.values()))
+    shaping = {"mask_subject": mask_subject or None, "num_slots": num_slots, **placement, "activation": activation}
+    shaped = [name for name, option in shaping.items() if option is not None]
+    notes = [_implied(shaped)] if shaped and recipe != "paper" else []
     activation_by_default = "gelu" if recipe == "paper" else None
-    recipe, select, mask_subject = _settle(recipe, select, mask_subject, shaped)
+    recipe, select, mask_subject = _settle(recipe, select, mask_subject, bool(shaped))
     if quick and recipe == "paper":
         raise CaliNetError(
             "--quick thins the prompts of fact slots, and the paper's recipe has none. Leave it out, or else leave out "
@@ -133,7 +135,7 @@ def calibrate(
             config, activation=_activation(activation, activation_by_default, recipe, earlier, find_ffns(loaded.base))
         )
         choices |= {name: getattr(config, name) for name in ("activation", *placement)}
-        job = _Job(loaded, earlier, inputs, revision, config, num_slots, choices)
+        job = _Job(loaded, earlier, inputs, revision, config, num_slots, choices, notes)
 
         # The adapter comes off again if anything fails in any process, up to the folder's move into place.
         with loaded.at_rest(), ExitStack() as undo, together(distributed):
@@ -159,6 +161,7 @@ class _Job:
     config: CaliNetConfig
     num_slots: int | None
     choices: dict[str, Any]
+    notes: Sequence[str]
 
     @cached_property
     def model(self) -> str:
@@ -189,7 +192,7 @@ def _run(job: _Job, scorer: Scorer, destination: Destination, undo: ExitStack) -
     selects = dict.fromkeys(inputs.facts, choices["select"])
     selects |= dict.fromkeys(earlier.taught, "failing")  # what the adapter said, it must go on saying
     chosen = {fact for fact, verdict in verdicts.items() if _needs_calibration(verdict, selects[fact])}
-    notes = [*earlier.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
+    notes = [*job.notes, *earlier.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
     # A fact that is right is taught too, so that it stays right. Any other stays as it is, unless its topic is taught.
     taught = {fact: wordings[fact] for fact, verdict in verdicts.items() if fact in chosen or verdict.correct}
     spared |= {fact: wordings[fact] for fact in apart_from(list(taught), inputs.facts, book, strict=False)}
@@ -268,7 +271,14 @@ def _settle(recipe: str, select: str | None, mask_subject: bool | None, shaped: 
     select = select if select is not None else "cka" if recipe == "paper" else "failing"
     check_choice("select", select, Selection)
     masked = recipe == "paper" if mask_subject is None else mask_subject
-    return "paper" if shaped or mask_subject else recipe, select, masked
+    return "paper" if shaped else recipe, select, masked
+
+
+def _implied(options: Sequence[str]) -> str:
+    return (
+        f"This run used the paper's recipe, which protects no other answer, because it was given {', '.join(options)}. "
+        "For fact slots, leave out the options that describe the paper's slots."
+    )
 
 
 def _activation(

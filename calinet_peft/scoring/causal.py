@@ -81,7 +81,8 @@ class CausalScorer(DecodingScorer):
             return super().prefill(examples, counts)
         heads = [example.input_ids[:count] for example, count in zip(examples, counts, strict=True)]
         common = commonprefix(heads)
-        cache, seen = None, torch.ones(len(heads), len(common), dtype=torch.bool, device=self.device)
+        cache: Any = None
+        seen = torch.ones(len(heads), len(common), dtype=torch.bool, device=self.device)
 
         def inputs(rows: Sequence[list[int]], seen: Tensor, left: bool) -> dict[str, Any]:
             ids, fresh = self._pad(rows, left)
