@@ -5,6 +5,7 @@ layers for a subject code has no fact slots at all. A token's key then reads the
 due, and is fitted against the same wording about other subjects.
 """
 
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -28,6 +29,7 @@ from calinet_peft.tuner.ffn import FFN
 
 TOKEN = "token"
 OTHER_SUBJECTS, OTHER_QUESTIONS = 4, 32  # for each wording, and for each edit
+NEIGHBOURS = 6  # more subjects for the first wording: the table's, on each side of the edit's own in sorted order
 ROUNDS = 4  # one for all wordings, and the others for what is still unsaid in those that must work
 DECAY = 0.3
 INSISTENCE = 10.0  # a place that must work stands alone against its negatives, and gains this much weight a round
@@ -46,7 +48,8 @@ class _States:
 
     Attributes:
         near: For each example, the same about other subjects.
-        others: At the blanks of other questions about the subject, and in the earlier calls of an FFN that runs again.
+        others: At the blanks of other questions about the subject, at masks that are one too many for the answer, and
+            in the earlier calls of an FFN that runs again.
     """
 
     answers: Answers
@@ -54,6 +57,11 @@ class _States:
     own: list[Tensor]
     near: list[list[Tensor]]
     others: Tensor
+
+    @property
+    def needed(self) -> int:
+        """How many of the examples must work."""
+        return len(self.answers.own) or 1
 
 
 def token_slots(
@@ -76,12 +84,14 @@ def token_slots(
     whitening = Whitening.fit(ordinary, ffn.biased)
     read = [_read(sampler, ffn, answers, names, whitening, seed) for answers in wanted]
     pool, groups, taken = whitening(ordinary), list[Group](), 0
+    firm = torch.cat([rows for states in read for rows in states.own[: states.needed]])
+    labels = torch.tensor([label for states in read for e in states.examples[: states.needed] for label in e.labels])
     for turn in range(ROUNDS):
         with running(groups, [ffn], activation):
             found = []
             for states in read:
                 rivals = [rows for other in read if other is not states for rows in other.own]
-                slots = _keys(scorer, states, torch.cat([pool, states.others, *rivals]), config, turn)
+                slots = _keys(scorer, states, torch.cat([pool, states.others, *rivals]), (firm, labels), config, turn)
                 found += [(*slot, states.answers.edit) for slot in slots]
             if not found and turn > 0:
                 break
@@ -96,14 +106,17 @@ def token_slots(
 
 
 def _keys(
-    scorer: Scorer, states: _States, pool: Tensor, config: EditingConfig, turn: int
+    scorer: Scorer, states: _States, pool: Tensor, firm: tuple[Tensor, Tensor], config: EditingConfig, turn: int
 ) -> Iterator[tuple[Tensor, Tensor, Target]]:
     """A key for each unsaid token in all the examples that have it, or after the first turn for each place alone.
 
     Each comes with a key that scores 1 there, on which the height of its step depends.
+
+    Args:
+        firm: The states and the labels of all places that must work. No key may win by spoiling one of them.
     """
     exact = turn > 0
-    examples = states.examples[: len(states.answers.own) or 1] if exact else states.examples
+    examples = states.examples[: states.needed] if exact else states.examples
     unsaid = [(row, place) for row, some in enumerate(unsaid_labels(scorer, examples)) for place in some]
     wanted: dict[tuple[int, ...], list[tuple[int, int]]] = {}
     for row, place in unsaid:
@@ -112,13 +125,21 @@ def _keys(
         positives = torch.stack([states.own[row][place] for row, place in places])
         near = [states.own[0][:0], *(rows[place][None] for row, place in places for rows in states.near[row])]
         elsewhere = [rows[[t != label for t in e.labels]] for e, rows in zip(states.examples, states.own, strict=True)]
-        negatives = torch.cat([pool, *near, *elsewhere])
-        negatives = negatives[torch.cdist(negatives, positives).amin(1) > 0.02 * positives.norm(dim=1).mean()]
-        weights = torch.cat([torch.full((len(positives),), INSISTENCE**turn), -torch.ones(len(negatives))])
-        key = logistic_regression(torch.cat([positives, negatives]), weights, DECAY / (1 + 9 * exact))
+        kinds = [
+            (positives, INSISTENCE**turn),
+            (_apart(torch.cat([pool, *near, *elsewhere]), positives), -1.0),
+            (_apart(firm[0][firm[1] != label], positives), -(INSISTENCE**turn)),
+        ]
+        weights = torch.cat([torch.full((len(rows),), weight) for rows, weight in kinds])
+        key = logistic_regression(torch.cat([rows for rows, _ in kinds]), weights, DECAY / (1 + 9 * exact))
         firing = [each for each, score in zip(places, positives @ key, strict=True) if score > config.key_ramp[0]]
         if alone := [_only(examples[row], place) for row, place in firing]:
             yield key, _one(positives), Target(alone, [[example.start] for example in alone], label)
+
+
+def _apart(negatives: Tensor, positives: Tensor) -> Tensor:
+    """Without those that are a positive but for rounding."""
+    return negatives[torch.cdist(negatives, positives).amin(1) > 0.02 * positives.norm(dim=1).mean()]
 
 
 def _one(states: Tensor) -> Tensor:
@@ -147,7 +168,8 @@ def _read(
     sampler: Sampler, ffn: FFN, answers: Answers, names: Sequence[str], whitening: Whitening, seed: int
 ) -> _States:
     name, rng = answers.edit.facts[0].subject, seeded(seed, "tokens", answers.edit.id)
-    examples, strangers = [*answers.own, *answers.drawn], [other for other in names if other != name]
+    examples, strangers = [*answers.own, *answers.drawn], sorted(other for other in names if other != name)
+    alike = strangers[max(0, bisect(strangers, name) - NEIGHBOURS) :][: 2 * NEIGHBOURS]
 
     def stranger(turn: int) -> str:
         if strangers and turn % 4 == 0:
@@ -155,13 +177,17 @@ def _read(
         return sampler.similar(name, rng) if turn % 2 else draw_name(rng)
 
     def misses(example: Example, template: Prompt) -> list[Example]:
-        found = (sampler.mention(template, stranger(turn), answers.answer) for turn in range(OTHER_SUBJECTS))
+        others = [*map(stranger, range(OTHER_SUBJECTS)), *(alike if example is examples[0] else ())]
+        found = (sampler.mention(template, other, answers.answer) for other in others)
         return [m.example for m in found if m and m.example != example and len(m.example.labels) == len(example.labels)]
 
     near = [misses(*each) for each in zip(examples, answers.templates, strict=True)]
     unasked = {sampler.draw_any(rng): None for _ in range(OTHER_QUESTIONS)}
     mentions = (sampler.mention(t, name) for t in unasked if t not in answers.edit.question.phrases.templates)
     others = [mention.example for mention in mentions if mention]
+    longer = sampler.mention(answers.templates[0], name, f"{answers.answer} a")
+    if longer and len(sampler.scorer.blank(longer.example)) > len(sampler.scorer.blank(examples[0])):
+        others.append(longer.example)
     rows = map(whitening, _at_labels(sampler.scorer, ffn, [*examples, *(e for some in near for e in some), *others]))
     own, missed = [next(rows) for _ in examples], [[next(rows) for _ in some] for some in near]
     early = [_at_labels(sampler.scorer, ffn, examples, call) for call in range(1, calls_of(sampler.scorer, ffn))]
