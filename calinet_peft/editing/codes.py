@@ -102,7 +102,7 @@ def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, co
             batches.append([_Prompts(sampler, ffns, draw(sampler, rng)) for draw in (_plain_cases, _hard_cases)])
             bar.update()
     generator = torch_generator(rng)
-    fisher = _fisher(sampler, ffns[2], [plain.batch.examples for plain, _ in batches], generator)
+    fisher = _fisher(sampler, ffns[2], [plain.batch.examples for plain, _ in batches[::2]], generator)
     maps = _Maps(ffns, background, batches[0][0].spreads, fisher, generator)
     optimizer = torch.optim.Adam(maps.groups(config.code_rate), betas=(0.9, 0.95))
     steps = config.code_steps

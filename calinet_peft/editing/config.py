@@ -20,13 +20,13 @@ class EditingConfig:
     code_rate: float = 0.1
     code_hard_weight: float = 0.7  # of prompts that name another subject too
     code_noise_weight: float = 0.5  # against noise in reading the code
-    code_change_weight: float = 20.0  # against changing the model's states
-    code_ramp: tuple[float, float] = (0.42, 0.54)
+    code_change_weight: float = 10.0  # against changing the model's states
+    code_ramp: tuple[float, float] = (0.38, 0.48)
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
     key_contexts: int = 56
-    key_slack: float = 0.3
-    key_ramp: tuple[float, float] = (-0.15, 0.1)
+    key_slack: float = 0.45
+    key_ramp: tuple[float, float] = (-0.2, 0.0)
     eraser_contexts: int = 10
 
     # A relation's gate. Its score is a logit.
@@ -34,14 +34,14 @@ class EditingConfig:
     gate_near_misses: int = 64
     gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
-    gate_ramp: tuple[float, float] = (-0.9, -0.1)
+    gate_ramp: tuple[float, float] = (-1.5, -1.1)
 
     # A fact's value.
-    value_contexts: int = 14
+    value_contexts: int = 40
     value_steps: int = 120
     value_rate: float = 0.7
     value_confidence: float = 0.6  # a value is done when every token is this likely, in one context after another
-    value_streak: int = 8
+    value_streak: int = 10
 
     subjects_per_batch: int = 16
 

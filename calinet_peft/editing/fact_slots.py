@@ -50,10 +50,8 @@ def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, s
     given = [replace(t, lead=question.lead) for t in question.own if sampler.form_of(t) == form][:MOST_OWN]
     own, drawn, templates = [sampler.scorer.encode(t.about(name), answer) for t in given], [], list(given)
     for turn in range(config.value_contexts):
-        phrases = Phrases(templates=question.own) if turn % 5 == 0 else question.phrases
-        if template := sampler.draw(phrases, form, rng, question.unseen) or sampler.draw(
-            question.phrases, form, rng, question.unseen
-        ):
+        own_words = turn % 7 == 0 and sampler.draw(Phrases(templates=question.own), form, rng, question.unseen)
+        if template := own_words or sampler.draw(question.phrases, form, rng, question.unseen):
             # All edits take the same conversation at each turn, so that a batch reads it once.
             earlier = seeded("turn", turn).choice(conversations()) if form == CHAT and turn % 2 else ()
             template, spelled = recased(

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-OWN_VARIATION = 0.3  # how much the positives' own variation counts, beside that which whitening has evened out
-POOL_MARGIN = 1.3  # ordinary tokens are many, so each must be further off than a near miss
+OWN_VARIATION = 1.5  # how much the positives' own variation counts, beside that which whitening has evened out
+POOL_MARGIN = 2.5  # ordinary tokens are many, so each must be further off than a near miss
 MINED_PER_ROUND, ROUNDS = 24, 3
 
 

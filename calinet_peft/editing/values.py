@@ -41,21 +41,38 @@ class Values:
 
 
 def fit_values(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingConfig) -> Values:
+    """Answers of like length are trained together, since a batch takes as long as its longest."""
+    vectors, learned, steps = torch.zeros(len(targets), ffn.width), [False] * len(targets), 0
+    lengths = [len(target.examples[0].labels) for target in targets]
+    left = sorted(range(len(targets)), key=lengths.__getitem__)
+    while left:
+        rows = [row for row in left if lengths[row] <= 1.5 * lengths[left[0]] + 4]
+        values = _fit(scorer, ffn, [targets[row] for row in rows], config)
+        vectors[rows], steps, left = values.vectors, steps + values.steps, left[len(rows) :]
+        for row, done in zip(rows, values.learned, strict=True):
+            learned[row] = done
+    return Values(vectors, learned, steps)
+
+
+def _fit(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingConfig) -> Values:
     """Adam on each value's own normalised gradient. Each stops when it is learned, so none depends on its batch."""
-    count, device = max(len(target.examples) for target in targets), scorer.device
-    batches = [_Context(scorer, ffn, targets, turn) for turn in range(count)]
+    device, contexts = scorer.device, dict[int, _Context]()
     scale, rngs = _unit(scorer, ffn), [random.Random(target.seed) for target in targets]
     values, mean, square = (torch.zeros(len(targets), ffn.width, device=device) for _ in range(3))
     streaks, step = torch.zeros(len(targets), dtype=torch.long, device=device), 0
 
-    while step < config.value_steps and (training := streaks < config.value_streak).any():
+    while step < config.value_steps and (training := (streaks < config.value_streak).nonzero()[:, 0].tolist()):
+        turn = step % config.value_contexts
+        if turn not in contexts or 3 * len(training) <= len(contexts[turn].rows):
+            contexts[turn] = _Context(scorer, ffn, targets, training, turn)
+        rows = contexts[turn].rows
         heights = torch.tensor([rng.uniform(*HEIGHTS) for rng in rngs], device=device)
         with torch.enable_grad():
-            losses = batches[step % count].losses(values.requires_grad_() * heights[:, None] * scale)
+            losses = contexts[turn].losses((values.requires_grad_() * heights[:, None] * scale)[rows])
             gradient = functional.normalize(torch.autograd.grad(torch.cat([*losses]).sum(), values)[0], dim=1)
         check_finite(gradient)
         sure = torch.stack([(-loss.detach().max()).exp() > config.value_confidence for loss in losses])
-        streaks = torch.where(training, (streaks + 1) * sure, streaks)
+        streaks[rows] = torch.where(streaks[rows] < config.value_streak, (streaks[rows] + 1) * sure, streaks[rows])
         step += 1
         mean, square = mean.lerp(gradient, 1 - MOMENTUM), square.lerp(gradient**2, 1 - SQUARE_MOMENTUM)
         direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)
@@ -65,9 +82,10 @@ def fit_values(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: Edit
 
 
 class _Context:
-    """One example of each target. Only what follows the value, and lies above it, runs again."""
+    """One example of each of the targets in `rows`. Only what follows the value, and lies above it, runs again."""
 
-    def __init__(self, scorer: Scorer, ffn: FFN, targets: Sequence[Target], turn: int) -> None:
+    def __init__(self, scorer: Scorer, ffn: FFN, targets: Sequence[Target], rows: list[int], turn: int) -> None:
+        self.rows, targets = rows, [targets[row] for row in rows]
         self.ffn, self.examples = ffn, [target.examples[turn % len(target.examples)] for target in targets]
         places = [target.places[turn % len(target.places)] for target in targets]
         self.batch = Batch(scorer, self.examples, list(map(min, places))).freeze(ffn)
