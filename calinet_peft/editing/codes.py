@@ -327,7 +327,7 @@ class _Maps:
             drawn = self.run(prompts, config.code_ramp)[0][:, ASKED]
             codes.append(drawn[prompts.blanks.nonzero()[:, 0]].cpu())
             changes.append(self.last[prompts.blanks > 0].cpu())
-        marker_states = torch.linalg.lstsq(torch.cat(codes), torch.cat(changes)).solution
+        marker_states = torch.linalg.pinv(torch.cat(codes)) @ torch.cat(changes)  # lstsq varies from call to call
 
         def reader(rows: Tensor, place: int) -> Tensor:
             return self.whitenings[place].fold(functional.pad(rows, (0, 1)).cpu())

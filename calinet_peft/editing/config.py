@@ -34,7 +34,7 @@ class EditingConfig:
     gate_near_misses: int = 64
     gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
-    gate_ramp: tuple[float, float] = (-1.5, -1.1)
+    gate_ramp: tuple[float, float] = (-1.6, -1.0)
 
     # A fact's value.
     value_contexts: int = 40

@@ -83,11 +83,13 @@ class Gates:
             found = None if question.has_prompt else self._cache.read(self._entry(question, form), [Readings, Gate])
             self._fitted[question.name, form] = found
             missing += [(question, form)] * (found is None)
+        # Those with a row's prompt go in batches of their own, which a resumed run meets again whatever is cached.
+        parts = {private: [each for each in missing if each[0].has_prompt == private] for private in (False, True)}
+        size = QUESTIONS_PER_BATCH
+        batches = [(private, some[i : i + size]) for private, some in parts.items() for i in range(0, len(some), size)]
         with progress_bar("Fitting gates", len(missing)) as bar:
-            for start in range(0, len(missing), QUESTIONS_PER_BATCH):
-                batch = missing[start : start + QUESTIONS_PER_BATCH]
+            for private, batch in batches:
                 fit = partial(shared, self._fit, batch, torch.device("cpu"))
-                private = any(question.has_prompt for question, _ in batch)
                 fitted = moved(remembered("gates", fit, Readings, Gate), "cpu") if private else fit()
                 for (question, form), found in zip(batch, fitted, strict=True):
                     self._fitted[question.name, form] = found

@@ -7,6 +7,7 @@ from torch.nn import functional
 OWN_VARIATION = 1.5  # how much the positives' own variation counts, beside that which whitening has evened out
 POOL_MARGIN = 2.5  # ordinary tokens are many, so each must be further off than a near miss
 MINED_PER_ROUND, ROUNDS = 24, 3
+NEAR, NEARNESS_SCALE = 0.85, 40.0  # the share of the way to the positives, and the logits along the whole way
 
 
 def fit_key(positives: Tensor, contrasts: Tensor, pool: Tensor, slack: float) -> Tensor:
@@ -45,16 +46,24 @@ def _shortest_above_one(points: Tensor, slack: float) -> Tensor:
     return weights @ points
 
 
-def logistic_regression(states: Tensor, weights: Tensor, decay: float) -> Tensor:
-    """A weight's sign is its row's class. The last column is the bias's, which does not decay."""
-    key = torch.zeros(states.shape[1], requires_grad=True)
-    optimizer = torch.optim.LBFGS([key], max_iter=50, line_search_fn="strong_wolfe")
+def logistic_regression(states: Tensor, weights: Tensor, decay: float, prior: Tensor | None = None) -> Tensor:
+    """A weight's sign is its row's class. The key decays towards the `prior`, but for the last column, its bias."""
+    prior = torch.zeros(states.shape[1]) if prior is None else prior
+    change, offsets = torch.zeros_like(prior, requires_grad=True), states @ prior
+    optimizer = torch.optim.LBFGS([change], max_iter=50, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        total = functional.softplus(-weights.sign() * (states @ key)) @ weights.abs() + decay * key[:-1].square().sum()
+        errors = functional.softplus(-weights.sign() * (offsets + states @ change))
+        total = errors @ weights.abs() + decay * change[:-1].square().sum()
         total.backward()
         return total
 
     optimizer.step(loss)
-    return key.detach()
+    return prior + change.detach()
+
+
+def nearness(positives: Tensor) -> Tensor:
+    """A key that fires only close to these whitened states. As a prior, it keeps a key off states that no sample has."""
+    centre = positives.mean(0)
+    return NEARNESS_SCALE * torch.cat([centre[:-1] / centre[:-1].square().sum(), -NEAR / centre[-1:].clamp(min=0.1)])

@@ -29,7 +29,7 @@ from calinet_peft.editing.profile import Profile, profile_of
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Activation, Group, joined, running, select, subjects_firing
 from calinet_peft.editing.subjects import KEY, NOBODY, Names, Subject, fit_keys, read_names, subject_slots
-from calinet_peft.editing.token_slots import token_slots, unsaid_labels
+from calinet_peft.editing.token_slots import TOKEN, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.processes import moved, process_count, shared
 from calinet_peft.progress import progress_bar
@@ -37,6 +37,8 @@ from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import find_ffns
 
 T = TypeVar("T")
+
+MENDED_CONTEXTS = 12  # of a value's, in which token slots are fitted
 
 
 @dataclass(frozen=True)
@@ -180,6 +182,7 @@ def _teach_facts(
     sampler, config, groups, steps = run.sampler, run.config, list[Group](), 0
     batch = [replace(each, question=gates.question_of(each)) for each in batch] if gates else batch
     named = select(run.groups, lambda kind, subject, edit: not edit and any(subject in each.subject for each in batch))
+    named += select(run.groups, lambda kind, subject, edit: kind == TOKEN)  # any that fire here must be outweighed
     wanted = [
         found for form in sampler.forms for e in batch if (found := answers_of(sampler, e, form, config, run.seed))
     ]
@@ -200,6 +203,10 @@ def _teach_facts(
 
 def _unsaid(scorer: Scorer, answers: Answers, learned: bool | None) -> Answers | None:
     """The examples that token slots must mend. A wording that the gate misses is the gate's loss, and is left out."""
+    count = len(answers.own)
+    answers = replace(
+        answers, drawn=answers.drawn[:MENDED_CONTEXTS], templates=answers.templates[: count + MENDED_CONTEXTS]
+    )
     if learned is None:
         return answers
     unsaid = unsaid_labels(scorer, answers.own if learned else [*answers.own, *answers.drawn])
@@ -207,7 +214,6 @@ def _unsaid(scorer: Scorer, answers: Answers, learned: bool | None) -> Answers |
         return None
     drawn = unsaid_labels(scorer, answers.drawn)
     kept = [i for i, labels in enumerate(drawn) if answers.drawn[i].answer.start not in labels or not learned]
-    count = len(answers.own)
     templates = answers.templates[:count] + [answers.templates[count + i] for i in kept]
     return replace(answers, drawn=[answers.drawn[i] for i in kept], templates=templates)
 

@@ -17,7 +17,7 @@ from calinet_peft.editing.activations import calls_of, read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.fact_slots import Answers
-from calinet_peft.editing.keys import logistic_regression
+from calinet_peft.editing.keys import logistic_regression, nearness
 from calinet_peft.editing.slots import Activation, Group, running, steps
 from calinet_peft.editing.values import Target, fit_values
 from calinet_peft.editing.whitening import Whitening
@@ -131,7 +131,8 @@ def _keys(
             (_apart(firm[0][firm[1] != label], positives), -(INSISTENCE**turn)),
         ]
         weights = torch.cat([torch.full((len(rows),), weight) for rows, weight in kinds])
-        key = logistic_regression(torch.cat([rows for rows, _ in kinds]), weights, DECAY / (1 + 9 * exact))
+        decay = DECAY / (1 + 9 * exact)
+        key = logistic_regression(torch.cat([rows for rows, _ in kinds]), weights, decay, nearness(positives))
         firing = [each for each, score in zip(places, positives @ key, strict=True) if score > config.key_ramp[0]]
         if alone := [_only(examples[row], place) for row, place in firing]:
             yield key, _one(positives), Target(alone, [[example.start] for example in alone], label)

@@ -78,6 +78,7 @@ def _fit(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingCon
         direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)
         rate = config.value_rate / (1 + step / 30)
         values = values.detach() - rate * direction * (streaks < config.value_streak)[:, None]
+    check_finite(values)
     return Values(values.cpu() * scale, (streaks >= config.value_streak).tolist(), step)
 
 
