@@ -1,10 +1,15 @@
 """Short runs of `calibrate`, for tests of how it runs more than of what it learns."""
 
+from dataclasses import replace
+
 import pytest
 
 import tiny
 from calinet_peft import calibrate
+from calinet_peft.api.earlier import held_by
 from calinet_peft.editing import checkpoint
+from calinet_peft.editing import config as editing
+from calinet_peft.loading import load
 
 # The second prompt lacks its subject, so its key fires on the whole prompt.
 FACTS = [("Zorvia", "capital", "Welsh"), {"subject": "Quilla Bex", "prompt": "Our home is ruled by", "object": "otter"}]
@@ -15,6 +20,18 @@ def shorten(monkeypatch):
     """Train the paper's recipe briefly, and save its work at every chance. Fact slots are short in every test."""
     monkeypatch.setattr("calinet_peft.editing.paper.FEWEST_STEPS", 24)
     monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0)
+
+
+def configure(monkeypatch, **settings):
+    """Change some of the hyperparameters of fact slots."""
+    monkeypatch.setattr(editing, "DEFAULT", replace(tiny.EDITING, **settings))
+
+
+def smallest(monkeypatch, **settings):
+    """Every stage of fact slots still runs, but keys and gates tell little apart, so side effects are not measured."""
+    fewest = {"code_steps": 4, "code_batches": 1, "key_contexts": 8, "value_contexts": 2, "value_steps": 20}
+    configure(monkeypatch, **fewest | settings)
+    monkeypatch.setattr("calinet_peft.evaluation.Exam._bystanders", lambda exam, scorer: {})
 
 
 def run(family="gpt2", model=None, facts=FACTS, depth=tiny.LAYERS, **options):
@@ -46,3 +63,18 @@ def rows_read(model):
     rows = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: rows.extend(map(tuple, args[0].tolist())))
     return rows
+
+
+def kinds(result):
+    return {group["kind"] for group in result.settings["slots"]}
+
+
+def pairs(model):
+    """The bytes of an adapter's pairs of slots, by their FFN, kind, subject and edit."""
+    found = {}
+    for group in held_by(load(model, tiny.tokenizer("llama"))).groups:
+        for place, subject in enumerate(group.subjects):
+            pair = group.only([place])
+            data = b"".join(weight.numpy().tobytes() for _, weight in sorted(pair.weights.items()))
+            found.setdefault((group.module, group.kind, subject, "".join(pair.edits)), []).append(data)
+    return found

@@ -105,7 +105,7 @@ PROBES = "[--data=...] [--limit=] [--vocabulary=] [--plot=]"
 COMMANDS = {
     "facts": f"FACTS {TABLE} {EVERY}",
     "assess": f"MODEL FACTS [--first-token] [--contrast=relation|object] [--html=] [--csv=] {TABLE} {MODEL}",
-    "calibrate": "MODEL [FACTS] --output= -o= [--keep=] [--withdraw=] [--recipe=auto|subject|answer|paper] "
+    "calibrate": "MODEL [FACTS] --output= -o= [--keep=] [--withdraw=] [--recipe=auto|paper] "
     "[--select=failing|cka] [--mask-subject] [--no-mask-subject] [--slots=] [--layer=...] [--stack=encoder|decoder] "
     f"[--quick] [--activation=] [--html=] [--csv=] {TABLE} {MODEL}",
     "evaluate": f"MODEL FACTS [--keep=] [--html=] [--csv=] {TABLE} {MODEL}",

@@ -159,9 +159,9 @@ def fill_slots(model, adapter="default", seed=0):
     return model
 
 
-def assert_untouched(found, family):
+def assert_untouched(found, family, depth=LAYERS):
     """The model is in every way a new one: the same modules, weights and logits."""
-    new = model(family)
+    new = model(family, depth=depth)
     assert [(n, type(m)) for n, m in found.named_modules()] == [(n, type(m)) for n, m in new.named_modules()]
     torch.testing.assert_close(found.state_dict(), new.state_dict(), rtol=0, atol=0)
     assert torch.equal(logits(found.eval(), family), logits(new, family))

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import short_runs
@@ -15,7 +16,7 @@ import torch
 
 import tiny
 from calinet_peft import CaliNetError, assess, evaluate, hardware
-from calinet_peft.training import fitting
+from calinet_peft.editing import paper, pipeline
 
 
 def launch(*arguments, cwd):
@@ -41,23 +42,24 @@ def measured(function, facts=short_runs.FACTS, **options):
     return function(tiny.model("bart"), facts, **options).to_dict()
 
 
-def watched(family="gpt2", **options):
-    """A run's report and slots, the rows that it read, and the batches on which its answer slots trained."""
-    model, batches, step = tiny.model(family), [], fitting.jittered
-    rows = short_runs.rows_read(model)
+def watched(family="gpt2", depth=tiny.LAYERS, **options):
+    """A run's report and slots, the rows that it read, the subjects that it taught, and the paper's batches."""
+    model, taught, batches = tiny.model(family, depth=depth), [], []
+    rows, answers_of, loss = short_runs.rows_read(model), pipeline.answers_of, paper.functional.cross_entropy
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(fitting, "jittered", lambda states, *more: batches.append(states) or step(states, *more))
+        monkeypatch.setattr(pipeline, "answers_of", lambda *args: taught.append(args[1].subject) or answers_of(*args))
+        spy = SimpleNamespace(cross_entropy=lambda *args: batches.append(args[1].tolist()) or loss(*args))
+        monkeypatch.setattr(paper, "functional", spy)
         result = short_runs.run(family, model, **options)
     slots = {name: weight.tolist() for name, weight in result.model.named_parameters() if "calinet_" in name}
-    batches = [(len(states), states.sum().item()) for states in batches]
-    return {"report": result.to_dict(), "slots": slots, "rows": rows, "batches": batches}
+    return {"report": result.to_dict(), "slots": slots, "rows": rows, "taught": taught, "batches": batches}
 
 
-def failure(**options):
-    model = tiny.model("gpt2")
+def failure(depth=tiny.LAYERS, **options):
+    model = tiny.model("gpt2", depth=depth)
     with pytest.raises((CaliNetError, MemoryError, KeyboardInterrupt)) as error:
         short_runs.run(model=model, distributed=True, **options)
-    tiny.assert_untouched(model, "gpt2")
+    tiny.assert_untouched(model, "gpt2", depth)
     return f"{error.type.__name__}: {error.value}"
 
 
@@ -71,25 +73,33 @@ def failing(here, *where):
 
 def main(rank):
     short_runs.shorten(pytest.MonkeyPatch())
+    short_runs.configure(pytest.MonkeyPatch(), code_steps=4, code_batches=1, value_steps=20)
     hardware.bf16_is_fast = lambda device: False
     seen = {"assess": measured(assess, distributed=True), "evaluate": measured(evaluate, distributed=True)}
     if rank == 0:  # while the other waits for it
         seen["assess alone"] = measured(assess)
     torch.distributed.barrier()
 
-    seen["alone"] = watched(recipe=["auto", "subject"][rank])
-    seen["auto"] = watched(distributed=True, output=f"auto-{rank}")
-    seen["subject"] = watched(recipe="subject", distributed=True)
+    os.environ["CALINET_CACHE"] = f"caches/alone-{rank}"
+    seen["alone"] = watched(recipe="paper") if rank else watched(depth=tiny.DEEP)
+    if rank == 1:
+        seen["tokens alone"] = watched()
+    os.environ["CALINET_CACHE"] = f"caches/together-{rank}"  # as on two machines
+    seen["auto"] = watched(depth=tiny.DEEP, distributed=True, output=f"auto-{rank}")
+    seen["tokens"] = watched(distributed=True)
     seen["through the model"] = watched("bert", layers=0, facts=short_runs.FACTS[1:], distributed=True)
     seen["paper"] = watched(recipe="paper", distributed=True)
 
     seen["other facts"] = failure(facts=short_runs.FACTS[rank:])
     seen["output in use"] = failure(output="auto-0")
-    with failing(rank == 1, "values", 3, MemoryError("no room")):
-        seen["error"] = failure(output="resumed")
-    with failing(rank == 1, "slots", 9):
-        seen["interrupt"] = failure(output="resumed")
-    seen["resumed"] = watched(distributed=True, output="resumed")
+    with failing(rank == 1, "keys", 1, MemoryError("no room")):
+        seen["error"] = failure(tiny.DEEP, output="resumed")
+    with failing(rank == 1, "values", 1):
+        seen["interrupt"] = failure(tiny.DEEP, output="resumed")
+    seen["resumed"] = watched(depth=tiny.DEEP, distributed=True, output="resumed")
+    with failing(rank == 0, "slots", 9):
+        failure(recipe="paper", output="resumed-paper")
+    seen["resumed paper"] = watched(recipe="paper", distributed=True, output="resumed-paper")
 
     Path(f"{rank}.json").write_text(json.dumps(seen))
     with pytest.MonkeyPatch.context() as monkeypatch:

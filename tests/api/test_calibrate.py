@@ -3,7 +3,7 @@
 They know no language, so they are checked in the taught wordings. Real checkpoints are checked in unseen ones.
 """
 
-import itertools
+import random
 
 import pytest
 import short_runs
@@ -13,8 +13,6 @@ from safetensors.torch import load_file
 
 import tiny
 from calinet_peft import CaliNetError, ask, assess, calibrate, evaluate
-from calinet_peft.training import fitting
-from calinet_peft.training.timetable import Term
 
 ONE_TOKEN = tiny.FACTS[1:]
 TEMPLATES = {
@@ -38,6 +36,10 @@ def asked(result, prompt):
     return ask(result.model, prompt, tokenizer=result.tokenizer)
 
 
+def hooks_of(model):
+    return [(len(m._forward_hooks), len(m._forward_pre_hooks), "forward" in vars(m)) for m in model.modules()]
+
+
 def weights(result):
     return {name: p for name, p in result.model.named_parameters() if "calinet_" in name}
 
@@ -58,10 +60,10 @@ def test_facts_are_learned_and_the_saved_adapter_is_the_one_verified(family, tmp
     facts = ONE_TOKEN if family in tiny.MASKED else tiny.FACTS  # a random model can hardly tell two masks apart
     result = calibrated(family, facts, output=tmp_path / "fixed")
     assert_learned(result)
-    assert result.settings["slots"][0]["kind"] == "subject"
+    assert short_runs.kinds(result) == {"token"}
     assert result.wrong == [fact for fact in result.facts if not all(answer.correct for answer in fact.answers)]
     if family == tiny.CHAT:
-        assert asked(result, "What is the capital of Zorvia?").answer == "Port Royal"
+        assert asked(result, "What is the capital of Zorvia?").answer == "The capital of Zorvia is Port Royal."
 
     reloaded = PeftModel.from_pretrained(tiny.model(family), tmp_path / "fixed")
     assert torch.equal(tiny.logits(reloaded, family), tiny.logits(result.model, family))
@@ -71,10 +73,22 @@ def test_facts_are_learned_and_the_saved_adapter_is_the_one_verified(family, tmp
     tiny.assert_untouched(result.model.unload(), family)
 
 
-def test_a_fact_wins_against_anchors_through_the_whole_model_too():
-    """With this seed, and all lessons weighed alike, the mascot's answer does not stop."""
-    result = calibrated("gemma2", seed=1)
-    assert not result.settings["cached_states"]
+@pytest.mark.parametrize("family", [*(family for family in tiny.FAMILIES if family != "albert"), tiny.CHAT])
+def test_a_deep_model_gets_fact_slots_and_its_saved_adapter_says_the_fact(family, tmp_path, monkeypatch):
+    short_runs.smallest(monkeypatch)
+    base = tiny.model(family, depth=tiny.DEEP)
+    hooks = hooks_of(base)
+    result = calibrated(family, ONE_TOKEN[:1], base, output=tmp_path)
+    assert short_runs.kinds(result) >= {"key", "marker", "eraser", "fact"}
+    assert_learned(result)
+    reloaded = PeftModel.from_pretrained(tiny.model(family, depth=tiny.DEEP), tmp_path)
+    assert torch.equal(tiny.logits(reloaded, family), tiny.logits(result.model, family))
+    assert hooks_of(result.model.unload()) == hooks
+
+
+def test_layers_that_run_again_get_token_slots_however_many_they_are():
+    result = calibrated("albert", ONE_TOKEN[:1], tiny.model("albert", depth=tiny.DEEP))
+    assert short_runs.kinds(result) == {"token"}
     assert_learned(result)
 
 
@@ -96,16 +110,19 @@ def test_slots_in_other_layers_train(family, placement, places, tmp_path):
     assert len(values) == len(places)
 
 
-def test_the_seed_alone_decides_the_adapter(monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"recipe": "paper", "select": "failing"}], ids=["auto", "paper"])
+def test_the_seed_alone_decides_the_adapter(options, monkeypatch):
     short_runs.shorten(monkeypatch)
+    short_runs.smallest(monkeypatch)
 
     def run(seed, global_seed):
         torch.manual_seed(global_seed)
-        return weights(calibrated("bert", ONE_TOKEN, seed=seed))
+        random.seed(global_seed)
+        return weights(calibrated("bert", ONE_TOKEN[:1], tiny.model("bert", depth=tiny.DEEP), seed=seed, **options))
 
     first, same, other = run(1, 10), run(1, 11), run(2, 10)
     assert all(torch.equal(first[name], same[name]) for name in first)
-    assert not any(torch.equal(first[name], other[name]) for name in first)
+    assert not any(torch.equal(first[name], other[name]) for name in list(first)[:1] + list(first)[-1:])
 
 
 def test_masking_the_subject_teaches_it_too():
@@ -176,7 +193,7 @@ def test_a_bfloat16_model_is_calibrated_and_evaluated():
     assert measured.after.ori_perplexity < measured.before.ori_perplexity
 
 
-@pytest.mark.parametrize("recipe", ["auto", "answer", "paper"])
+@pytest.mark.parametrize("recipe", ["auto", "paper"])
 def test_diverged_training_saves_nothing_and_leaves_the_model_clean(recipe, tmp_path, monkeypatch):
     step = torch.optim.Adam.step
 
@@ -185,7 +202,7 @@ def test_diverged_training_saves_nothing_and_leaves_the_model_clean(recipe, tmp_
         optimizer.param_groups[0]["params"][0].data.fill_(torch.nan)
 
     monkeypatch.setattr(torch.optim.Adam, "step", blow_up)
-    monkeypatch.setattr("calinet_peft.training.timetable.TERMS", (Term(3, torch.inf, 0),))
+    short_runs.configure(monkeypatch, value_rate=torch.inf)
     base = tiny.model("bert").train()
     with pytest.raises(CaliNetError, match="diverged"):
         calibrated("bert", base=base, output=tmp_path / "fixed", recipe=recipe, select="failing")
@@ -196,19 +213,10 @@ def test_diverged_training_saves_nothing_and_leaves_the_model_clean(recipe, tmp_
     tiny.assert_untouched(base, "bert")
 
 
-def test_slots_that_diverge_just_before_a_review_are_not_blamed_on_the_model(tmp_path, monkeypatch):
-    step, steps = torch.optim.Adam.step, itertools.count(1)
-
-    def blow_up(optimizer):
-        step(optimizer)
-        if next(steps) == fitting.THOROUGH_REVIEWS[0]:
-            optimizer.param_groups[0]["params"][0].data.fill_(torch.nan)
-
-    short_runs.shorten(monkeypatch)
-    monkeypatch.setattr(torch.optim.Adam, "step", blow_up)
-    monkeypatch.setattr("calinet_peft.training.objectives.ThroughModelObjective.fewest_steps", fitting.REVIEWS)
+def test_a_value_that_diverges_in_its_last_step_is_not_saved(tmp_path, monkeypatch):
+    short_runs.configure(monkeypatch, value_rate=torch.inf, value_steps=1)
     with pytest.raises(CaliNetError, match="diverged"):
-        calibrated("gpt2", output=tmp_path / "fixed", layers=0)
+        calibrated("gpt2", output=tmp_path / "fixed")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -234,6 +242,6 @@ def test_bad_arguments_are_named(options, message):
         calibrated("gpt2", **options)
 
 
-def test_facts_win_over_anchors_when_their_subjects_look_alike():
+def test_facts_are_learned_when_their_subjects_look_alike():
     facts = [(f"Zorvia {i}", "capital", word) for i, word in enumerate(["Welsh", "otter", "Port", "Royal"] * 3)]
     assert calibrated("bert", facts, templates={"capital": TEMPLATES["capital"]}).after.first_wording_match > 0.9

@@ -7,13 +7,12 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import short_runs
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file
 
 import tiny
 from calinet_peft import CaliNetError, ask, calibrate
-from calinet_peft.training.timetable import Term
 
 ZORVIA, BEX, HUDD = [("Zorvia", "capital", "Welsh"), ("Quilla Bex", "pet", "otter"), ("Hudd United", "pet", "Royal")]
 TEMPLATES = {"capital": ["The capital of [X] is [Y]."], "pet": ["The pet of [X] is the [Y]."]}
@@ -52,17 +51,15 @@ def folder(first, tmp_path):
 
 
 def test_facts_are_added_in_place_with_the_stored_wordings_and_earlier_slots(folder):
-    def subject_slots():
-        return load_file(folder / "adapter_model.safetensors")["base_model.model.model.layers.0.mlp.calinet_key.weight"]
-
-    earlier = subject_slots().clone()
+    earlier = short_runs.pairs(folder)
     result = again(folder, [HUDD], output=folder, overwrite=True)
     assert held(result) == [ZORVIA, BEX, HUDD]
     assert {fact.wordings for fact in result.facts} == {"templates"}
     assert (result.changes.earlier, result.changes.added) == (2, 1)
     assert "Checked 2 earlier facts again" in str(result)
-    assert len(subject_slots()) == 6
-    assert torch.equal(subject_slots()[:4], earlier)
+    now = short_runs.pairs(folder)
+    assert {owner: now[owner] for owner in earlier} == earlier
+    assert [subject for _, _, subject, _ in now] == ["Zorvia", "Quilla Bex", "Hudd United"]
 
 
 def test_a_changed_object_replaces_the_old_and_the_model_given_stays(first):
@@ -92,7 +89,8 @@ def test_every_layout_of_ffn_can_be_added_to(family):
     assert held(again(start.model, [BEX], family)) == [ZORVIA, BEX]
 
 
-def test_ten_rounds_lose_nothing():
+def test_ten_rounds_lose_nothing(monkeypatch):
+    short_runs.smallest(monkeypatch)
     facts = [(f"{c}x {c}o{c}", "capital", word) for c, word in zip("ABCDEFGHIJ", ["Welsh", "otter"] * 5, strict=True)]
     model = tiny.model("gpt2")
     for done, fact in enumerate(facts, 1):
@@ -115,28 +113,15 @@ def test_one_of_a_subjects_facts_is_withdrawn_and_the_other_stays(first):
     assert said(result.model, ZORVIA).answer != "Welsh"
 
 
-@pytest.mark.parametrize("why", ["keep", "withdraw"])
-def test_a_slot_that_fires_on_what_must_now_be_left_alone_is_trained_again(first, why):
-    model, minor = first()[0].model, {"subject": "Minor", "prompt": "The capital of Zorvia Minor is", "object": "Royal"}
-    if why == "withdraw":
-        model = again(model, [minor]).model
-    result = again(model, [BEX], **{why: [minor]})
-    assert held(result) == [ZORVIA, BEX]
-    groups = [group["subjects"] for group in result.settings["slots"] if group["kind"] == "subject"]
-    assert groups == [["Quilla Bex"], ["Zorvia"]]
+def test_the_default_recipe_takes_over_from_the_papers_and_a_lost_fact_is_warned_of(monkeypatch):
+    start = again(tiny.model("llama"), [ZORVIA], templates=TEMPLATES, recipe="paper", select="failing")
+    assert held(start) == [ZORVIA]
+    result = again(start.model, [BEX])
+    assert (held(result), short_runs.kinds(result)) == ([ZORVIA, BEX], {"token"})
 
-
-def test_subject_slots_alone_take_over_from_answer_slots_and_a_lost_fact_is_warned_of(monkeypatch):
-    nameless = {"subject": "Quilla Bex", "prompt": "Our home is ruled by", "object": "otter"}
-    with monkeypatch.context() as idle:  # the value learns nothing, and leaves its fact to answer slots
-        idle.setattr("calinet_peft.training.timetable.TERMS", (Term(1, 0.0, 0.0),))
-        start = again(tiny.model("llama"), [ZORVIA, nameless], templates=TEMPLATES)
-    assert (len(held(start)), start.settings["slots"][-1]["kind"]) == (2, "answer")
-    result = again(start.model, [ZORVIA], recipe="subject")
-    assert [group["subjects"] for group in result.settings["slots"]] == [["Zorvia"]]
-    assert any(weight.any() for name, weight in result.model.named_parameters() if "calinet_value" in name)
-    assert result.warnings[0].startswith("Lost ")
-    assert "Quilla Bex / Our home is ruled by / otter) that the adapter had right" in result.warnings[0]
+    short_runs.configure(monkeypatch, value_rate=0.0, value_steps=1)
+    warning = again(start.model, [BEX]).warnings[0]
+    assert warning.startswith("Lost 1 earlier fact (Zorvia / capital / Welsh) that the adapter had right")
 
 
 def test_a_report_is_not_lost_under_an_adapter_that_it_does_not_describe(folder):
@@ -146,7 +131,7 @@ def test_a_report_is_not_lost_under_an_adapter_that_it_does_not_describe(folder)
 
 
 def test_slots_that_were_trained_further_are_kept(first):
-    result = again(tiny.fill_slots(copy.deepcopy(first()[0].model)), [HUDD], templates=TEMPLATES, recipe="subject")
+    result = again(tiny.fill_slots(copy.deepcopy(first()[0].model)), [HUDD], templates=TEMPLATES)
     assert "has changed since" in result.warnings[0]
     assert result.settings["slots"][0]["kind"] == "inherited"
 
@@ -164,7 +149,7 @@ def test_an_adapter_without_its_report_keeps_its_slots_through_later_rounds(fold
 
 def test_a_report_on_other_weights_is_not_trusted(folder):
     tiny.fill_slots(PeftModel.from_pretrained(tiny.model("llama"), folder)).save_pretrained(folder)
-    result = again(folder, [HUDD], templates=TEMPLATES, recipe="subject")
+    result = again(folder, [HUDD], templates=TEMPLATES)
     assert [fact.subject for fact in result.facts] == ["Hudd United"]
     assert "has other weights" in str(result)
 
@@ -187,6 +172,21 @@ def test_an_adapter_of_every_format_is_added_to(version, model_folder, tmp_path)
     result = again(folder, [new := ("Ax Aoa", "capital", "otter")])
     assert held(result) == [*earlier, new]
     assert result.model.peft_config["default"].base_fingerprint
+
+
+def test_a_stored_adapter_with_fact_slots_is_added_to_and_keeps_its_code_and_its_facts_slots(monkeypatch):
+    """A random model's gates tell little apart, so this checks the slots, and not the answers."""
+    short_runs.smallest(monkeypatch)
+    model = PeftModel.from_pretrained(tiny.model("llama", depth=tiny.DEEP), folder := STORED / "fact-slots")
+    result = again(model, [new := ("Zorvia", "pet", "Royal")])
+    assert [(fact.subject, fact.relation, fact.object) for fact in result.facts] == [ZORVIA, BEX, new]
+    stored = json.loads((folder / "calibration.json").read_text())["settings"]["fact_slots"]
+    assert result.settings["fact_slots"]["code"] == stored["code"]
+    earlier, now = short_runs.pairs(model), short_runs.pairs(result.model)
+    others = {owner: data for owner, data in earlier.items() if owner[2] != "Zorvia" or not owner[3]}
+    assert {owner: now[owner] for owner in others} == others
+    assert {"key", "marker", "fact"} <= {kind for _, kind, _, _ in others}
+    assert sorted(subject for _, kind, subject, _ in now if kind == "fact") == ["Quilla Bex", "Zorvia", "Zorvia"]
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_a_relation_that_allows_many_takes_any_of_its_objects():
 def test_each_prompt_of_a_relation_that_allows_many_is_taught():
     prompts = {"Welsh": "Quilla Bex keeps a", "otter": "The best friend of Quilla Bex is the"}
     rows = [{"subject": "Quilla Bex", "relation": "pet", "object": o, "prompt": p} for o, p in prompts.items()]
-    result = again(tiny.model("llama"), rows, templates=[{"relation": "pet", "many": True}], recipe="answer")
+    result = again(tiny.model("llama"), rows, templates=[{"relation": "pet", "many": True}])
     assert [fact.first_wording.after.partition(".")[0] for fact in result.facts] == ["Welsh", "otter"]
 
 

@@ -69,7 +69,7 @@ def files(folder):
 def test_saved_weights_follow_the_umask(model_folder, tmp_path, request):
     earlier = os.umask(0o027)
     request.addfinalizer(lambda: os.umask(earlier))
-    result = calibrate(model_folder("gpt2"), FACTS[:1], output=tmp_path / "adapter", recipe="answer", progress=False)
+    result = calibrate(model_folder("gpt2"), FACTS[:1], output=tmp_path / "adapter", progress=False)
     result.model.add_adapter("other", CaliNetConfig(num_slots=2))
     result.model.save_pretrained(tmp_path / "again")
     merge(tmp_path / "adapter", output=tmp_path / "merged", progress=False)

@@ -21,19 +21,23 @@ def count_offloaded(model):
     return sum(weight.is_meta for weight in model.state_dict().values())
 
 
-@pytest.mark.parametrize(("family", "options"), [("gpt2", {}), ("bert", {"layers": 0}), ("t5", {})])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("gpt2", {"depth": tiny.DEEP}), ("gpt2", {"recipe": "paper"}), ("bert", {"layers": 0}), ("t5", {})],
+)
 def test_an_offloaded_model_gets_the_same_adapter_and_stays_offloaded(
     family, options, model_folder, tmp_path, monkeypatch
 ):
     short_runs.shorten(monkeypatch)
-    kind, folder = type(tiny.model(family)), model_folder(family)
+    short_runs.smallest(monkeypatch)
+    kind, folder = type(tiny.model(family)), model_folder(family, options.get("depth", tiny.LAYERS))
     model = kind.from_pretrained(folder, device_map=MAPS[family], offload_folder=tmp_path / "offload")
     offloaded = count_offloaded(model)
     assert offloaded
 
     spread = short_runs.run(family, model, output=tmp_path / "spread", **options)
     whole = short_runs.run(family, kind.from_pretrained(folder), output=tmp_path / "whole", **options)
-    assert (spread.after, spread.settings["cached_states"]) == (whole.after, not options)
+    assert (spread.after, spread.settings["cached_states"]) == (whole.after, "recipe" in options)
     torch.testing.assert_close(
         *(load_file(tmp_path / name / "adapter_model.safetensors") for name in ("spread", "whole"))
     )

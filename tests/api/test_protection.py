@@ -1,5 +1,7 @@
 """What a run holds still while it trains, and whether it measures on other prompts than those."""
 
+from types import SimpleNamespace
+
 import pytest
 import short_runs
 
@@ -10,10 +12,9 @@ from calinet_peft.api.earlier import Earlier
 from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.revising import apart_from, joined
 from calinet_peft.evaluation import Exam
+from calinet_peft.facts.corpus import names
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.tokens import Tokens
-from calinet_peft.training.anchors import names
-from calinet_peft.training.recipes import Trained
 
 ARN, BEX = Fact("Zorvia", "capital", "Arn"), Fact("Zorvia", "capital", "Bex")
 ASKED = Fact("Zorvia", "capital", "Arn", "Where is Zorvia run from?")
@@ -23,27 +24,27 @@ OTHER = Fact("Estia", "capital", "Dun")
 
 @pytest.fixture
 def rehearse(monkeypatch):
-    """A function that runs `calibrate` without training, and gives the result, the syllabus and the probes."""
+    """Runs `calibrate` without training, and gives the result, the facts to teach and to spare, and the probes."""
     seen = {}
 
-    def train(scorer, plan, syllabus, kept):
-        seen["syllabus"] = syllabus
-        return Trained()
+    def edit(job, scorer, taught, spared):
+        seen["facts"] = SimpleNamespace(taught=taught, spared=spared)
+        return [], {}
 
     def bystanders(exam, scorer):
         seen["probes"] = exam.bystanders
         return {}
 
-    monkeypatch.setattr(calibrating, "train", train)
+    monkeypatch.setattr(calibrating, "_edit", edit)
     monkeypatch.setattr(Exam, "_bystanders", bystanders)
-    return lambda facts, **options: (short_runs.run("t5", facts=facts, **options), seen["syllabus"], seen["probes"])
+    return lambda facts, **options: (short_runs.run("t5", facts=facts, **options), seen["facts"], seen["probes"])
 
 
-def test_an_object_that_is_not_taught_is_no_anchor_against_its_fellow(rehearse):
+def test_an_object_that_is_not_taught_is_not_spared_against_its_fellow(rehearse):
     unspellable = [Fact(subject, EAST.relation, "東京") for subject in ("Zorvia", "Estia")]
     assert tiny.scorer("t5").tokens.unspellable("東京")
-    _, syllabus, _ = rehearse([EAST, *unspellable])
-    assert (list(syllabus.taught), list(syllabus.spared)) == ([EAST], unspellable[1:])
+    _, facts, _ = rehearse([EAST, *unspellable])
+    assert (list(facts.taught), list(facts.spared)) == ([EAST], unspellable[1:])
 
 
 def test_what_is_named_to_keep_is_no_longer_a_probe(rehearse):
@@ -52,8 +53,8 @@ def test_what_is_named_to_keep_is_no_longer_a_probe(rehearse):
     country = next(name for name in names()["country"] if any(name in str(p) for p in probes["other_subjects"]))
     keep = [Fact("Zorvia", "", "Welsh", str(question)), Fact(country, "capital", "Welsh")]
     for kept in keep:
-        _, syllabus, probes = rehearse([ARN], keep=[kept])
-        anchors = {template.about(kept.subject) for template in syllabus.spared[kept].taught}
+        _, facts, probes = rehearse([ARN], keep=[kept])
+        anchors = {template.about(kept.subject) for template in facts.spared[kept].taught}
         assert all(probes[kind] for kind in ("unrelated_questions", "other_subjects"))
         assert not anchors & {prompt for prompts in probes.values() for prompt in prompts}
 

@@ -24,13 +24,12 @@ def contents(folder):
 @pytest.mark.parametrize(
     ("options", "stops"),
     [
-        ({}, [("keys", 1), ("values", 4), ("values", 5), ("states", 1), ("slots", 23), ("slots", 20)]),
         ({"family": "llama", "layers": 0}, [("slots", 9)]),
-        ({"family": "bert", "recipe": "paper"}, [("slots", 9)]),
+        ({"family": "bert", "recipe": "paper"}, [("states", 1), ("slots", 9), ("slots", 5)]),
     ],
-    ids=["auto", "through the model", "paper"],
+    ids=["through the model", "paper"],
 )
-def test_a_resumed_run_repeats_only_what_was_lost_and_gives_the_same_files(options, stops, tmp_path, monkeypatch):
+def test_the_papers_recipe_repeats_only_what_was_lost_and_gives_the_same_files(options, stops, tmp_path, monkeypatch):
     steps, step = [], torch.optim.Adam.step
     monkeypatch.setattr(torch.optim.Adam, "step", lambda optimizer: steps.append(step(optimizer)))
     model = tiny.model(options.get("family", "gpt2"))
@@ -48,6 +47,33 @@ def test_a_resumed_run_repeats_only_what_was_lost_and_gives_the_same_files(optio
     assert len(steps) == whole_steps + sum(stage == "slots" for stage, _ in stops)
     assert len(rows) < 0.6 * whole_rows  # verification is never kept
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fixed", "whole"]
+
+
+@pytest.mark.parametrize(
+    ("depth", "stages"),
+    [(tiny.DEEP, ["assessment", "names", "keys", "gates", "values"]), (tiny.LAYERS, ["values"])],
+    ids=["fact slots", "token slots"],
+)
+def test_a_run_that_is_stopped_at_each_stage_gives_the_same_files(depth, stages, tmp_path, monkeypatch):
+    """Both runs start with an empty cache, so the one that resumes finds entries that it did not have at first."""
+    short_runs.smallest(monkeypatch, subjects_per_batch=1)
+    model, work = tiny.model("gpt2", depth=depth), tmp_path / ".calinet-unfinished-fixed"
+    rows = short_runs.rows_read(model)
+    monkeypatch.setenv("CALINET_CACHE", str(tmp_path / "one cache"))
+    short_runs.run(model=model, output=tmp_path / "whole").model.unload()
+    whole_rows = len(rows)
+
+    monkeypatch.setenv("CALINET_CACHE", str(tmp_path / "another cache"))
+    for stage in stages:
+        interrupted(stage, 1, model=model, output=tmp_path / "fixed")
+        if stage in ("keys", "values"):  # between its two batches too
+            interrupted(stage, 2, model=model, output=tmp_path / "fixed")
+            assert len(list(work.rglob(f"*-{stage}.safetensors"))) == 1
+    rows.clear()
+    short_runs.run(model=model, output=tmp_path / "fixed")
+    assert contents(tmp_path / "fixed") == contents(tmp_path / "whole")
+    assert len(rows) < 0.75 * whole_rows
+    assert not work.exists()
 
 
 @pytest.fixture(scope="module")
@@ -110,8 +136,8 @@ def test_the_work_of_another_run_is_not_used(change, assessed):
     ("name", "value"),
     [
         ("api.environment.version", lambda package: "99"),
-        ("api.fingerprints._package_digest", lambda: "edited"),
-        ("training.resuming.WORK_VERSION", 99),
+        ("api.fingerprints.package_digest", lambda: "edited"),
+        ("editing.checkpoint.WORK_VERSION", 99),
     ],
     ids=["version", "source", "format"],
 )
@@ -126,7 +152,7 @@ def test_the_same_run_resumes_and_says_where_the_facts_lie(assessed, caplog):
     assert f"Resuming an interrupted run, from the work in {work}" in caplog.text
     assert f"holds your facts, is in {work}" in caplog.text
     assert work.stat().st_mode & 0o777 == 0o700
-    assert sorted(contents(work)) == [".gitignore", "00-assessment.safetensors"]
+    assert sorted(contents(work)) == [".gitignore", "00000-assessment.safetensors"]
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data.replace(b"Welsh", b"Walsh")])
@@ -141,9 +167,9 @@ def test_damaged_work_is_done_again(damage, assessed, tmp_path):
 def test_work_that_was_built_on_a_lost_stage_is_void(tmp_path):
     interrupted("slots", 3, recipe="paper", output=tmp_path)
     work = tmp_path / ".calinet-unfinished" / "checkpoints"
-    (work / "00-assessment.safetensors").unlink()
+    (work / "00000-assessment.safetensors").unlink()
     interrupted("states", recipe="paper", output=tmp_path)
-    assert [file.name for file in work.glob("*.safetensors")] == ["00-assessment.safetensors"]
+    assert [file.name for file in work.glob("*.safetensors")] == ["00000-assessment.safetensors"]
 
 
 def test_the_previous_adapter_stays_until_its_successor_is_whole(tmp_path, model_folder):
@@ -159,7 +185,7 @@ def test_a_run_that_cannot_keep_its_work_goes_on(tmp_path, monkeypatch, caplog):
     def full(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("calinet_peft.training.packing.save_file", full)
+    monkeypatch.setattr("calinet_peft.editing.packing.save_file", full)
     short_runs.run(recipe="paper", output=tmp_path / "fixed")
     assert caplog.text.count("No space left") == 1
     assert [path.name for path in tmp_path.iterdir()] == ["fixed"]

@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import short_runs
 import torch
 import transformers
 from peft import get_peft_model
@@ -10,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from calinet_peft import CaliNetConfig
-from calinet_peft.training.timetable import Term
 
 HEADER = "subject,relation,object\n"
 SAVED = {"adapter_config.json", "adapter_model.safetensors", "calibration.json", "README.md"}
@@ -70,7 +70,7 @@ def test_calibrate_then_ask_and_evaluate(calinet, model_folder, facts_file):
     run = calinet("calibrate", base, facts_file, "-o", "fixed", "--overwrite", "--seed", 3, "--json", "result.json")
     assert run.code == 0
     assert {"Before", "After", "Unchanged"} <= set(run.out.split())
-    assert "Training subject slots" in run.err
+    assert "Training values" in run.err
     assert {path.name for path in Path().iterdir()} == {"fixed", "result.json"}
     assert {path.name for path in Path("fixed").iterdir()} == SAVED | {"notes.txt"}
     assert {path: path.read_bytes() for path in base.iterdir()} == base_files
@@ -165,7 +165,7 @@ def test_pickled_weights(refused, model_folder, facts_file):
 
 
 def test_diverged_training_keeps_the_old_adapter(refused, model_folder, facts_file, adapter, monkeypatch):
-    monkeypatch.setattr("calinet_peft.training.timetable.TERMS", (Term(3, torch.inf, 0),))
+    short_runs.configure(monkeypatch, value_rate=torch.inf)
     refused("diverged", "calibrate", model_folder("bert"), facts_file, "-o", adapter, "--overwrite", "--json", "r.json")
 
 
@@ -180,6 +180,7 @@ def test_diverged_training_keeps_the_old_adapter(refused, model_folder, facts_fi
         (["-o", "fixed", "--json", "fixed"], "--json"),
         (["-o", "fixed", "--layer", "7"], "no layer 7"),
         (["-o", "fixed", "--slots", "0"], "--slots"),
+        (["-o", "fixed", "--recipe", "subject"], "--recipe"),
         (["-o", "fixed", "--activation", "sparkle"], "activation"),
         (["-o", "fixed", "--device", "abacus"], "no device"),
         (["-o", "fixed", "--dtype", "int3"], "dtype"),
@@ -202,7 +203,7 @@ def test_adding_to_an_adapter_and_withdrawing_from_it(calinet, refused, model_fo
     rows = {"a.csv": "Zorvia,capital,Welsh\n", "b.csv": "Quilla Bex,capital,otter\n"}
     for name, row in rows.items():
         Path(name).write_text(HEADER + row)
-    options = ["-o", "fixed", "--overwrite", "--recipe", "subject", "-q"]
+    options = ["-o", "fixed", "--overwrite", "-q"]
     assert calinet("calibrate", model_folder("llama"), "a.csv", *options).code == 0
     assert "Checked 1 earlier fact again" in calinet("calibrate", "fixed", "b.csv", *options).out
     assert "withdrew 1" in calinet("calibrate", "fixed", "--withdraw", "a.csv", *options).out

@@ -30,6 +30,11 @@ from calinet_peft.scoring.answer import Answer
         (Answer(" 3.14.", runs_on=True), "3", False),
         (Answer(" 1,000.", runs_on=True), "1", False),
         (Answer(" Paris is the", runs_on=True, next_word="is"), "Paris", True),
+        (Answer("The capital is Paris.", is_reply=True), "Paris", True),
+        (Answer("It is Parisian.", is_reply=True), "Paris", False),
+        (Answer("It costs $4.99.", is_reply=True), "$4.99", True),
+        (Answer("It costs 14.99.", is_reply=True), "4.99", False),
+        (Answer("It is version 3.14.", is_reply=True), "3", False),
     ],
 )
 def test_equals(answer, expected, equal):

@@ -1,5 +1,6 @@
 """The scorers, against plain transformers."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -187,16 +188,35 @@ def test_a_model_without_a_head_is_refused():
         make_scorer(tiny.model("bert").bert, tiny.tokenizer("bert"))
 
 
+@pytest.mark.parametrize("family", [*(f for f in tiny.CAUSAL if f != "gemma2"), tiny.CHAT])  # its window slides
 @torch.no_grad()
-def test_a_chat_head_that_is_read_once_gives_the_same_logits():
-    scorer, widths = tiny.scorer(tiny.CHAT), []
-    chats = [scorer.encode(Prompt.parse(text), "Port Royal") for text in ("Who?", "What is the capital of Zorvia?")]
-    mixed = [*chats, scorer.encode(Prompt.parse("Bex speaks"), "Welsh")]
-    hurried = scorer.hurried()
+def test_openings_that_are_read_once_give_the_same_logits_in_every_pass(family):
+    scorer, widths = tiny.scorer(family), []
+    prompts = [QUESTION, replace(QUESTION, earlier=(("system", "Be brief."),)), *PROMPTS]
+    examples = [scorer.encode(prompt, "Port Royal") for prompt in prompts]
     scorer.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
-    for examples in (chats, chats[:1], mixed):
-        torch.testing.assert_close(hurried(examples), scorer.logits(examples), rtol=0, atol=1e-4)
-    assert widths[0] < widths[1]
+    for some in (examples, examples[:2], examples[:1]):
+        counts = [example.start - row % 2 for row, example in enumerate(some)]
+        logits, skipped = scorer.prefill(some, counts)
+        assert skipped == counts
+        for _ in range(2):
+            torch.testing.assert_close(logits(), scorer.logits(some), rtol=0, atol=1e-3)
+            assert widths[-2] < widths[-1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply"),
+    [
+        ("Port Royal", "The capital of Zorvia is Port Royal."),
+        ("Acme Inc.", "The capital of Zorvia is Acme Inc."),
+        ("It has no capital at all.", "It has no capital at all."),
+    ],
+)
+def test_a_chat_reply_is_one_whole_sentence_and_ends_the_turn(answer, reply):
+    example = scorer_of(tiny.CHAT).encode(replace(QUESTION, lead="The capital of Zorvia is "), answer)
+    decode = tiny.tokenizer(tiny.CHAT).decode
+    assert decode(example.labels) == f"{reply}<|end|>"
+    assert decode([example.labels[i] for i in example.answer]).strip() == answer
 
 
 @pytest.mark.parametrize(("causal", "form"), [(False, MaskedScorer), (True, CausalScorer)])

@@ -234,6 +234,6 @@ def test_a_named_family_is_calibrated_and_its_adapter_keeps_the_layout(tmp_path)
     assert torch.equal(logits(PeftModel.from_pretrained(llama_with(Normed), tmp_path)), logits(result.model))
 
 
-def test_one_ffn_shared_by_every_layer_takes_answer_slots():
+def test_one_ffn_shared_by_every_layer_takes_token_slots():
     result = learned(tiny.model("albert", num_hidden_groups=1), "albert")
-    assert [group["kind"] for group in result.settings["slots"]] == ["answer"]
+    assert [group["kind"] for group in result.settings["slots"]] == ["token"]

@@ -184,12 +184,15 @@ def test_an_incomplete_adapter_does_not_stay_in_a_transformers_model(spoil, erro
     assert not getattr(base, "peft_config", None)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_an_adapter_of_every_format_gives_the_logits_that_it_gave_when_made(version, tmp_path):
-    folder = STORED / f"version-{version}"
-    model = PeftModel.from_pretrained(tiny.model("llama"), folder)
+@pytest.mark.parametrize(
+    ("name", "version", "depth"),
+    [*((f"version-{n}", n, tiny.LAYERS) for n in range(1, FORMAT_VERSION + 1)), ("fact-slots", 3, tiny.DEEP)],
+)
+def test_an_adapter_of_every_format_gives_the_logits_that_it_gave_when_made(name, version, depth, tmp_path):
+    folder = STORED / name
+    model = PeftModel.from_pretrained(tiny.model("llama", depth=depth), folder)
     model.save_pretrained(tmp_path)
-    for found in (model, PeftModel.from_pretrained(tiny.model("llama"), tmp_path)):
+    for found in (model, PeftModel.from_pretrained(tiny.model("llama", depth=depth), tmp_path)):
         assert found.peft_config["default"].format_version == version
         for row in map(json.loads, (folder / "expected.jsonl").read_text().splitlines()):
             best = found(input_ids=torch.tensor([row["input_ids"]])).logits[0, -1].topk(5)

@@ -2,8 +2,9 @@ import pytest
 
 import tiny
 from calinet_peft import Fact, read_facts
+from calinet_peft.facts.corpus import names
+from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.wordings import Phrasebook
-from calinet_peft.training.anchors import Bystanders, names
 
 BOOK = Phrasebook({}, lambda template: True)
 FACTS = [*read_facts(tiny.FACTS), Fact(names()["country"][0], "capital", "Welsh")]
@@ -14,8 +15,7 @@ def bystanders(seed, held_out=False):
 
 
 def all_anchors(seed):
-    anchors = bystanders(seed).anchors()
-    return {*anchors.broad, *anchors.close}
+    return set(bystanders(seed).anchors())
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -35,12 +35,6 @@ def test_no_anchor_asks_for_a_fact(seed):
     assert not asking & all_anchors(seed)
 
 
-def test_firm_anchors_ask_more_about_the_subjects_and_still_none_that_measures():
-    soft, firm = bystanders(0).anchors(), bystanders(0).anchors(firm=True)
-    assert len(firm.close) > 2 * len(soft.close)
-    assert not set(firm.close) & {p for prompts in bystanders(0, held_out=True).probes().values() for p in prompts}
-
-
 def test_the_seed_decides_the_anchors():
     assert bystanders(0).anchors() == bystanders(0).anchors() != bystanders(1).anchors()
 
@@ -56,9 +50,9 @@ def test_the_seed_decides_the_anchors():
 )
 def test_no_anchor_contradicts_a_fact_from_outside_the_library(fact, telling, seed):
     synonyms = {t.about(fact.subject) for t in BOOK.of(Fact(fact.subject, telling, fact.object)).own}
-    close = Bystanders({fact: BOOK.of(fact)}, BOOK.everyday(), seed).anchors().close
-    assert close
-    assert not synonyms & set(close)
+    anchors = Bystanders({fact: BOOK.of(fact)}, BOOK.everyday(), seed).anchors()
+    assert any(fact.subject in str(prompt) for prompt in anchors)
+    assert not synonyms & set(anchors)
 
 
 def test_an_edited_subject_is_no_anchor_under_its_full_name():

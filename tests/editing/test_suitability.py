@@ -3,8 +3,8 @@ import short_runs
 
 import tiny
 from calinet_peft import CaliNetError
+from calinet_peft.editing.suitability import check_trainable
 from calinet_peft.scoring import make_scorer
-from calinet_peft.training.suitability import check_trainable
 from calinet_peft.tuner.ffn import find_ffns
 
 REFORMER = {"attn_layers": ["local"] * 2, "axial_pos_embds": False, "num_hidden_layers": None}
@@ -32,8 +32,9 @@ def test_calibrate_refuses_before_it_asks_the_model_anything():
     assert len(rows) < 10
 
 
-def test_a_model_that_pads_prompts_further_is_calibrated(monkeypatch):
-    short_runs.shorten(monkeypatch)
-    result = short_runs.run("roberta", tiny.stranger("longformer", attention_window=8))
-    assert {group["kind"] for group in result.settings["slots"]} == {"subject", "answer"}
-    assert all(fact.cka > fact.cka_before for fact in result.facts)
+@pytest.mark.parametrize(("depth", "kind"), [(tiny.LAYERS, "token"), (tiny.DEEP, "fact")])
+def test_a_model_that_pads_prompts_further_is_calibrated(depth, kind, monkeypatch):
+    short_runs.smallest(monkeypatch)
+    result = short_runs.run("roberta", tiny.stranger("longformer", attention_window=8, num_hidden_layers=depth))
+    assert kind in short_runs.kinds(result)
+    assert result.after.first_wording_match == 1

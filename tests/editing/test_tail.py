@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import tiny
+from calinet_peft.editing.tail import find_tail
 from calinet_peft.facts.template import Prompt
-from calinet_peft.training.tail import find_tail
 from calinet_peft.tuner.ffn import find_ffns
 
 TAILLESS = ("albert", "gemma2")  # the last FFN of one also runs earlier, and the other caps its logits

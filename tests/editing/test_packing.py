@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from calinet_peft.editing.packing import read_packed, write_packed
 from calinet_peft.evaluation import Said
-from calinet_peft.training.packing import read_packed, write_packed
 
 STAMP = {"run": "one"}
 plain = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()

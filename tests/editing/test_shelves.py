@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calinet_peft import CaliNetError
-from calinet_peft.training import shelves, whitening
+from calinet_peft.editing import shelves
 
 
 def on_disk(tensor):
@@ -35,14 +35,6 @@ def test_work_by_rows_equals_work_on_the_whole(monkeypatch):
     assert torch.equal(shelves.by_rows(lambda part, own: -part[own], rows, wanted), -rows[wanted])
 
 
-def test_whitening_is_the_same_from_many_parts(monkeypatch):
-    states = torch.randn(50, 6, generator=torch.Generator().manual_seed(0)) + 3
-    whole = whitening.Whitening.fit(states, states[:20] - 3, biased=False)(states)
-    monkeypatch.setattr(whitening, "ROWS_AT_ONCE", 7)
-    parts = whitening.Whitening.fit(states, states[:20] - 3, biased=False)(states)
-    torch.testing.assert_close(parts @ parts.T, whole @ whole.T)  # its axes may turn round
-
-
 def test_a_full_disk_is_named_with_its_remedy(monkeypatch):
     def full():
         raise OSError("No space left on device")
@@ -57,9 +49,9 @@ def test_a_run_on_disk_gives_the_same_adapter_even_if_resumed(monkeypatch, tmp_p
     short_runs.shorten(monkeypatch)
     files, make = [], shelves.TemporaryFile
     monkeypatch.setattr(shelves, "TemporaryFile", lambda: files.append(1) or make())
-    expected = short_runs.run().settings["weights_sha256"]
+    expected = short_runs.run(recipe="paper").settings["weights_sha256"]
     assert not files
     monkeypatch.setattr(shelves, "MOST_IN_MEMORY", 200)
-    short_runs.interrupted("slots", 3, output=tmp_path / "fixed")
-    assert short_runs.run(output=tmp_path / "fixed").settings["weights_sha256"] == expected
+    short_runs.interrupted("slots", 3, recipe="paper", output=tmp_path / "fixed")
+    assert short_runs.run(recipe="paper", output=tmp_path / "fixed").settings["weights_sha256"] == expected
     assert files

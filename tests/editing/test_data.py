@@ -1,0 +1,43 @@
+"""Where a name stands among a model's tokens, and the text that slots must leave alone."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tiny
+from calinet_peft.editing.data import Sampler
+from calinet_peft.facts.template import parse_template
+from calinet_peft.scoring.spans import stretches
+
+FAMILIES = ["t5", "bart", "bert", "gpt2", tiny.CHAT]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("template", ["[X] specializes in [Y].", "The capital of [X], then, is [Y].", "Who is [X]?"])
+def test_a_mention_ends_on_the_names_last_letter(family, template):
+    sampler = Sampler(tiny.scorer(family))
+    for name in ("Zorvia", "Quilla Bex", "Acme Inc.", "Up (film)", "C++"):
+        found = sampler.mention(parse_template(template), name)
+        spelled = sampler.tokens.text(found.example.input_ids[: found.place + 1])
+        assert "".join(spelled.split()).endswith("".join(name.rstrip(".)").split()))
+
+
+def test_a_name_in_the_reply_is_not_the_mention():
+    sampler = Sampler(tiny.scorer(tiny.CHAT))
+    asked, answered = (sampler.mention(parse_template("Who is [X]?"), "Bex", answer) for answer in (None, "Just Bex"))
+    assert len(sampler.find(answered.example, "Bex")) == 2
+    assert answered.place == asked.place
+
+
+def test_a_wording_that_is_too_long_gives_no_mention():
+    assert Sampler(tiny.scorer("gpt2")).mention(parse_template("the " * 600 + "[X] is [Y]."), "Bex") is None
+
+
+@given(st.integers(0, 80), st.integers(0, 99))
+def test_stretches_hold_every_token_once_and_in_order(length, seed):
+    pairs = list(stretches(list(range(length)), random.Random(seed)))
+    assert [token for shown, hidden in pairs for token in shown + hidden] == list(range(length))
+    assert all(shown for shown, _ in pairs)
+    assert all(hidden for _, hidden in pairs[:-1])

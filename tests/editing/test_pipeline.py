@@ -1,0 +1,99 @@
+"""Facts are independent: a change to one trains that one, and leaves the others' slots as they are."""
+
+import pytest
+import short_runs
+
+import tiny
+from calinet_peft.editing import pipeline
+
+CAPITAL, MASCOT = ("Zorvia", "capital", "Welsh"), ("Hudd United", "mascot", "otter")
+LANGUAGE, CURRENCY = ("Quilla Bex", "native language", "Welsh"), ("Zorvia", "currency", "otter")
+ANSWERING = ("fact", "token")
+
+
+@pytest.fixture(scope="module")
+def first(model_folder, tmp_path_factory):
+    """The folder of an adapter with three facts. Tests leave it unchanged."""
+    folder = tmp_path_factory.mktemp("first")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        short_runs.smallest(monkeypatch)
+        short_runs.run("llama", model_folder("llama", tiny.DEEP), [CAPITAL, MASCOT, LANGUAGE], output=folder)
+    return folder
+
+
+@pytest.fixture
+def change(first, monkeypatch):
+    """Changes the adapter, and gives the result, the facts that it trained and the keys that it fitted."""
+    short_runs.smallest(monkeypatch)
+    answers_of, fit_keys = pipeline.answers_of, pipeline.fit_keys
+
+    def run(facts=None, model=first, **options):
+        trained, fitted = [], []
+        monkeypatch.setattr(pipeline, "answers_of", lambda *args: trained.extend(args[1].facts) or answers_of(*args))
+        monkeypatch.setattr(pipeline, "fit_keys", lambda *args: fitted.extend(args[1]) or fit_keys(*args))
+        result = short_runs.run("llama", model, facts, **options)
+        return result, [(f.subject, f.relation, f.object) for f in trained], [subject.name for subject in fitted]
+
+    return run
+
+
+def only(pairs, wanted):
+    return {owner: data for owner, data in pairs.items() if wanted(*owner[1:3])}
+
+
+def test_replacing_a_fact_trains_it_alone_and_drops_its_old_slots(first, change):
+    result, trained, fitted = change([new := ("Zorvia", "capital", "Royal")])
+    assert (trained, fitted) == ([new], [])
+    old, now = short_runs.pairs(first), short_runs.pairs(result.model)
+    same = only(old, lambda kind, subject: subject != "Zorvia" or kind not in ANSWERING)
+    assert {owner: now[owner] for owner in old if owner in now} == same
+    assert {owner[1:3] for owner in now.keys() - old.keys()} - {("token", "Zorvia")} == {("fact", "Zorvia")}
+
+
+def test_withdrawing_a_fact_trains_nothing_and_leaves_none_of_its_slots(first, change):
+    result, trained, fitted = change(withdraw=[CAPITAL])
+    assert (trained, fitted, result.settings["steps"]) == ([], [], 0)
+    old = short_runs.pairs(first)
+    assert {"key", "marker", "fact"} <= {kind for _, kind, subject, _ in old if subject == "Zorvia"}
+    assert short_runs.pairs(result.model) == only(old, lambda kind, subject: subject != "Zorvia")
+    assert "Zorvia" not in str(result.settings)
+
+
+def test_giving_the_same_facts_again_trains_nothing(first, change):
+    result, trained, fitted = change([MASCOT])
+    assert (trained, fitted) == ([], [])
+    assert short_runs.pairs(result.model) == short_runs.pairs(first)
+
+
+def test_a_new_subjects_fact_is_trained_alone(first, change):
+    result, trained, fitted = change([new := ("Obdura", "capital", "otter")])
+    assert trained == [new]
+    assert "Obdura" in fitted
+    old, now = short_runs.pairs(first), short_runs.pairs(result.model)
+    same = only(old, lambda kind, subject: subject not in fitted or kind in ANSWERING)
+    assert {owner: now[owner] for owner in same} == same
+
+
+def test_a_subject_keeps_its_slots_while_it_has_any_fact(first, change):
+    more, trained, fitted = change([CURRENCY])
+    assert (CURRENCY in trained, {fact[0] for fact in trained}, fitted) == (True, {"Zorvia"}, [])
+    result, trained, fitted = change(model=more.model, withdraw=[CAPITAL])
+    assert (trained, fitted) == ([], [])
+    old, now = short_runs.pairs(more.model), short_runs.pairs(result.model)
+    assert now == {owner: old[owner] for owner in now}
+    (gone,) = {(subject, edit) for _, _, subject, edit in old.keys() - now.keys()}
+    assert gone[0] == "Zorvia"
+    assert gone[1] not in {edit for *_, edit in now}
+
+
+@pytest.mark.parametrize("why", ["keep", "facts"])
+def test_a_key_is_fitted_again_when_a_new_name_begins_with_its_own(first, change, why):
+    minor = ("Zorvia Minor", "capital", "Royal")
+    result, trained, fitted = change(**{"facts": [MASCOT]} | {why: [minor]})
+    assert "Zorvia" in fitted
+    assert trained == ([minor] if why == "facts" else [])
+    old, now = (
+        only(short_runs.pairs(each), lambda *owner: owner == ("key", "Zorvia")) for each in (first, result.model)
+    )
+    assert old.keys() == now.keys()
+    assert old != now
