@@ -204,6 +204,8 @@ def _tune_gemma(made):
     """Undo what Gemma does to its weights: it scales the embeddings up, and adds 1 to each norm's."""
     made.model.embed_tokens.weight /= WIDTH**0.5
     made.model.norm.weight *= WIDTH**0.5
+    # The norm after an FFN caps what its slots can add, and the last must outweigh all the layers below it.
+    made.model.layers[-1].post_feedforward_layernorm.weight *= (len(made.model.layers) / LAYERS) ** 2
     for name, parameter in made.named_parameters():
         if name.endswith("norm.weight"):
             parameter -= 1
