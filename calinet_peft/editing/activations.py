@@ -54,7 +54,7 @@ class Batch:
         return mask
 
     def run(self, until: nn.Module | None = None, call: int = 1) -> Tensor:
-        """The labels' logits. With `until`, the pass ends after this call of that module, and returns nothing of use."""
+        """The labels' logits. With `until`, the pass ends after this call of that module, and returns none."""
         calls = count(1)
 
         def stop(*_: object) -> None:

@@ -37,7 +37,10 @@ class Answer:
         return text.strip()
 
     def equals(self, expected: str) -> bool:
-        """Whether the model said exactly this and stopped, or its reply states it. Spaces and a final full stop do not count."""
+        """Whether the model said exactly this and stopped, or its reply states it.
+
+        Spaces and a final full stop do not count.
+        """
         wanted = "".join(expected.split()).removesuffix(".")
         spaced_anyhow = r"[^\S\n]*".join(map(re.escape, wanted))  # tokenizers lose and invent spaces: "AT & T"
         if self.is_reply:

@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -80,7 +80,7 @@ class CausalScorer(DecodingScorer):
         if not any(counts) or not self._has_plain_cache:
             return super().prefill(examples, counts)
         heads = [example.input_ids[:count] for example, count in zip(examples, counts, strict=True)]
-        common = commonprefix(heads)
+        common = _common_start(heads)
         cache: Any = None
         seen = torch.ones(len(heads), len(common), dtype=torch.bool, device=self.device)
 
@@ -97,7 +97,7 @@ class CausalScorer(DecodingScorer):
 
         with torch.no_grad():
             if common:
-                cache = read(inputs([list(common)], seen[:1, :0], False))
+                cache = read(inputs([common], seen[:1, :0], False))
                 cache.batch_repeat_interleave(len(heads))
             if any(len(head) > len(common) for head in heads):
                 given = inputs([head[len(common) :] for head in heads], seen, True)
@@ -139,7 +139,7 @@ class CausalScorer(DecodingScorer):
             ids = earlier + self.tokens.of(text) + self.tokens.of_markup(tail)
         else:
             ids = self.tokens.of_markup(head + text + tail)
-        return ids, len(commonprefix([ids, earlier]))
+        return ids, len(_common_start([ids, earlier]))
 
     def _chat_frame(self, earlier: Messages) -> tuple[str, str]:
         """The template's text on both sides of the last question. Some templates take no system prompt."""
@@ -161,3 +161,7 @@ class CausalScorer(DecodingScorer):
         reply = self._chat((("user", "?"), ("assistant", _PLACEHOLDER)))
         closing = self.tokens.of_markup(reply.rpartition(_PLACEHOLDER)[2])
         return [token for token in closing if token in self.tokens.special][:1] or self.tokens.following("\n")[:1]
+
+
+def _common_start(rows: Sequence[list[int]]) -> list[int]:
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]
