@@ -105,10 +105,10 @@ def edits_of(facts: Mapping[Fact, Wordings]) -> list[Edit]:
     edits = []
     sharing = Counter(key[:2] for key in groups)
     for (subject, relation, answer), rows in groups.items():
-        wordings = tuple(dict.fromkeys(facts[fact] for fact in rows))
-        if wordings not in questions:
-            questions[wordings] = _question(wordings)
-        question = questions[wordings]
+        ways = tuple(dict.fromkeys(facts[fact] for fact in rows))
+        if ways not in questions:
+            questions[ways] = _question(ways)
+        question = questions[ways]
         if relation and answer and sharing[subject, relation] > 1:  # only their prompts tell a relation's objects apart
             question = replace(question, relation="", phrases=Phrases(templates=question.own))
         edits.append(
