@@ -14,7 +14,7 @@ from calinet_peft.editing.keys import fit_key
 from calinet_peft.editing.whitening import Whitening, within_groups
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.library import built_in_relations
-from calinet_peft.facts.phrasing import draw_name, everything_else
+from calinet_peft.facts.phrasing import conversations, draw_name, everything_else
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
 from calinet_peft.tuner.ffn import FFN
@@ -46,6 +46,12 @@ class Blanks:
     relations: Tensor
     texts: list[str]
     whitening: Whitening
+
+    def means(self) -> Tensor:
+        """Each built-in relation's mean whitened state, and last that of all the blanks, (relations + 1, width)."""
+        whitened = self.whitening(self.states)[:, :-1]
+        found = torch.stack([whitened[self.relations == i].mean(0) for i in range(len(built_in_relations()))])
+        return torch.cat([found.nan_to_num(), whitened.mean(0, keepdim=True)])
 
 
 @dataclass(frozen=True)
@@ -135,10 +141,8 @@ class _Survey:
 
     def background(self, place: int, layer: int) -> Background:
         def contrasts(pairs: list[tuple[int, int]]) -> Tensor:
-            rows = torch.tensor(self.rng.sample(pairs, min(len(pairs), 4 * MOST_CONTRASTS)), dtype=torch.long).view(
-                -1, 2
-            )
-            return self.states[place, rows.T]
+            some = self.rng.sample(pairs, min(len(pairs), 4 * MOST_CONTRASTS))
+            return self.states[place, torch.tensor(some, dtype=torch.long).view(-1, 2).T]
 
         gate, blanks = self.states[place + 2], {}
         for form, found in self.blanks.items():
@@ -200,7 +204,9 @@ class _Survey:
         later = range(blank.stop, len(example.input_ids))
         others = [place for place in range(example.context, len(example.input_ids)) if place not in blank]
         again = [place for place in self.sampler.find(example, name) if place in later and form == CHAT]
-        others = [*rng.sample(others, min(1, len(others))), *(later if answered and not scorer.reads_ahead else ())]
+        inner = [mention.place - 1] * (mention.place - 1 in others and rng.random() < 0.4)
+        others = [*rng.sample(others, min(1, len(others))), *inner]
+        others += later if answered and not scorer.reads_ahead else ()
         rows = self._add(example, [rng.choice(blank), mention.place, *again[:1], *others])
         self.blanks[form].append((rows[0], relation, str(template)))
         if mention.place >= scorer.first_ordinary_position:
@@ -209,7 +215,7 @@ class _Survey:
         self.elsewhere += rows[2 + len(again[:1]) :]
 
     def _add_text(self) -> None:
-        """Running text, random tokens that stand for rare words, and the chat template's own tokens."""
+        """Running text, random tokens that stand for rare words, and what comes before a question in a chat."""
         scorer, tokens, rng = self.sampler.scorer, self.sampler.tokens, self.rng
         texts, left = [], self.config.text_tokens
         for paragraph in rng.sample(paragraphs(), len(paragraphs())):
@@ -218,11 +224,16 @@ class _Survey:
         vocabulary = [token for token in range(len(tokens.tokenizer)) if token not in tokens.special]
         texts += [rng.choices(vocabulary, k=12) for _ in range(self.config.text_tokens // 48)]
         examples = [scorer.passage(ids, rng) for ids in texts]
-        asked = (self.sampler.mention(self.sampler.draw_any(rng), draw_name(rng)) for _ in range(6))
+        contexts = [(), *conversations()[: self.config.text_tokens // 30 : 2]] if scorer.chats else []
+        templates = (replace(self.sampler.draw_any(rng, CHAT), earlier=earlier) for earlier in contexts)
+        asked = (self.sampler.mention(template, draw_name(rng)) for template in templates)
         for example in examples:
             self.elsewhere += self._add(example, range(len(example.input_ids)))
+        seen: set[tuple[int, ...]] = set()  # most conversations open alike
         for example in (mention.example for mention in asked if mention):
-            self.elsewhere += self._add(example, range(example.context))
+            heads = {tuple(example.input_ids[: place + 1]) for place in range(example.context)}
+            self.elsewhere += self._add(example, sorted(len(head) - 1 for head in heads - seen))
+            seen |= heads
 
     def _add_trial(self) -> list[tuple[int, int]]:
         """A name and its near misses, each pair in one context."""

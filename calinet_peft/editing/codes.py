@@ -110,15 +110,11 @@ def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, co
     with progress_bar("Training the code", steps) as bar, torch.enable_grad():
         for step in range(steps):
             plain, hard = batches[step % len(batches)]
-            care = config.code_change_weight * min(1, max(0, 3 * step / steps - 0.6))  # first let the code arrive
+            care = min(1, max(0, 3 * step / steps - 0.6))  # first let the code arrive
             error, change = maps.losses(plain, config.code_ramp)
-            hard_error, _ = maps.losses(hard, None)
-            check_finite(
-                loss := error
-                + config.code_hard_weight * hard_error
-                + config.code_noise_weight * maps.noise()
-                + care * change
-            )
+            change = config.code_change_weight * change + config.code_relation_weight * maps.blurring(plain)
+            error = error + config.code_hard_weight * maps.losses(hard, None)[0]
+            check_finite(loss := error + config.code_noise_weight * maps.noise() + care * change)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -235,6 +231,10 @@ class _Maps:
         self.whitenings, self.width = background.whitenings[1:], ffns[0].width
         self.whiten = [whitening.weight[:, :-1].to(device) for whitening in self.whitenings]
 
+        blanks = next(iter(background.blanks.values()))
+        directions = functional.normalize(blanks.means()[:-1] - blanks.means()[-1], dim=1)
+        self.relations = (blanks.whitening.weight[:, :-1] @ directions.T).to(device)
+
         def parameter(rows: int, norm: float) -> Tensor:
             return (
                 (torch.randn(rows, self.width, generator=generator) * norm / self.width**0.5)
@@ -256,6 +256,10 @@ class _Maps:
     def noise(self) -> Tensor:
         """What the readers make of the model's own states, whose variance is 1 in every whitened direction."""
         return self.arrived.square().sum() + 0.5 * self.written.square().sum() + 2 * self.marked.square().sum()
+
+    def blurring(self, prompts: _Prompts) -> Tensor:
+        """How far the last pass moved the blanks along the directions that tell relations apart."""
+        return (self.last[prompts.blanks > 0] @ self.relations).square().mean()
 
     def losses(self, prompts: _Prompts, ramp: tuple[float, float] | None) -> tuple[Tensor, Tensor]:
         """The error in reading the codes, and the change to the model's states. Without a ramp, only `arrived` runs."""

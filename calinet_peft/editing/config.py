@@ -21,20 +21,24 @@ class EditingConfig:
     code_hard_weight: float = 0.7  # of prompts that name another subject too
     code_noise_weight: float = 0.5  # against noise in reading the code
     code_change_weight: float = 10.0  # against changing the model's states
+    code_relation_weight: float = 0.5  # against blurring which relation is asked
     code_ramp: tuple[float, float] = (0.38, 0.48)
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
     key_contexts: int = 56
     key_slack: float = 0.45
-    key_ramp: tuple[float, float] = (-0.2, 0.0)
+    key_ramp: tuple[float, float] = (-0.1, 0.1)
+    cancel_reluctance: float = 0.2  # a code that is cancelled by mistake costs more than one that is left
     eraser_contexts: int = 10
 
     # A relation's gate. Its score is a logit.
     gate_prompts: int = 120
     gate_near_misses: int = 64
     gate_decay: float = 0.015
+    disturbing_subjects: int = 96  # on which the code's effect on a blank is measured
+    gate_damping: float = 6.0  # against leaning on the directions of that effect
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
-    gate_ramp: tuple[float, float] = (-1.6, -1.0)
+    gate_ramp: tuple[float, float] = (-0.5, 0.1)
 
     # A fact's value.
     value_contexts: int = 40
@@ -48,7 +52,7 @@ class EditingConfig:
     def quick(self) -> "EditingConfig":
         """About half of the prompts at each step."""
         halved = ["prompts_per_relation", "other_prompts", "text_tokens", "trial_subjects", "key_contexts"]
-        halved += ["gate_prompts", "gate_near_misses"]
+        halved += ["gate_prompts", "gate_near_misses", "disturbing_subjects"]
         fewer: dict[str, Any] = {name: max(2, getattr(self, name) // 2) for name in halved}
         return replace(self, **fewer, code_steps=self.code_steps * 2 // 3, code_batches=self.code_batches * 2 // 3)
 

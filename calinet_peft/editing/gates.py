@@ -3,6 +3,7 @@
 A fact's slot fires where the gate's score, plus a weight times the match with its subject's marker, is high enough.
 """
 
+import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,20 +13,24 @@ import torch
 from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.background import Background
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import remembered
 from calinet_peft.editing.codes import code_vector
+from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import CHAT, Mention, recased, seeded, with_article
 from calinet_peft.editing.keys import logistic_regression
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.recognition import recognise
 from calinet_peft.editing.requests import Edit, Question
-from calinet_peft.editing.whitening import scores
+from calinet_peft.editing.shelves import raw
+from calinet_peft.editing.subjects import disturbances
+from calinet_peft.editing.whitening import Whitening, scores
 from calinet_peft.facts.kinship import kin_of
 from calinet_peft.facts.library import built_in_relations, find_relation
 from calinet_peft.facts.phrasing import draw_name, reserved, with_other_words
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.processes import moved, shared
+from calinet_peft.processes import by_main, moved, shared
 from calinet_peft.progress import progress_bar
 
 OWN_SHARE = 0.2  # of a gate's positives are in the user's own wordings
@@ -68,6 +73,8 @@ class Gates:
         self._about: dict[str, list[Edit]] = {}
         for edit in edits:
             self._about.setdefault(edit.subject, []).append(edit)
+        self._spaces: dict[str, Whitening] = {}
+        self._code = hashlib.sha256(raw(profile.code.write)).hexdigest()[:12]
         self._questions: dict[str, Question] = {}
         self._fitted: dict[tuple[str, str], tuple[Readings, Gate] | None] = {}
         self._refitted: dict[tuple[str, ...], Gate] = {}
@@ -76,6 +83,9 @@ class Gates:
         """Fit the gates of all that is asked about these subjects. Every process must make this call."""
         profile = self.profile
         edits = [edit for subject, some in self._about.items() if subject in subjects for edit in some]
+        if edits:
+            noise, blanks = self._disturbances(), profile.background.blanks
+            self._spaces = {form: blanks[form].whitening.damped(noise, profile.config.gate_damping) for form in blanks}
         self._questions = recognise(profile, edits)
         distinct = {question.name: question for question in self._questions.values()}
         missing = []
@@ -105,7 +115,7 @@ class Gates:
         if not (rivals := self._rivals(edit, form, self._about[edit.subject])):
             return fitted[1]
         if (name := (question.name, form, *rivals)) not in self._refitted:
-            self._refitted[name] = fit_gate(self.profile, question, form, fitted[0], list(rivals.values()))
+            self._refitted[name] = self._gate(question, form, fitted[0], list(rivals.values()))
         return self._refitted[name]
 
     def question_of(self, edit: Edit) -> Question:
@@ -128,10 +138,21 @@ class Gates:
 
     def _fit(self, batch: Sequence[tuple[Question, str]]) -> list[tuple[Readings, Gate] | None]:
         found = zip(batch, read_questions(self.profile, batch), strict=True)
-        return [(read, fit_gate(self.profile, *asked, read)) if read else None for asked, read in found]
+        return [(read, self._gate(*asked, read)) if read else None for asked, read in found]
+
+    def _gate(self, question: Question, form: str, readings: Readings, rivals: Sequence[Tensor] = ()) -> Gate:
+        return fit_gate(
+            self.profile.background, self._spaces[form], question, form, readings, rivals, self.profile.config
+        )
+
+    def _disturbances(self) -> Tensor:
+        name = "disturbances", self.profile.config, self._code
+        if (found := self._cache.read(name, [])) is None:
+            self._cache.write(name, found := by_main(lambda: disturbances(self.profile)), [])
+        return found
 
     def _entry(self, question: Question, form: str) -> object:
-        return "gate", self.profile.config, self.profile.background.layer, question.name, form
+        return "gate", self.profile.config, self._code, question.name, form
 
 
 def read_questions(profile: Profile, questions: Sequence[tuple[Question, str]]) -> list[Readings | None]:
@@ -160,11 +181,11 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
         for _ in range(count):
             if template := sampler.draw(phrases, form, rng, question.unseen):
                 name = draw_name(rng, known.subjects if known else ())
-                found.append(sampler.mention(*recased(with_article(template, rng), name, rng), masks(rng)))
+                found.append(sampler.mention(*recased(with_article(template, rng), name, rng), masks()))
         return list(filter(None, found))
 
-    def masks(rng: object) -> str | None:
-        return draw_name(rng, ["city", "person"]) if scorer.reads_ahead else None  # type: ignore[arg-type]
+    def masks() -> str | None:
+        return draw_name(rng, ["city", "person"]) if scorer.reads_ahead else None
 
     own = mentions(Phrases(templates=question.own), round(OWN_SHARE * config.gate_prompts))
     asked = own + mentions(question.phrases, config.gate_prompts - len(own))
@@ -184,14 +205,20 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
 
 
 def fit_gate(
-    profile: Profile, question: Question, form: str, readings: Readings, rivals: Sequence[Tensor] = ()
+    background: Background,
+    whitening: Whitening,
+    question: Question,
+    form: str,
+    readings: Readings,
+    rivals: Sequence[Tensor],
+    config: EditingConfig,
 ) -> Gate:
     """Logistic regression against every other relation, the near misses, and every position that is no blank.
 
     Args:
         rivals: The blanks of other questions that must not open this gate, whatever they mean.
     """
-    background, blanks = profile.background, profile.background.blanks[form]
+    blanks = background.blanks[form]
     kin = [i for i, relation in enumerate(built_in_relations()) if relation.name in kin_of(question.relation)]
     terms = [term.casefold() for term in question.phrases.terms]
     same = torch.tensor([any(term in text.casefold() for term in terms) for text in blanks.texts])
@@ -204,13 +231,13 @@ def fit_gate(
         (blanks.states[~alike], -OTHER_RELATIONS),
         (readings.near, -NEAR_MISSES),
         (readings.early, -NEAR_MISSES),
-        (torch.cat([background.elsewhere, *other_forms]), -ELSEWHERE),
+        (torch.cat([background.elsewhere[::2], *other_forms]), -ELSEWHERE),
         *((states, -RIVALS) for states in rivals),
     ]
-    states = blanks.whitening(torch.cat([states for states, _ in kinds]))
+    states = whitening(torch.cat([states for states, _ in kinds]))
     weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight in kinds])
-    key = logistic_regression(states, weights, profile.config.gate_decay)
-    return Gate(blanks.whitening.fold(key), float((states @ key).max()))
+    key = logistic_regression(states, weights, config.gate_decay)
+    return Gate(whitening.fold(key), float((whitening(readings.asked) @ key).quantile(0.98)))
 
 
 def fact_key(profile: Profile, gate: Gate, number: int) -> Tensor:
@@ -222,5 +249,5 @@ def fact_key(profile: Profile, gate: Gate, number: int) -> Tensor:
     vector = code_vector(number)
     match = vector @ code.marked
     level = vector @ code.marker_states @ match[:-1]
-    weight = (max(gate.highest, 0) + 2 - profile.config.gate_ramp[0]) / (1 - RIVAL_MATCH)
+    weight = (max(gate.highest, 0) + 1.5 - profile.config.gate_ramp[0]) / (1 - RIVAL_MATCH)
     return blind + weight * (match / level - one)

@@ -47,15 +47,7 @@ def _candidates(profile: Profile, edits: Sequence[Edit]) -> list[list[int]]:
     flat = [example for some in examples for example in some]
     states = read_states(scorer, profile.ffns[2:], flat, [scorer.blank(example)[:1] for example in flat])[0]
 
-    @cache
-    def means(form: str) -> torch.Tensor:
-        blanks = profile.background.blanks[form]
-        whitened = blanks.whitening(blanks.states)[:, :-1]
-        found = torch.stack(
-            [whitened[blanks.relations == number].mean(0) for number in range(len(built_in_relations()))]
-        )
-        return torch.cat([found.nan_to_num(), whitened.mean(0, keepdim=True)])
-
+    means = cache(lambda form: profile.background.blanks[form].means())
     found = []
     for edit, own in zip(edits, states.split(list(map(len, examples))), strict=True):
         template = edit.question.own[0]

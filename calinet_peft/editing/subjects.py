@@ -6,7 +6,7 @@ Its keys write its code. The other slots turn the code into a marker, and take b
 import random
 from collections.abc import Callable, Collection, Container, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, chain, pairwise
 
 import torch
@@ -27,7 +27,7 @@ from calinet_peft.facts.template import SUBJECT, Prompt
 
 KEY, CANCELLER, ERASER, MARKER = "key", "cancel", "eraser", "marker"
 MENTIONS_PER_NAME = 6
-INNER_TOKENS = 3  # before a name's last, on which its keys must not fire either
+INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
 
 Pair = tuple[Mention, Mention]  # where a key should fire, and a near miss in the same context
 
@@ -42,7 +42,7 @@ class Subject:
 
     name: str
     number: int
-    phrases: Phrases = Phrases()
+    phrases: Phrases = field(default_factory=Phrases)
     overrides: bool = False
 
 
@@ -116,13 +116,12 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
         shared = {_name_pairs: background.in_replies, _longer_pairs: background.suffixes}.get(draw)
         contrasts = own - near if shared is None else torch.cat([own - near, _contrasts(whitening, shared)])
         pool = ordinary[~_are_mentions(profile, background.tokens.bigrams, [m for m, _ in pairs], name)]
-        inner = [read[id(m)][1:] for n, _, some in wanted if n == number for m, _ in some[::2]]
-        ends = [read[id(m)][:1] for n, kind, some in wanted if (n, kind) == (number, _name_pairs) for m, _ in some[::2]]
-        if draw is _name_pairs:  # a longer name's inner tokens include this one's last
-            inner = [read[id(m)][1:] for m, _ in pairs[::2]]
-        others = [names.other_than(name), *inner, *(ends if draw is not _name_pairs else ())]
+        others = [names.other_than(name), *(read[id(m)][1:] for m, _ in pairs[::2])]
+        if draw is not _name_pairs:
+            others += [read[id(m)] for n, kind, some in wanted if (n, kind) == (number, _name_pairs) for m, _ in some]
         pool = torch.cat([pool, whitening(torch.cat(others))])
         key = whitening.fold(fit_key(own, contrasts, pool, profile.config.key_slack))
+        key -= profile.config.cancel_reluctance * whitening.one * (draw is _longer_pairs)
         keys[number].append((CANCELLER if draw is _longer_pairs else KEY, key))
     return keys
 
@@ -138,19 +137,7 @@ def _contexts(profile: Profile, subject: Subject, rng: random.Random, count: int
 def _name_pairs(profile: Profile, subject: Subject, names: Names, rng: random.Random) -> list[Pair]:
     sampler, pairs = profile.sampler, []
     taken = set(names.owners) - {subject.name}  # "apple" is no spelling of "Apple" if it has facts of its own
-    casings: list[Callable[[str], str]] = [
-        str,
-        str.lower,
-        str,
-        str,
-        str.lower,
-        str,
-        str,
-        _title,
-        str.lower,
-        str,
-        str.upper,
-    ]
+    casings: list[Callable[[str], str]] = [*[str, str.lower, str] * 3, _title, str.upper]
     for turn, template in enumerate(_contexts(profile, subject, rng, profile.config.key_contexts)):
         case = casings[turn % len(casings)]
         case = str if case(subject.name) in taken else case
@@ -240,7 +227,7 @@ def subject_slots(
 ) -> list[Group]:
     """The keys with what they write, and the steps that make the marker and erase the rest."""
     code, config, key_ffn = profile.code, profile.config, profile.ffns[0]
-    vectors, marks, arrivals, originals, markers = _measure(profile, subjects, seed)
+    vectors, marks, arrivals, originals, markers, _ = _measure(profile, subjects, seed)
     cancelling = code_vector(NOBODY.number) @ code.write[:SIZE] + code.write[FLAG] + code.write[OVERRIDE]
     codes, names = torch.stack([code_vector(subject.number) for subject in subjects]), [s.name for s in subjects]
     ones = [whitening.one for whitening in profile.background.whitenings]
@@ -260,9 +247,17 @@ def subject_slots(
     return groups
 
 
+def disturbances(profile: Profile) -> Tensor:
+    """How the slots of built-in names change the gate FFN's input at a blank, (n, width). A gate must ignore that."""
+    rng, size = seeded("disturbances"), profile.config.subjects_per_batch
+    subjects = [Subject(draw_name(rng), number + 1) for number in range(profile.config.disturbing_subjects)]
+    return torch.cat([_measure(profile, subjects[i : i + size], 0)[-1] for i in range(0, len(subjects), size)])
+
+
 @torch.no_grad()
 def _measure(profile: Profile, subjects: Sequence[Subject], seed: int) -> list[Tensor]:
     """For each subject: what its key writes, its marker, and the mean change that each of its erasers must undo.
+    Last comes the change that is left in the gate FFN's input, at each blank.
 
     A name's own state travels with its code, and differs from name to name. So the code that is written is corrected
     by the error with which it arrives.
@@ -288,7 +283,7 @@ def _measure(profile: Profile, subjects: Sequence[Subject], seed: int) -> list[T
             batch.run(until=blocks[1])
         return [each.cpu() for each in states], [each.cpu() for each in streams]
 
-    streams = run()[1]
+    unedited, streams = run()
     own, blanks = (batch.mask(some, streams[0]) for some in (places, [scorer.blank(e) for e in examples]))
     weights = batch.mask([range(e.context, len(e.input_ids)) for e in examples], own) + (BLANK_WEIGHT - 1) * blanks
     codes = torch.stack([code_vector(subject.number) for subject in subjects])
@@ -330,7 +325,7 @@ def _measure(profile: Profile, subjects: Sequence[Subject], seed: int) -> list[T
         written, on[0][..., None] * (marks - arrivals)[owners, None] - on[1][..., None] * originals[owners, None]
     )
     markers = mean_change(changed[1] - streams[1], firing(code.marked, states, 1))[:, 0] / gain(1)
-    return [vectors, marks, arrivals, originals, markers]
+    return [vectors, marks, arrivals, originals, markers, (states[1] - unedited[1])[blanks > 0]]
 
 
 def _eraser_mentions(profile: Profile, subject: Subject, seed: int) -> list[Mention]:

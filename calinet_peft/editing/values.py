@@ -62,7 +62,7 @@ def _fit(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingCon
     streaks, step = torch.zeros(len(targets), dtype=torch.long, device=device), 0
 
     while step < config.value_steps and (training := (streaks < config.value_streak).nonzero()[:, 0].tolist()):
-        turn = step % config.value_contexts
+        turn = step % max(len(target.examples) for target in targets)
         if turn not in contexts or 3 * len(training) <= len(contexts[turn].rows):
             contexts[turn] = _Context(scorer, ffn, targets, training, turn)
         rows = contexts[turn].rows
