@@ -19,12 +19,14 @@ class Answer:
         runs_on: The model carries on with the sentence, so `decoded` may hold more than the answer.
         next_word: The word that follows the blank in the prompt, where a model that runs on would repeat it.
         is_reply: `decoded` is a chat model's whole reply, and the answer may stand anywhere in it.
+        cut_off: The reply had not ended when its tokens ran out.
     """
 
     decoded: str
     runs_on: bool = False
     next_word: str = ""
     is_reply: bool = False
+    cut_off: bool = False
 
     @property
     def text(self) -> str:

@@ -4,6 +4,7 @@ import copy
 import inspect
 import random
 import re
+import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from itertools import takewhile
@@ -14,13 +15,15 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
+from calinet_peft.processes import shared
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Example, Positions
 from calinet_peft.scoring.decoding import CACHE, DecodingScorer, is_plain
 
 REPLY_TOKENS = 20  # room for the words of a reply around its answer
-_PLACEHOLDER = "CALINETQUESTION"
+_PLACEHOLDER, _SPELLED = "CALINETQUESTION", "CALINETMESSAGE"
 _SENTENCE = re.compile(r"(?:\S+\s+){3,}\S*(?<!\b[A-Z])(?<!\b(?:Co|Jr|Sr))(?<!\b(?:Inc|Ltd))[.!?]")
 
 Messages = tuple[tuple[str, str], ...]
@@ -72,8 +75,48 @@ class CausalScorer(DecodingScorer):
             lead = max(REPLY_TOKENS, *(len(self.tokens.of(prompts[i].lead)) for i in places)) if chat else 0
             steps = min(lead + max_tokens, self.max_length - max(map(len, contexts))) + 1
             for i, ids in zip(places, self._decode(contexts, steps, self._ends, label), strict=True):
-                answers[i] = Answer(self._run_on_text(ids), runs_on=not chat, is_reply=chat)
+                cut_off = chat and not self._ends(ids)
+                answers[i] = Answer(self._run_on_text(ids), runs_on=not chat, is_reply=chat, cut_off=cut_off)
         return [answers[i] for i in range(len(prompts))]
+
+    def room(self, prompt: Prompt) -> int:
+        """How many tokens a chat reply can have before the model's context is full."""
+        positions = getattr(self.model.config, "max_position_embeddings", None) or sys.maxsize
+        return positions - len(self._context(prompt)[0])
+
+    def check_chat(self, prompt: Prompt) -> None:
+        """Refuse a user's conversation that the model cannot take as it is."""
+        try:
+            self._chat((*prompt.earlier, ("user", prompt.before)))
+        except TemplateError as error:
+            raise CaliNetError(
+                f"The model's chat template refuses this conversation ({error}). Leave out the system prompt, or let "
+                "the user and the assistant take turns."
+            ) from None
+        if self.room(prompt) < 1:
+            raise CaliNetError(f"The conversation {str(prompt)[:60]!r}… fills the model's whole context. Shorten it.")
+
+    @torch.no_grad()
+    def reply(
+        self, prompts: Sequence[Prompt], max_tokens: int, label: str = "", stream: Callable[[str], None] | None = None
+    ) -> list[Answer]:
+        """A chat model's replies, each to the end of its turn. `stream` gets one prompt's text as it grows."""
+
+        def finished(ids: list[int]) -> bool:
+            if stream is not None:
+                stream(self.tokens.text(ids))
+            return self._ends(ids)
+
+        def replies(share: Sequence[Prompt]) -> list[Answer]:
+            limits, written = [min(max_tokens, self.room(prompt)) for prompt in share], {}
+            for limit in dict.fromkeys(limits):
+                places = [i for i, own in enumerate(limits) if own == limit]
+                contexts = [self._context(share[i])[0] for i in places]
+                written.update(zip(places, self._decode(contexts, limit, finished, label), strict=True))
+            rows = (written[i] for i in range(len(share)))
+            return [Answer(self.tokens.text(ids), is_reply=True, cut_off=not self._ends(ids)) for ids in rows]
+
+        return shared(replies, prompts)
 
     def prefill(self, examples: Sequence[Example], counts: Sequence[int]) -> tuple[Callable[[], Tensor], list[int]]:
         """What all the inputs open with, such as a system prompt, is read once."""
@@ -133,9 +176,14 @@ class CausalScorer(DecodingScorer):
         text = prompt.before.rstrip()
         if not self._is_chat(prompt):
             return self.tokens.opening + self.tokens.of(text), 0
-        head, tail = self._frame(prompt.earlier)
-        earlier = self.tokens.of_markup(head)
-        if self.tokens.has_markup(text):
+        # A message that looks like special tokens is spelled out, and the template gets a placeholder for it.
+        spelled = [said for _, said in prompt.earlier if self.tokens.has_markup(said)]
+        head, tail = self._frame(tuple((role, _SPELLED if said in spelled else said) for role, said in prompt.earlier))
+        first, *others = head.split(_SPELLED)
+        earlier = self.tokens.of_markup(first)
+        for said, markup in zip(spelled, others, strict=False):
+            earlier += self.tokens.of(said) + self.tokens.of_markup(markup)
+        if spelled or self.tokens.has_markup(text):
             ids = earlier + self.tokens.of(text) + self.tokens.of_markup(tail)
         else:
             ids = self.tokens.of_markup(head + text + tail)
