@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tiny
 from calinet_peft import CaliNetError, assess
-from calinet_peft.assessment import cka_score
+from calinet_peft.evaluation.cka import cka_score
 
 TEMPLATES = [
     {

@@ -14,7 +14,6 @@ from calinet_peft.api.fingerprints import job_fingerprint, model_fingerprint, pa
 from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.record import digest, remember
 from calinet_peft.api.revising import apart_from, check_size, joined, losses
-from calinet_peft.assessment import FactAssessment
 from calinet_peft.choices import Recipe, Selection, check_choice
 from calinet_peft.editing import config as editing
 from calinet_peft.editing.adapter import attached
@@ -28,6 +27,7 @@ from calinet_peft.editing.slots import VALUES, Group, by_module, makes_steps, ru
 from calinet_peft.editing.suitability import check_trainable
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam, Metrics, Said, Snapshot
+from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.reading import FactSource, read_facts

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from calinet_peft.api.fingerprints import job_fingerprint
 from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.twins import notes_on_twins
-from calinet_peft.assessment import assess_facts, false_rate
 from calinet_peft.choices import Contrast, check_choice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam
+from calinet_peft.evaluation.cka import assess_facts, false_rate
 from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.reading import FactSource
 from calinet_peft.facts.template import Prompt

@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.revising import apart_from
 from calinet_peft.api.twins import check_twins
-from calinet_peft.assessment import spelling_problem
 from calinet_peft.editing.examples import make_examples
 from calinet_peft.errors import CaliNetError
+from calinet_peft.evaluation.cka import spelling_problem
 from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.reading import FactSource
 from calinet_peft.facts.revision import check_conflicts

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from calinet_peft.assessment import FactAssessment
+from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.report.comparison import FactResult, Trial
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from calinet_peft.assessment import FactAssessment
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Metrics
+from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.facts.revision import Revision
 from calinet_peft.report.base import Loadable, Result
 from calinet_peft.report.comparison import FactResult, SideEffect

@@ -16,7 +16,7 @@ from held_out import SeenTemplates
 from marking import Marks
 
 from calinet_peft import Fact
-from calinet_peft.assessment import answer_tokens
+from calinet_peft.evaluation.cka import answer_tokens
 from calinet_peft.facts.edit_sets import read_edit_cases
 from calinet_peft.facts.library import built_in_relations, generic_relation
 from calinet_peft.facts.template import SUBJECT, parse_template

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from calinet_peft import Fact
-from calinet_peft.assessment import answer_tokens
+from calinet_peft.evaluation.cka import answer_tokens
 from calinet_peft.facts.template import Prompt, template_of_row
 from calinet_peft.scoring.base import Scorer
 

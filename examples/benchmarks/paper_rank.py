@@ -8,7 +8,7 @@ from paper_cells import authors_book
 from paper_printing import header, row
 from paper_published import RANK_AND_CKA
 
-from calinet_peft.assessment import assess_facts
+from calinet_peft.evaluation.cka import assess_facts
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Scorer
 

@@ -20,7 +20,7 @@ from pararel import without_leaks
 from pararel_split import Split
 
 from calinet_peft import Fact
-from calinet_peft.assessment import cka_score
+from calinet_peft.evaluation.cka import cka_score
 from calinet_peft.facts.template import BLANK, SUBJECT, Prompt
 from calinet_peft.scoring.base import Scorer
 

@@ -8,7 +8,7 @@ from base_answers import BaseAnswers, cache_file
 from common import read_lines
 
 from calinet_peft import Fact
-from calinet_peft.assessment import answer_tokens
+from calinet_peft.evaluation.cka import answer_tokens
 from calinet_peft.facts.corpus import names
 from calinet_peft.facts.template import parse_template
 from calinet_peft.scoring.base import Scorer

@@ -3,8 +3,8 @@ from statistics import fmean
 import pytest
 
 from calinet_peft import Assessment, Calibration
-from calinet_peft.assessment import FactAssessment
 from calinet_peft.evaluation import Metrics
+from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.report.comparison import FactResult, SideEffect, Trial
 from calinet_peft.report.results import Changes
 from calinet_peft.report.warnings import warnings_on
