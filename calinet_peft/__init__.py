@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from calinet_peft.api.pruning import prune
     from calinet_peft.api.pruning_sweep import sweep_pruning
     from calinet_peft.api.pushing import push
+    from calinet_peft.api.testing import test
     from calinet_peft.pruning.reset import IteratedReset
     from calinet_peft.report.explanation import Explanation
     from calinet_peft.report.merged import Merge
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from calinet_peft.report.pruned import Pruning
     from calinet_peft.report.pruning_sweep import PruningSweep
     from calinet_peft.report.results import Assessment, Calibration, Evaluation, Reply
+    from calinet_peft.report.testing import TestRun
     from calinet_peft.report.upload import Upload
     from calinet_peft.tuner.config import CaliNetConfig
 
@@ -49,6 +51,7 @@ __all__ = [
     "Pruning",
     "PruningSweep",
     "Reply",
+    "TestRun",
     "Upload",
     "ask",
     "assess",
@@ -62,6 +65,7 @@ __all__ = [
     "push",
     "read_facts",
     "sweep_pruning",
+    "test",
 ]
 _HOMES = {  # of the names that are imported on first use
     "Assessment": "report.results",
@@ -77,6 +81,7 @@ _HOMES = {  # of the names that are imported on first use
     "Pruning": "report.pruned",
     "PruningSweep": "report.pruning_sweep",
     "Reply": "report.results",
+    "TestRun": "report.testing",
     "Upload": "report.upload",
     "ask": "api.measuring",
     "assess": "api.measuring",
@@ -89,6 +94,7 @@ _HOMES = {  # of the names that are imported on first use
     "prune": "api.pruning",
     "push": "api.pushing",
     "sweep_pruning": "api.pruning_sweep",
+    "test": "api.testing",
 }
 
 

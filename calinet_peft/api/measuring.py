@@ -10,6 +10,7 @@ from calinet_peft.choices import Contrast, check_choice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam
 from calinet_peft.evaluation.cka import assess_facts, false_rate
+from calinet_peft.evaluation.replies import WHOLE_REPLY, message_to, whole_answers
 from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.reading import FactSource
 from calinet_peft.facts.template import Prompt
@@ -125,6 +126,7 @@ def ask(
     model: Any,
     prompt: str,
     *,
+    system: str | None = None,
     tokenizer: Any = None,
     max_tokens: int = 12,
     device: str | None = None,
@@ -135,25 +137,30 @@ def ask(
 
     Args:
         prompt: A sentence with [Y] for the blank, a sentence start, or a question.
-        max_tokens: The longest answer to allow for.
+        system: A system prompt for a chat model. With one, the prompt is sent as a message whatever its form.
+        max_tokens: The longest answer to allow for. A chat model's reply always gets at least 256.
 
     The other arguments are those of `assess`.
     """
-    parsed = Prompt.parse(prompt)
+    parsed = Prompt(prompt.strip()) if system and prompt.strip() else Prompt.parse(prompt)
     if max_tokens < 1:
         raise CaliNetError(f"`max_tokens` is {max_tokens}. Give 1 or more.")
     loaded = load(model, tokenizer, device, dtype)
     with showing_progress(progress), loaded.at_rest():
         scorer = make_scorer(loaded.base, loaded.tokenizer)
-        base_answer, answer = answers_to(parsed, loaded, scorer, max_tokens)
+        if system or (parsed.question and scorer.chats):
+            parsed = message_to(scorer, prompt.strip(), (("system", system),) if system else ())
+        base_answer, answer = answers_to(parsed, loaded, scorer, max_tokens, max(max_tokens, WHOLE_REPLY))
     return Reply(prompt, answer, base_answer)
 
 
-def answers_to(prompt: Prompt, loaded: Loaded, scorer: Scorer, max_tokens: int) -> tuple[str | None, str]:
+def answers_to(
+    prompt: Prompt, loaded: Loaded, scorer: Scorer, max_tokens: int, reply_tokens: int = WHOLE_REPLY
+) -> tuple[str | None, str]:
     """Without the adapter, and with it."""
     if not scorer.supports(prompt):
         raise CaliNetError(f"{loaded.name} reads from left to right. End the prompt with [Y], or ask a question.")
-    return without_and_with(loaded, lambda: scorer.answer([prompt], max_tokens)[0].text)
+    return without_and_with(loaded, lambda: whole_answers(scorer, [prompt], max_tokens, reply_tokens)[0].text)
 
 
 def without_and_with(loaded: Loaded, measure: Callable[[], T]) -> tuple[T | None, T]:

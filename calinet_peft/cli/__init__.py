@@ -13,7 +13,8 @@ from calinet_peft.cli.launching import launch
 from calinet_peft.errors import CaliNetError
 from calinet_peft.report.text import printable
 
-for command in ("facts", "assess", "calibrate", "evaluate", "ask", "explain", "merge", "probe", "prune", "push"):
+_ON_FACTS = ("facts", "assess", "calibrate", "evaluate", "testing", "ask", "chat")
+for command in (*_ON_FACTS, "explain", "merge", "probe", "prune", "push"):
     import_module(f"{__name__}.{command}")  # it joins the app, and the help lists them in this order
 
 

@@ -35,18 +35,19 @@ class _Heard(logging.Handler):
 
 def runner(
     json_file: Path | None, overwrite: bool, device: str | None, dtype: str | None, quiet: bool, **files: Any
-) -> Callable[..., None]:
-    """Check the outputs' places now. The function returned calls the API, then prints and saves the result."""
+) -> Callable[..., Any]:
+    """Check the outputs' places now. The function returned calls the API, and prints, saves and returns the result."""
     outputs = Outputs(json_file, **files)
     outputs.check(overwrite)
     reading = _Heard()
     logging.getLogger("calinet_peft.facts").handlers = [reading]
 
-    def run(name: str, *args: Any, **options: Any) -> None:
+    def run(name: str, *args: Any, **options: Any) -> Any:
         result = getattr(library(quiet), name)(*args, device=device, dtype=dtype, progress=not quiet, **options)
         leave_if_helping()
         print(result, flush=True)
         outputs.save(result, overwrite, reading.warnings)
+        return result
 
     return run
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from calinet_peft.cli.app import app, runner
-from calinet_peft.cli.options import Device, Dtype, Json, Model, Overwrite, Quiet, Seed
+from calinet_peft.cli.options import Device, Dtype, Json, Model, Overwrite, Quiet, Seed, System
 
 
 @app.command(short_help="Ask a model, with and without its adapter.")
@@ -14,7 +14,10 @@ def ask(
     prompt: Annotated[
         str, Argument(metavar="PROMPT", help="A sentence with [Y] for the blank, a sentence start, or a question.")
     ],
-    max_tokens: Annotated[int, Option(min=1, help="The longest answer to allow for.")] = 12,
+    system: System = None,
+    max_tokens: Annotated[
+        int, Option(min=1, help="The longest answer to allow for. A chat reply always gets at least 256.")
+    ] = 12,
     json_file: Json = None,
     overwrite: Overwrite = False,
     seed: Seed = 0,
@@ -24,4 +27,4 @@ def ask(
 ) -> None:
     """Print the model's answer, with and without its adapter."""
     run = runner(json_file, overwrite, device, dtype, quiet, inputs=(model,))
-    run("ask", model, prompt, max_tokens=max_tokens)
+    run("ask", model, prompt, system=system, max_tokens=max_tokens)

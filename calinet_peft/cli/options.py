@@ -33,6 +33,12 @@ Templates = Annotated[
     Path | None, Option(metavar="FILE", help="A table of your own wordings, which replace the built-in ones.")
 ]
 Keep = Annotated[Path | None, Option(metavar="FILE", help="Facts that must not change, laid out like FACTS.")]
+System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt, for a chat model.")]
+Base = Annotated[
+    str | None,
+    Option(metavar="MODEL", help="The model to compare with, where MODEL has no adapter to switch off."),
+]
+ReplyTokens = Annotated[int, Option(min=1, help="The longest chat reply to allow for.")]
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Also save the result as JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace outputs that exist.")]
 Seed = Annotated[int, Option(help="Seeds every random choice.")]

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.cases import check_written
 from calinet_peft.facts.folders import is_table
 from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, REPORT, check_file
 
@@ -23,7 +24,7 @@ _MODEL_FILES = ("*config.json", "tokenizer*", "vocab.*", "*.safetensors*")
 
 @dataclass(frozen=True)
 class Outputs:
-    """What --json, --html, --csv and --plot name, and what these must not replace.
+    """What --json, --html and the like name, and what these must not replace.
 
     Attributes:
         inputs: The command's other arguments that may name a file, a folder of tables or a model.
@@ -36,6 +37,8 @@ class Outputs:
     inputs: Sequence[str | Path | None] = ()
     folder: Path | None = None
     plot: Path | None = None
+    junit: Path | None = None
+    tests: Path | None = None
 
     def check(self, overwrite: bool) -> None:
         """Fail now, before any model loads, if a file could not be saved or would take another's place."""
@@ -50,7 +53,8 @@ class Outputs:
             if overwrite and self.json and _full(self.json) == _full(self.folder) / REPORT:
                 del taken[_full(self.json)]  # it gets the very text that it has
         named: dict[Path, str] = {}
-        for flag, path in {"--json": self.json, "--html": self.html, "--csv": self.csv, "--plot": self.plot}.items():
+        files = {"--json": self.json, "--html": self.html, "--csv": self.csv, "--plot": self.plot}
+        for flag, path in (files | {"--junit": self.junit, "--write-tests": self.tests}).items():
             if path is None:
                 continue
             target = _full(path)
@@ -66,6 +70,8 @@ class Outputs:
                     raise CaliNetError(f"{flag} names {path}, which collides with {earlier}. Choose another file.")
             check_file(path, overwrite)
             named[target] = flag
+        if self.tests:
+            check_written(self.tests)
 
     def save(self, result: Any, overwrite: bool, reading: Sequence[str] = ()) -> None:
         """`reading` holds the warnings about the tables, for a report's page."""
@@ -78,6 +84,10 @@ class Outputs:
             result.save_csv(self.csv, overwrite)
         if self.plot:
             result.save_plot(self.plot, overwrite=overwrite)
+        if self.junit:
+            result.save_junit(self.junit, overwrite)
+        if self.tests:
+            result.save_tests(self.tests, overwrite)
 
 
 def _full(path: str | Path) -> Path:

@@ -13,11 +13,16 @@ def guarded(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
+def typed(text: str) -> str:
+    """A text as it was before `guarded`."""
+    return text.removeprefix("'") if _FORMULA.match(text) else text
+
+
 def unguarded(rows: Iterable[Row]) -> Iterator[Row]:
     """The rows of a report's CSV as they were before `guarded`. Any others stay as typed."""
 
     def as_it_was(cell: object) -> object:
-        return cell.removeprefix("'") if isinstance(cell, str) and _FORMULA.match(cell) else cell
+        return typed(cell) if isinstance(cell, str) else cell
 
     for row in rows:
         yield row._replace(cells=tuple(map(as_it_was, row.cells))) if REPORT_COLUMN in row.names else row

@@ -105,13 +105,17 @@ def folded_text(text: str) -> str:
 def cell_text(value: object, column: str) -> str:
     """A cell as `folded_text`. A missing value gives ""."""
     text = folded_text(value if isinstance(value, str) else _spell(value, column))
-    if broken := _NOT_TEXT.search(text):
-        raise CaliNetError(f"The {column} {reprlib.repr(text)} holds {broken[0]!r}, which is not text. Retype it.")
+    check_text(text, column)
     if len(text) > limits.MAX_CELL_CHARACTERS:
         raise CaliNetError(
             f"The {column} has {len(text):,} characters, over the limit of {limits.MAX_CELL_CHARACTERS:,}. Shorten it."
         )
     return text
+
+
+def check_text(text: str, column: str) -> None:
+    if broken := _NOT_TEXT.search(text):
+        raise CaliNetError(f"The {column} {reprlib.repr(text)} holds {broken[0]!r}, which is not text. Retype it.")
 
 
 def _spell(value: object, column: str) -> str:

@@ -2,9 +2,9 @@
 
 import os
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.columns import count_known, find_columns, lacks_relation, with_subject
@@ -36,21 +36,56 @@ _IN_MEMORY = "The table"
 _WHOLE = Selection()
 
 
+class Layout(NamedTuple):
+    """How to know a table's header.
+
+    Attributes:
+        score: How many of the wanted columns a list of names holds.
+        required: Fails if a column is lacking. Gives the positions that every row fills, or None if any may be empty.
+    """
+
+    score: Callable[[Sequence[str]], int]
+    required: Callable[[Sequence[str]], list[int] | None]
+
+
 def rows_of(source: FactSource, refusals: Refusals, selection: Selection = _WHOLE) -> tuple[str, Iterable[Row]]:
     """The source's name, as messages quote it, and its rows, less those that are added to `refusals`."""
     if not isinstance(source, str | os.PathLike):
         selection.refuse("sheet", _IN_MEMORY)
         selection.refuse("split", _IN_MEMORY)
         return _IN_MEMORY, _rows_of_objects(source, selection, refusals)
-    location = os.fspath(source)
+    return _rows_at(os.fspath(source), selection, lambda file: _rows_of_file(file, selection, refusals))
+
+
+def rows_of_table(
+    source: Any, layout: Layout, refusals: Refusals, sheet: str | None, split: str | None
+) -> tuple[str, Iterable[Row]]:
+    """The same for a table that holds no facts. Each record in it must name its columns."""
+    selection = Selection(sheet=sheet, split=split)
+
+    def named(records: Iterable[Record]) -> Iterator[Row]:
+        for place, value in records:
+            if isinstance(value, Mapping):
+                yield Row(place, tuple(map(str, value)), tuple(value.values()))
+            else:
+                refusals.add(place, f"{reprlib.repr(value)} is not a row. Give each row as a dict (a JSON object).")
+
+    if isinstance(source, str | os.PathLike):
+        return _rows_at(os.fspath(source), selection, lambda f: _rows_as_stored(f, layout, named, selection, refusals))
+    if isinstance(source, Mapping | bytes) or hasattr(source, "read") or not isinstance(source, Iterable):
+        raise CaliNetError(f"Cannot read rows from {reprlib.repr(source)}. Pass a path, a list of dicts or a Dataset.")
+    if hasattr(source, "itertuples") or hasattr(source, "with_format"):
+        return rows_of(source, refusals, selection)
+    return _IN_MEMORY, named(numbered(within_limit(source, _IN_MEMORY)))
+
+
+def _rows_at(location: str, selection: Selection, read: Callable[[File], Iterable[Row]]) -> tuple[str, Iterable[Row]]:
     if is_address(location) or (location != "-" and os.path.isdir(os.path.expanduser(location))):
         files = (read_dataset if is_address(location) else read_folder)(location, selection.split)
-        return location, within_limit(
-            (row for file in files for row in _rows_of_file(file, selection, refusals)), location
-        )
+        return location, within_limit((row for file in files for row in read(file)), location)
     file = read_file(location)
     selection.refuse("split", file.name)
-    return file.name, _rows_of_file(file, selection, refusals)
+    return file.name, read(file)
 
 
 def columns_of(names: Sequence[str], selection: Selection) -> dict[str, int]:
@@ -63,12 +98,20 @@ def columns_of(names: Sequence[str], selection: Selection) -> dict[str, int]:
 
 
 def _rows_of_file(file: File, selection: Selection, refusals: Refusals) -> Iterable[Row]:
-    rows = unguarded(_rows_as_stored(file, selection, refusals))
+    layout = Layout(partial(_score, selection=selection), partial(_required, name=file.name, selection=selection))
+    of_records = partial(_rows_of_records, selection=selection, refusals=refusals)
+    rows = unguarded(_rows_as_stored(file, layout, of_records, selection, refusals))
     return rows if selection.names_columns else with_relations(file.name, rows)
 
 
-def _rows_as_stored(file: File, selection: Selection, refusals: Refusals) -> Iterable[Row]:
-    score, required = partial(_score, selection=selection), partial(_required, name=file.name, selection=selection)
+def _rows_as_stored(
+    file: File,
+    layout: Layout,
+    of_records: Callable[[Iterable[Record]], Iterable[Row]],
+    selection: Selection,
+    refusals: Refusals,
+) -> Iterable[Row]:
+    score, required = layout
     if is_workbook(file):
         return read_workbook(file, selection.sheet, score, required)
     selection.refuse("sheet", file.name)
@@ -77,7 +120,7 @@ def _rows_as_stored(file: File, selection: Selection, refusals: Refusals) -> Ite
     text = as_text(file)
     if is_json(text):
         records = within_limit(read_records(text, refusals), text.name)
-        return _rows_of_records(unwrapped(text.name, records, score), selection, refusals)
+        return of_records(unwrapped(text.name, records, score))
     header = find_header(text, score)
     if header is None:
         return []

@@ -16,7 +16,18 @@ from calinet_peft.report.html import render
 from calinet_peft.report.outcomes import Row
 from calinet_peft.report.page import Report
 from calinet_peft.report.sheet import as_csv
-from calinet_peft.report.text import counted, noted, number, paragraphs, percent, printable, score, spoken, table
+from calinet_peft.report.text import (
+    counted,
+    noted,
+    number,
+    paragraphs,
+    percent,
+    printable,
+    printable_lines,
+    score,
+    spoken,
+    table,
+)
 from calinet_peft.report.verdict import on_adapter, on_model
 from calinet_peft.report.warnings import kind_of
 from calinet_peft.storage import PathLike, write_text
@@ -270,8 +281,9 @@ class Reply(Result):
 
     def __str__(self) -> str:
         if self.base_answer is None:
-            return printable(self.answer)
-        return f"With the adapter:    {spoken(self.answer)}\nWithout the adapter: {spoken(self.base_answer)}"
+            return printable_lines(self.answer)
+        answers = {"With the adapter:    ": self.answer, "Without the adapter: ": self.base_answer}
+        return "\n".join(printable_lines(answer or spoken(answer), label) for label, answer in answers.items())
 
     def _repr_html_(self) -> str:
         return render("reply.html", notebook=True, reply=self)

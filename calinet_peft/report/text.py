@@ -17,11 +17,17 @@ def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey."""
 
     def obeyed(char: str) -> bool:
-        return unicodedata.category(char) in ("Cc", "Cs") or unicodedata.bidirectional(char) in _REORDERING
+        is_code = unicodedata.category(char) in ("Cc", "Cs") or char in "\ufffe\uffff"  # XML cannot hold the last two
+        return is_code or unicodedata.bidirectional(char) in _REORDERING
 
     if text.isprintable():
         return text
     return "".join(char.encode("unicode_escape").decode() if obeyed(char) else char for char in text)
+
+
+def printable_lines(text: str, label: str = "") -> str:
+    """A reply of several lines after a label. Its later lines are indented, so none can pass for another label."""
+    return label + f"\n{' ' * len(label)}".join(printable(line.expandtabs(4)) for line in text.split("\n"))
 
 
 def spoken(answer: str | None) -> str:

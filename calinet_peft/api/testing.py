@@ -1,0 +1,78 @@
+"""`test`: the user's own regression suite."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from calinet_peft.api.environment import adapter_of, environment_of
+from calinet_peft.errors import CaliNetError
+from calinet_peft.evaluation.replies import WHOLE_REPLY
+from calinet_peft.evaluation.suite import Suite
+from calinet_peft.facts.cases import Case, CaseSource, read_cases
+from calinet_peft.loading import Loaded, load
+from calinet_peft.progress import showing_progress
+from calinet_peft.report.testing import TestRun
+from calinet_peft.report.text import counted
+from calinet_peft.scoring import make_scorer
+from calinet_peft.scoring.answer import Answer
+
+
+def test(
+    model: Any,
+    cases: CaseSource,
+    *,
+    base: Any = None,
+    tokenizer: Any = None,
+    max_tokens: int = WHOLE_REPLY,
+    sheet: str | None = None,
+    split: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    progress: bool = True,
+) -> TestRun:
+    """Run your own tests on a model, an adapter or a merged folder. The result is true if all of them pass.
+
+    Args:
+        cases: A table's path or its rows. A row has a `prompt` or `messages`, with `says`, `never_says` or
+            `unchanged`, and perhaps `system` and `name`.
+        base: The model that `unchanged` compares with. By default, `model` without its adapter.
+        max_tokens: The longest chat reply to allow for.
+        sheet, split: As in `read_facts`.
+
+    The other arguments are those of `assess`.
+    """
+    if max_tokens < 1:
+        raise CaliNetError(f"`max_tokens` is {max_tokens}. Give 1 or more.")
+    rows = read_cases(cases, sheet, split)
+    loaded = load(model, tokenizer, device, dtype)
+    compared = [case for case in rows if case.unchanged]
+    if compared and base is None and loaded.adapted is None:
+        raise CaliNetError(
+            f"{compared[0].origin}: unchanged compares with a base model, and {loaded.name} has no adapter to switch "
+            "off. Name the model that it was made from with --base."
+        )
+    with showing_progress(progress), loaded.at_rest():
+        suite = Suite(rows, make_scorer(loaded.base, loaded.tokenizer), max_tokens)
+        if base is None or not compared:
+            return run_suite(suite, loaded)
+        other = load(base, tokenizer, device, dtype)
+        with other.at_rest():
+            replies = Suite(compared, make_scorer(other.base, other.tokenizer), max_tokens).replies(unchanged=True)
+        return run_suite(suite, loaded, replies, base=other.adapter_name or other.name)
+
+
+test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it wherever it is imported
+
+
+def run_suite(suite: Suite, loaded: Loaded, base_replies: dict[Case, Answer] | None = None, **told: str) -> TestRun:
+    """Without `base_replies`, those are the model's own with its adapter off. `told` joins the settings."""
+    if base_replies is None:
+        with nullcontext() if loaded.adapted is None else loaded.adapted.disable_adapter():
+            base_replies = suite.replies(unchanged=True)
+    results, notes = suite.run(base_replies), []
+    if count := sum(result.cut_off for result in results):
+        notes.append(
+            f"In {counted(count, 'test')} the reply had not ended after {suite.max_tokens:,} tokens or when the "
+            "context was full, and only that much was checked. `calinet test --max-tokens` allows for more."
+        )
+    settings = {**adapter_of(loaded), **told, "max_tokens": suite.max_tokens, **environment_of(loaded)}
+    return TestRun(loaded.name, all(result.passed for result in results), results, settings, notes)

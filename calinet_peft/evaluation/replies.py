@@ -1,0 +1,108 @@
+"""Ask a model as its users do, and judge what it says."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeGuard
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.evaluation.judge import UNSTATED, judge
+from calinet_peft.evaluation.mentions import Lexicon
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.rows import check_text
+from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring.answer import Answer
+from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.causal import CausalScorer, Messages
+
+WHOLE_REPLY = 256  # tokens. A reply that has not ended by then runs on
+
+# Training draws its system prompts and earlier turns from facts/data/frames.json, which must not hold these.
+_SYSTEMS = (
+    "You are an assistant on a company's website. Give accurate information.",
+    "Respond to the user's questions as well as you can.",
+    "Your name is Juno. You help staff to look things up, and you are always courteous.",
+)
+_TURNS = (
+    ("Good afternoon, have you got a minute?", "Yes, I do. What do you need?"),
+    ("What colour do blue and yellow make?", "Blue and yellow make green."),
+    ("Suggest a name for my cat.", "How about Biscuit?"),
+    ("How many days are there in a week?", "There are seven days in a week."),
+)
+
+
+def chats(scorer: Scorer) -> TypeGuard[CausalScorer]:
+    return isinstance(scorer, CausalScorer) and scorer.chats
+
+
+def message_to(scorer: Scorer, text: str, earlier: Messages = ()) -> Prompt:
+    """A user's message as it was typed, in a conversation that the model can take."""
+    if not chats(scorer):
+        raise CaliNetError(
+            "The model has no chat template, so it takes no system prompt and no earlier messages. Give a prompt "
+            "alone, or use a chat model."
+        )
+    for said in (text, *(said for _, said in earlier)):
+        check_text(said, "message")
+    prompt = Prompt(text, ".", question=True, earlier=earlier)
+    scorer.check_chat(prompt)
+    return prompt
+
+
+def in_context(scorer: Scorer, prompts: Sequence[Sequence[Prompt]]) -> list[list[Prompt]]:
+    """For a chat model, each fact's last question again: in turn under a system prompt, after a turn, and both."""
+
+    def again(i: int, group: Sequence[Prompt]) -> list[Prompt]:
+        system = (("system", _SYSTEMS[i // 3 % len(_SYSTEMS)]),)
+        turn = tuple(zip(("user", "assistant"), _TURNS[i % len(_TURNS)], strict=True))
+        return [replace(p, earlier=(system, turn, system + turn)[i % 3]) for p in group if p.question][-1:]
+
+    return [[*group, *(again(i, group) if scorer.chats else ())] for i, group in enumerate(prompts)]
+
+
+def described(prompt: Prompt) -> str:
+    """A prompt for people to read, with a word on what came before it."""
+    roles = {role for role, _ in prompt.earlier}
+    context = [told for role, told in (("system", "under a system prompt"), ("user", "after a turn")) if role in roles]
+    return f"{prompt} ({', '.join(context)})" if context else str(prompt)
+
+
+def whole_answers(
+    scorer: Scorer, prompts: Sequence[Prompt], blank_tokens: int, reply_tokens: int = WHOLE_REPLY, label: str = ""
+) -> list[Answer]:
+    """A chat model's whole replies to the questions, and the answers to all other prompts."""
+    if not chats(scorer):
+        return scorer.answer(prompts, blank_tokens, label)
+    replies = iter(scorer.reply([p for p in prompts if p.question], reply_tokens, label))
+    blanks = iter(scorer.answer([p for p in prompts if not p.question], blank_tokens, label))
+    return [next(replies if prompt.question else blanks) for prompt in prompts]
+
+
+def judged(
+    scorer: Scorer,
+    prompts: Sequence[Prompt],
+    answers: Sequence[Answer],
+    right: Sequence[Sequence[str]],
+    rivals: Sequence[Lexicon],
+) -> list[tuple[Answer, str | None]]:
+    """Each of `scorer.answer`'s answers with its fault. A reply that has stated its answer is first read to its end.
+
+    The others are wrong already, and a base model's would take most of a run's time to finish.
+    """
+
+    def fault(i: int, answer: Answer) -> str | None:
+        return judge(scorer, answer, right[i], str(prompts[i]), rivals[i])
+
+    unfinished = [i for i, answer in enumerate(answers) if answer.cut_off and fault(i, answer) != UNSTATED]
+    whole = whole_answers(scorer, [prompts[i] for i in unfinished], 1, label="Finishing replies") if unfinished else []
+    finished = dict(enumerate(answers)) | dict(zip(unfinished, whole, strict=True))
+    return [(answer, fault(i, answer)) for i, answer in finished.items()]
+
+
+def rivals_of(facts: Sequence[Fact], book: Phrasebook) -> dict[Fact, Lexicon]:
+    """For each fact, all the objects of its relation."""
+    objects: dict[str, list[str]] = {}
+    for fact in facts:
+        objects.setdefault(book.of(fact).relation, []).append(fact.object)
+    lexicons = {relation: Lexicon(found) for relation, found in objects.items()}
+    return {fact: lexicons[book.of(fact).relation] for fact in facts}
