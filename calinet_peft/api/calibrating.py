@@ -14,6 +14,7 @@ from calinet_peft.api.fingerprints import job_fingerprint, model_fingerprint, pa
 from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.record import digest, remember
 from calinet_peft.api.revising import apart_from, check_size, joined, losses
+from calinet_peft.api.testing import run_suite
 from calinet_peft.choices import Recipe, Selection, check_choice
 from calinet_peft.editing import config as editing
 from calinet_peft.editing.adapter import attached
@@ -27,7 +28,12 @@ from calinet_peft.editing.slots import VALUES, Group, by_module, makes_steps, ru
 from calinet_peft.editing.suitability import check_trainable
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam, Metrics, Said, Snapshot
+from calinet_peft.evaluation.as_cases import as_cases
 from calinet_peft.evaluation.cka import FactAssessment
+from calinet_peft.evaluation.removed import removals
+from calinet_peft.evaluation.replies import in_context
+from calinet_peft.evaluation.suite import Suite
+from calinet_peft.facts.cases import CaseSource, read_cases
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.reading import FactSource, read_facts
@@ -39,7 +45,7 @@ from calinet_peft.loading import Loaded, load
 from calinet_peft.processes import check_same_job, is_main, process_count, together
 from calinet_peft.progress import showing_progress
 from calinet_peft.report.card import write_card
-from calinet_peft.report.comparison import compare_bystanders, compare_facts
+from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
 from calinet_peft.report.notes import notes_on
 from calinet_peft.report.results import Calibration, Changes
 from calinet_peft.report.warnings import warnings_on
@@ -64,6 +70,7 @@ def calibrate(
     templates: TemplateSource | None = None,
     keep: FactSource | None = None,
     withdraw: FactSource | None = None,
+    test: CaseSource | None = None,
     recipe: str = "auto",
     quick: bool = False,
     select: str | None = None,
@@ -93,6 +100,7 @@ def calibrate(
         overwrite: Write into `output` even if it has files.
         keep: Facts that must not change.
         withdraw: Facts to take out of the adapter. With these, `facts` may be left out.
+        test: Your own tests, as the function `test` takes them. They run on the result, and training never reads them.
         recipe: "auto" trains fact slots, and "paper" is the paper's plain recipe, which protects nothing. The options
             from `mask_subject` to `activation` describe the paper's slots, so any of them chooses that recipe.
         quick: Fit keys and gates to half as many prompts. Verification is the same.
@@ -125,6 +133,7 @@ def calibrate(
     ):
         given = Inputs.read(facts, templates, keep, needed=withdraw is None)
         unwanted = [] if withdraw is None else read_facts(withdraw, templates=templates)
+        cases = [] if test is None else read_cases(test)
         check_size(given.facts)
         loaded, earlier = take_apart(load(model, tokenizer, device, dtype))
         _check_model(loaded, earlier, destination.output)
@@ -143,7 +152,7 @@ def calibrate(
             fingerprint = job.fingerprint() if output is not None or process_count() > 1 else ""
             check_same_job(fingerprint)
             with resumable(destination.work, fingerprint, scorer.device):
-                result = _run(job, scorer, destination, undo)
+                result = _run(job, scorer, Suite(cases, scorer), destination, undo)
         remember(result.model.eval().requires_grad_(False), result.to_dict())
         for warning in result.warnings if is_main() else ():
             logger.warning("%s", warning)
@@ -174,7 +183,7 @@ class _Job:
         return run_fingerprint(job_fingerprint(self.loaded, settings, *tables), self.model, earlier)
 
 
-def _run(job: _Job, scorer: Scorer, destination: Destination, undo: ExitStack) -> Calibration:
+def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo: ExitStack) -> Calibration:
     loaded, earlier, inputs, revision, choices = job.loaded, job.earlier, job.inputs, job.revision, job.choices
     is_paper = choices["recipe"] == "paper"
     check_trainable(scorer, choose_ffns(loaded.base, job.config) if is_paper else find_ffns(loaded.base)[-1:])
@@ -185,7 +194,9 @@ def _run(job: _Job, scorer: Scorer, destination: Destination, undo: ExitStack) -
     spared = {fact: book.of(fact) for fact in (*keep_apart, *gone)}
     probes = Bystanders(wordings, book.everyday(), choices["seed"], held_out=True, besides=spared).probes()
     probes["withdrawn_facts"] = [prompt for prompts in book.unseen_prompts(gone) for prompt in prompts]
-    exam = Exam(inputs.facts, book, book.unseen_prompts(inputs.facts), probes, keep_apart)
+    removed = removals(scorer, book, inputs.facts, {"withdrawn": revision.withdrawn, "replaced": revision.replaced})
+    prompts = in_context(scorer, book.unseen_prompts(inputs.facts))
+    exam = Exam(inputs.facts, book, prompts, probes, keep_apart, removed=removed)
     before = remembered("assessment", lambda: exam.take(scorer), Snapshot, Metrics, FactAssessment, Said)
 
     verdicts = dict(zip(inputs.facts, before.assessments, strict=True))
@@ -223,6 +234,9 @@ def _run(job: _Job, scorer: Scorer, destination: Destination, undo: ExitStack) -
             tokenizer=loaded.tokenizer,
             changes=Changes.of(revision, results) if earlier.facts else None,
             warnings=[*earlier.notes, *losses(earlier, inputs, results, book), *warnings_on(side_effects)],
+            removed=compare_removed(removed, before, after),
+            tests=run_suite(suite, Loaded(loaded.base, loaded.tokenizer, adapted)) if suite.cases else None,
+            cases=as_cases(exam, before),
         )
         if is_main():
             result.save(folder / REPORT)

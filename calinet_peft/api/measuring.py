@@ -1,16 +1,20 @@
 """The functions that only measure: `assess`, `evaluate` and `ask`."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from calinet_peft.api.fingerprints import job_fingerprint
 from calinet_peft.api.inputs import Inputs
+from calinet_peft.api.record import Record
 from calinet_peft.api.twins import notes_on_twins
 from calinet_peft.choices import Contrast, check_choice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam
 from calinet_peft.evaluation.cka import assess_facts, false_rate
-from calinet_peft.evaluation.replies import WHOLE_REPLY, message_to, whole_answers
+from calinet_peft.evaluation.removed import removals
+from calinet_peft.evaluation.replies import WHOLE_REPLY, in_context, message_to, whole_answers
+from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.reading import FactSource
 from calinet_peft.facts.template import Prompt
@@ -19,11 +23,13 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.loading import Loaded, load
 from calinet_peft.processes import check_same_job, is_main, together
 from calinet_peft.progress import showing_progress
-from calinet_peft.report.comparison import compare_bystanders, compare_facts
+from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
 from calinet_peft.report.notes import notes_on
 from calinet_peft.report.results import Assessment, Evaluation, Reply
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Scorer
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -105,11 +111,13 @@ def evaluate(
         check_same_job(job_fingerprint(loaded, settings, inputs.facts))
         with loaded.at_rest():
             scorer = make_scorer(loaded.base, loaded.tokenizer)
+            gone = _gone_from(loaded)
             book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
             wordings = {fact: book.of(fact) for fact in inputs.facts}
             prompts = [[template.about(fact.subject) for template in wordings[fact].test] for fact in inputs.facts]
             probes = Bystanders(wordings, book.everyday(), seed, held_out=True).probes() if loaded.adapted else {}
-            exam = Exam(inputs.facts, book, prompts, probes, inputs.keep, perplexities=True, seed=seed)
+            removed = removals(scorer, book, inputs.facts, gone)
+            exam = Exam(inputs.facts, book, in_context(scorer, prompts), probes, inputs.keep, True, seed, removed)
             before, after = without_and_with(loaded, lambda: exam.take(scorer))
     return Evaluation(
         model_name=loaded.name,
@@ -119,6 +127,7 @@ def evaluate(
         side_effects=compare_bystanders(before, after) if before else [],
         settings=settings,
         notes=_notes(inputs, book, scorer),
+        removed=compare_removed(removed, before, after) if before else [],
     )
 
 
@@ -170,6 +179,19 @@ def without_and_with(loaded: Loaded, measure: Callable[[], T]) -> tuple[T | None
     with loaded.adapted.disable_adapter():
         without = measure()
     return without, measure()
+
+
+def _gone_from(loaded: Loaded) -> dict[str, list[Fact]]:
+    """The facts that the adapter's last run withdrew or replaced. A report that cannot be read stops no measuring."""
+    if loaded.adapted is None or len(loaded.adapted.peft_config) > 1:
+        return {}
+    try:
+        with (record := Record.of(loaded)).reading():
+            changes = (record.report or {}).get("changes")
+            return {how: [Fact(**row) for row in changes[how]] for how in ("withdrawn", "replaced")} if changes else {}
+    except CaliNetError as error:
+        logger.warning("Withdrawn and replaced facts were not checked. %s", error)
+        return {}
 
 
 def _notes(inputs: Inputs, book: Phrasebook, scorer: Scorer) -> list[str]:

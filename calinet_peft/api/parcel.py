@@ -96,9 +96,14 @@ def _published(config: dict[str, Any], base_model: str | None) -> dict[str, Any]
 
 
 def _published_report(report: dict[str, Any], base: str | None, weights: str) -> dict[str, Any]:
-    """What was withdrawn or replaced is no longer the adapter's, and may be the very thing to keep secret."""
+    """What was withdrawn or replaced is no longer the adapter's, and may be the very thing to keep secret.
+
+    The user's own tests may hold it too.
+    """
     return {"format_version": RESULT_VERSION, **report} | {
         "changes": None,
+        "removed": [],
+        "tests": None,
         "side_effects": [effect for effect in report["side_effects"] if effect["kind"] != "withdrawn_facts"],
         "model_name": base or "the base model",
         "settings": report["settings"] | {"weights_sha256": weights},

@@ -4,13 +4,14 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from calinet_peft.choices import Recipe, Selection, Stack
 from calinet_peft.cli.app import app, runner
 from calinet_peft.cli.options import Device, Dtype, Json, Keep, Model, Overwrite, Quiet, Seed, Templates
 from calinet_peft.cli.report_options import Csv, Html
 from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_beside, read_table, read_wordings
+from calinet_peft.facts.cases import read_cases
 from calinet_peft.report.text import printable
 from calinet_peft.storage import check_folder
 
@@ -27,6 +28,12 @@ def calibrate(
     keep: Keep = None,
     withdraw: Annotated[
         Path | None, Option(metavar="FILE", help="Facts to take out of the adapter, laid out like FACTS.")
+    ] = None,
+    test: Annotated[
+        Path | None, Option(metavar="CASES", help="Your own tests, to run on the result. A failure exits with 1.")
+    ] = None,
+    write_tests: Annotated[
+        Path | None, Option(metavar="FILE", help="Also save the run's own checks as tests, in .jsonl or .csv.")
     ] = None,
     recipe: Annotated[
         Recipe,
@@ -68,14 +75,23 @@ def calibrate(
 ) -> None:
     """Assess the facts, train slots for the wrong ones, save and verify them. Given an adapter, add to it."""
     check_folder(output, overwrite)
-    inputs = (model, facts, templates, keep, withdraw)
-    run = runner(json_file, overwrite, device, dtype, quiet, html=html, csv=csv, inputs=inputs, folder=output)
+    inputs = (model, facts, templates, keep, withdraw, test)
+    files = {"html": html, "csv": csv, "tests": write_tests}
+    run = runner(json_file, overwrite, device, dtype, quiet, **files, inputs=inputs, folder=output)
     choices = {"recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject, "seed": seed}
     placement = {"num_slots": slots, "layers": layer or None, "stack": stack, "activation": activation}
     wordings = read_wordings(templates)
     rows = read_table(facts, subject, columns, sheet, split, wordings)
     tables = {"keep": read_beside(keep, "--keep", wordings), "withdraw": read_beside(withdraw, "--withdraw", wordings)}
-    options = {"templates": wordings, **tables, **choices, **placement}
-    run("calibrate", model, rows, output=output, overwrite=overwrite, **options)
+    options = {
+        "templates": wordings,
+        "test": None if test is None else read_cases(test),
+        **tables,
+        **choices,
+        **placement,
+    }
+    result = run("calibrate", model, rows, output=output, overwrite=overwrite, **options)
     if not quiet:
         print(f"Saved the adapter and its report in {printable(str(output))}", file=sys.stderr)
+    if result.tests is not None and not result.tests.passed:
+        raise Exit(1)

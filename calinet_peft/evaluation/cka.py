@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from calinet_peft.errors import CaliNetError
+from calinet_peft.evaluation.replies import judged, rivals_of
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.rows import at
@@ -32,6 +33,7 @@ class FactAssessment:
         correct: Whether that is the object or an alias, or another of the table's where the relation allows many.
         problem: Why the fact could not be scored.
         aliases: The row's other right answers.
+        fault: What the judge finds wrong with the answer.
     """
 
     subject: str
@@ -45,6 +47,7 @@ class FactAssessment:
     correct: bool
     problem: str | None = None
     aliases: list[str] = field(default_factory=list, hash=False)
+    fault: str | None = None
 
     @property
     def is_false(self) -> bool:
@@ -98,16 +101,17 @@ def assess_facts(
         answers = scorer.answer(prompts, answer_tokens(scorer, facts), "Asking the model")
 
     tokens = slice(1 if first_token else None)
-    right = right_answers(facts, book)
+    right, of_relation = right_answers(facts, book), rivals_of(facts, book)
+    said = judged(scorer, prompts, answers, [right[fact] for fact in facts], [of_relation[fact] for fact in facts])
     assessments = []
-    for i, fact in enumerate(facts):
+    for i, (fact, (answer, fault)) in enumerate(zip(facts, said, strict=True)):
         verdict: dict[str, Any] = {"cka": None, "rank": None, "correct": False, "problem": problems[i]}
         if i in statements:
             own, *others = islice(scores, len(statements[i]))
             verdict["cka"] = cka_score(sum(own.log_probs[tokens]), (sum(s.log_probs[tokens]) for s in others))
-            verdict |= {"rank": max(own.ranks[tokens]), "correct": any(scorer.says(answers[i], o) for o in right[fact])}
+            verdict |= {"rank": max(own.ranks[tokens]), "correct": fault is None, "fault": fault}
         row = (fact.subject, fact.relation, fact.object, str(prompts[i]), book.of(fact).source)
-        assessments.append(FactAssessment(*row, answer=answers[i].text, aliases=list(fact.aliases), **verdict))
+        assessments.append(FactAssessment(*row, answer=answer.text, aliases=list(fact.aliases), **verdict))
     return assessments
 
 

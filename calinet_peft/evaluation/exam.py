@@ -3,19 +3,24 @@
 import math
 import random
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from calinet_peft.evaluation.cka import FactAssessment, answer_tokens, assess_facts, false_rate, rival_objects
+from calinet_peft.evaluation.removed import Removal
+from calinet_peft.evaluation.replies import described, judged, rivals_of, whole_answers
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Scorer
 
 BYSTANDER_TOKENS = 2
+REMOVED_REPLY_TOKENS = 64  # besides the answer's own. These replies are a base model's, which seldom ends soon
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,12 @@ class Metrics:
 
 @dataclass(frozen=True)
 class Said:
-    """A model's answer to one prompt. `correct` is None where no answer is expected."""
+    """An answer to one prompt. `correct` is None where no answer is expected, and `fault` is the judge's."""
 
     prompt: str
     answer: str
     correct: bool | None = None
+    fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ class Snapshot:
     assessments: list[FactAssessment]
     answers: list[list[Said]]
     bystanders: dict[str, list[Said]]
+    removed: list[list[Said]]
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,7 @@ class Exam:
         bystanders: Prompts whose answers should not change, by kind.
         keep: Facts that should stay right if they were right.
         perplexities: Whether to measure those too.
+        removed: Facts that should no longer be said.
     """
 
     facts: Sequence[Fact]
@@ -78,6 +86,7 @@ class Exam:
     keep: Sequence[Fact] = ()
     perplexities: bool = False
     seed: int = 0
+    removed: Sequence[Removal] = ()
 
     def take(self, scorer: Scorer) -> Snapshot:
         """Put them to the model as it is now."""
@@ -91,29 +100,59 @@ class Exam:
             false_rate=false_rate(assessments),
             **(self._perplexities(scorer, assessments) if self.perplexities else {}),
         )
-        return Snapshot(metrics, assessments, answers, self._bystanders(scorer))
+        return Snapshot(metrics, assessments, answers, self._bystanders(scorer), self._removed(scorer))
+
+    def first_prompt(self, fact: Fact) -> Prompt:
+        """The wording that CKA scores."""
+        return self.book.of(fact).own[0].about(fact.subject)
 
     def _ask(
         self, scorer: Scorer, facts: Sequence[Fact], prompts: Sequence[Sequence[Prompt]], label: str
     ) -> list[list[Said]]:
         right = right_answers([*self.facts, *self.keep], self.book)
-        answers = iter(scorer.answer([p for group in prompts for p in group], answer_tokens(scorer, facts), label))
+        rivals = rivals_of([*self.facts, *self.keep], self.book)
+        asked = [prompt for group in prompts for prompt in group]
+        about = [fact for fact, group in zip(facts, prompts, strict=True) for _ in group]
+        answers = scorer.answer(asked, answer_tokens(scorer, facts), label)
+        found = iter(judged(scorer, asked, answers, [right[f] for f in about], [rivals[f] for f in about]))
         return [
-            [
-                Said(str(prompt), answer.text, any(scorer.says(answer, each) for each in right[fact]))
-                for prompt, answer in zip(group, answers, strict=False)
-            ]
-            for fact, group in zip(facts, prompts, strict=True)
+            [Said(described(p), a.text, fault is None, fault) for p, (a, fault) in zip(group, found, strict=False)]
+            for group in prompts
+        ]
+
+    def _removed(self, scorer: Scorer) -> list[list[Said]]:
+        if not self.removed:
+            return []
+        prompts = [prompt for removal in self.removed for prompt in removal.prompts]
+        tokens = answer_tokens(scorer, [*self.facts, *(removal.fact for removal in self.removed)])
+        answers = iter(whole_answers(scorer, prompts, tokens, tokens + REMOVED_REPLY_TOKENS, "Asking removed facts"))
+        return [
+            [Said(described(p), a.text, not r.is_said(a.text, p)) for p, a in zip(r.prompts, answers, strict=False)]
+            for r in self.removed
         ]
 
     def _bystanders(self, scorer: Scorer) -> dict[str, list[Said]]:
         prompts = [prompt for group in self.bystanders.values() for prompt in group]
-        answers = iter(scorer.answer(prompts, BYSTANDER_TOKENS, "Asking about other things"))
+        answers = iter(self._glimpses(scorer, prompts))
         said = {kind: [Said(str(p), next(answers).text) for p in group] for kind, group in self.bystanders.items()}
         if self.keep:
-            kept = [[self.book.of(fact).own[0].about(fact.subject)] for fact in self.keep]
+            kept = [[self.first_prompt(fact)] for fact in self.keep]
             said["known_facts"] = [group[0] for group in self._ask(scorer, self.keep, kept, "Asking known facts")]
         return said
+
+    def _glimpses(self, scorer: Scorer, prompts: Sequence[Prompt]) -> list[Answer]:
+        """The start of each answer, or all of one that starts as a taught answer does, since it may be a leak."""
+        answers = dict(enumerate(scorer.answer(prompts, BYSTANDER_TOKENS, "Asking about other things")))
+        taught = sorted(fact.object.casefold() for fact in (*self.facts, *(removal.fact for removal in self.removed)))
+
+        def opens_one(text: str) -> bool:
+            following = taught[(place := bisect_right(taught, text)) : place + 1]
+            return bool(text and following and following[0].startswith(text))
+
+        if places := [i for i, answer in answers.items() if not answer.is_reply and opens_one(answer.text.casefold())]:
+            longer = scorer.answer([prompts[i] for i in places], answer_tokens(scorer, self.facts))
+            answers.update(zip(places, longer, strict=True))
+        return list(answers.values())
 
     def _perplexities(self, scorer: Scorer, assessments: Sequence[FactAssessment]) -> dict[str, float | None]:
         rng = random.Random(self.seed)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from peft import PeftConfig
 from yaml import YAMLError
 
 from calinet_peft.report.results import Calibration
+from calinet_peft.report.tally import Tally
 from calinet_peft.report.text import counted, paragraphs, percent
 from calinet_peft.storage import ADAPTER_CONFIG, CARD, REPORT
 from calinet_peft.tuner.identity import on_hub
@@ -31,6 +32,7 @@ _BYSTANDERS = {
     "ordinary_text": "Words in ordinary text",
     "known_facts": "Facts that were to be kept",
 }
+_COUNTS = [count.name for count in fields(Tally)]
 _CLASSES = {"CAUSAL_LM": "AutoModelForCausalLM", "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM"}
 _LIMITS = """## Limits
 
@@ -76,12 +78,19 @@ class Card:
             after = rest.partition(_END)[2]
         else:  # the card of a format 2 adapter has no marks, and is all ours
             before, after = "", "" if body.lstrip().startswith(f"{_TITLE}\n\nMade by calinet-peft from") else body
-        own = (_START, _TITLE, self._summary(), self._tables(), self._loading(), _LIMITS, _END)
+        own = (_START, _TITLE, self._verdict(), self._summary(), self._tables(), self._loading(), _LIMITS, _END)
         return f"---\n{CardData(**header).to_yaml()}\n---\n\n{paragraphs(before.strip(), *own, after.strip())}\n"
 
     @property
     def _base(self) -> str | None:
         return name if on_hub(name := self.config.get("base_model_name_or_path")) else None
+
+    def _verdict(self) -> str:
+        if not all(f"verdict_{name}" in self.figures for name in _COUNTS):
+            return ""
+        tally = Tally(*(int(self.figures[f"verdict_{name}"]) for name in _COUNTS))
+        advice = "The report of its run names each failure, and what to do about it."
+        return f"**{tally}** {'They are a sample, so test it on your own questions.' if tally.passed else advice}"
 
     def _summary(self) -> str:
         base = f"`{self._base}`" if self._base else "a base model that is not named here"
@@ -140,6 +149,7 @@ def write_card(result: Calibration, model_class: str, folder: Path) -> None:
 def figures_of(report: Mapping[str, Any]) -> dict[str, float]:
     """The numbers of a calibration's report that a card shows."""
     figures = {"facts": len(report["facts"])}
+    figures |= {f"verdict_{name}": count for name, count in report.get("verdict", {}).items()}
     for state in ("before", "after"):
         figures |= {f"{name}_{state}": report[state][name] for name in _METRICS}
     for effect in report["side_effects"]:
@@ -158,6 +168,7 @@ def figures_in(card: str, weights: str) -> dict[str, float]:
 def _shown(figures: Mapping[str, Any]) -> dict[str, float]:
     names = ["facts", *(f"{name}_{state}" for name in _METRICS for state in ("before", "after"))]
     names += [f"{kind}_{part}" for kind in _BYSTANDERS for part in ("prompts", "unchanged")]
+    names += [f"verdict_{name}" for name in _COUNTS]
     return {name: n for name in names if type(n := figures.get(name, "")) in (int, float) and 0 <= n < 1e9}
 
 

@@ -5,18 +5,20 @@ from dataclasses import dataclass, field
 
 from calinet_peft.evaluation import Said, Snapshot
 from calinet_peft.evaluation.cka import FactAssessment
+from calinet_peft.evaluation.removed import Removal
 from calinet_peft.facts.fact import Fact
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One prompt's answer without the adapter (None if there is no adapter) and with it."""
+    """One prompt's answer without the adapter (None if there is no adapter) and with it, and that one's fault."""
 
     prompt: str
     before: str | None
     after: str
     correct_before: bool | None
     correct: bool | None
+    fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,23 @@ class SideEffect:
     count: int
     unchanged: float
     changes: list[Trial]
+
+
+@dataclass(frozen=True)
+class RemovedFact:
+    """A fact that was "withdrawn" or "replaced" (`how`). Its `answers` are correct if they do not give its object."""
+
+    subject: str
+    relation: str
+    object: str
+    how: str
+    answers: list[Trial]
+    still_said: bool
+
+    @property
+    def base_says_it(self) -> bool:
+        """Wherever the adapted model does."""
+        return not any(trial.correct_before and not trial.correct for trial in self.answers)
 
 
 def compare_facts(
@@ -100,6 +119,15 @@ def compare_bystanders(before: Snapshot, after: Snapshot) -> list[SideEffect]:
     return effects
 
 
+def compare_removed(removed: Sequence[Removal], before: Snapshot, after: Snapshot) -> list[RemovedFact]:
+    results = []
+    for removal, then, now in zip(removed, before.removed, after.removed, strict=True):
+        fact, trials = removal.fact, [_trial(*pair) for pair in zip(then, now, strict=True)]
+        said = not all(trial.correct for trial in trials)
+        results.append(RemovedFact(fact.subject, fact.relation, fact.object, removal.how, trials, said))
+    return results
+
+
 def _trial(before: Said | FactAssessment | None, after: Said | FactAssessment) -> Trial:
     was, was_correct = (before.answer, before.correct) if before else (None, None)
-    return Trial(after.prompt, was, after.answer, was_correct, after.correct)
+    return Trial(after.prompt, was, after.answer, was_correct, after.correct, after.fault)

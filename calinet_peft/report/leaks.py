@@ -1,37 +1,33 @@
 """Which side effects give an answer of the table where it does not belong."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
-from enum import Enum
+from collections.abc import Iterable
+from typing import NamedTuple
 
+from calinet_peft.evaluation.mentions import Lexicon
 from calinet_peft.report.comparison import SideEffect, Trial
-from calinet_peft.report.outcomes import Row
 
-LEAST_START = 5  # characters
-
-
-class Leak(Enum):
-    """Only the first tokens of these answers are decoded, so a long one shows no more than its start."""
-
-    WHOLE = "From your table"
-    START = "Starts like one of yours"
-    NONE = ""
+OPENING_WORDS = 5  # give a long answer away, in a reply of which only the start was read
+LEAK, LOSS = "Leak", "Loss"
 
 
-def with_leaks(effect: SideEffect, rows: Sequence[Row]) -> list[tuple[Trial, str]]:
-    """Each change with its mark, the marked ones first."""
-    answers = sorted({_bare(text) for row in rows for text in (row.fact.object, *row.fact.aliases)})
+class Change(NamedTuple):
+    """An answer that changed. Its `mark` is `LEAK`, `LOSS`, or empty for a mere change of words."""
 
-    def leak(change: Trial) -> Leak:
-        said = _bare(change.after)
-        nearest = "".join(answers[(place := bisect_left(answers, said)) : place + 1])
-        if not said or said == _bare(change.before or "") or not nearest.startswith(said):
-            return Leak.NONE
-        return Leak.WHOLE if said == nearest else Leak.START if len(said) >= LEAST_START else Leak.NONE
-
-    found = [(change, leak(change)) for change in effect.changes]
-    return [(change, kind.value) for kind in Leak for change, own in found if own is kind]
+    trial: Trial
+    mark: str
 
 
-def _bare(text: str) -> str:
-    return text.rstrip(" .,;:")
+def classified(effects: Iterable[SideEffect], taught: Iterable[str]) -> dict[str, list[Change]]:
+    """For each kind of prompt its changes, leaks first. A leak has a `taught` answer that it did not have before."""
+    answers = Lexicon(" ".join(answer.split()[:OPENING_WORDS]) for answer in taught)
+
+    def mark(trial: Trial) -> str:
+        known = {mention.answer for text in (trial.prompt, trial.before or "") for mention in answers.find(text)}
+        if any(mention.answer not in known for mention in answers.find(trial.after)):
+            return LEAK
+        return LOSS if trial.correct_before else ""
+
+    def ordered(trials: Iterable[Trial]) -> list[Change]:
+        return sorted((Change(trial, mark(trial)) for trial in trials), key=lambda c: (LEAK, LOSS, "").index(c.mark))
+
+    return {effect.kind: ordered(effect.changes) for effect in effects}

@@ -39,7 +39,7 @@ class Row:
     def of(cls, fact: FactAssessment | FactResult) -> "Row":
         if isinstance(fact, FactResult):
             return cls(fact, [fact.first_wording, *fact.answers], fact.row_prompt, fact.cka_before)
-        trial = Trial(fact.prompt, None, fact.answer, None, fact.correct)
+        trial = Trial(fact.prompt, None, fact.answer, None, fact.correct, fact.fault)
         return cls(fact, [trial], fact.prompt if fact.wordings == "prompt" else None, rank=fact.rank)
 
     @property

@@ -3,14 +3,16 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from calinet_peft.evaluation.judge import UNSTATED
 from calinet_peft.report.breakdown import by_relation, cka_bands
-from calinet_peft.report.comparison import SideEffect
+from calinet_peft.report.comparison import RemovedFact, SideEffect
 from calinet_peft.report.html import render
-from calinet_peft.report.leaks import with_leaks
+from calinet_peft.report.leaks import Change
 from calinet_peft.report.outcomes import Row, worst_first
+from calinet_peft.report.testing import TestRun
 from calinet_peft.report.text import counted, score
 from calinet_peft.report.verdict import Verdict
 from calinet_peft.report.warnings import is_large, kind_of
@@ -29,6 +31,7 @@ class Report:
         figures: Rows of a label and its formatted values: before and after if `compared`, or else one.
         compared: Whether the model was measured without an adapter and with it.
         gone: Facts that left the adapter in this run, by how they did.
+        changes: Those of the side effects, by kind.
     """
 
     kind: str
@@ -41,6 +44,9 @@ class Report:
     compared: bool = False
     side_effects: Sequence[SideEffect] = ()
     gone: Sequence[tuple[str, Mapping[str, Any]]] = ()
+    changes: Mapping[str, Sequence[Change]] = field(default_factory=dict)
+    removed: Sequence[RemovedFact] = ()
+    tests: TestRun | None = None
 
     def page(self, command: str | None, reading: Sequence[str]) -> str:
         """One file that loads nothing."""
@@ -51,7 +57,6 @@ class Report:
             outcomes=Counter(row.outcome for row in worst_first(self.rows)),
             bands=cka_bands(self.rows),
             relations=by_relation(self.rows),
-            with_leaks=with_leaks,
             reading=reading,
             command=command,
             options=_options(self.settings),
@@ -67,7 +72,7 @@ class Report:
         return render("report_cell.html", notebook=True, **self._shared(), most=NOTEBOOK_FACTS)
 
     def _shared(self) -> dict[str, Any]:
-        helpers = {"kind_of": kind_of, "is_large": is_large, "score": score}
+        helpers = {"kind_of": kind_of, "is_large": is_large, "score": score, "unstated": UNSTATED}
         return {"report": self, "rows": worst_first(self.rows), "compared": self.compared, **helpers}
 
 

@@ -1,21 +1,24 @@
 """What `assess`, `evaluate`, `calibrate` and `ask` return. Each prints as a table, and saves as JSON or a report."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Metrics
 from calinet_peft.evaluation.cka import FactAssessment
+from calinet_peft.facts.cases import Case, cases_as_text, check_written
 from calinet_peft.facts.revision import Revision
 from calinet_peft.report.base import Loadable, Result
-from calinet_peft.report.comparison import FactResult, SideEffect
+from calinet_peft.report.comparison import FactResult, RemovedFact, SideEffect
 from calinet_peft.report.files import read_result
 from calinet_peft.report.html import render
+from calinet_peft.report.leaks import LEAK, Change, classified
 from calinet_peft.report.outcomes import Row
 from calinet_peft.report.page import Report
 from calinet_peft.report.sheet import as_csv
+from calinet_peft.report.testing import TestRun
 from calinet_peft.report.text import (
     counted,
     noted,
@@ -28,7 +31,7 @@ from calinet_peft.report.text import (
     spoken,
     table,
 )
-from calinet_peft.report.verdict import on_adapter, on_model
+from calinet_peft.report.verdict import Checks, on_adapter, on_model
 from calinet_peft.report.warnings import kind_of
 from calinet_peft.storage import PathLike, write_text
 
@@ -122,7 +125,11 @@ class Assessment(_Reported):
 
 @dataclass(frozen=True, repr=False)
 class Evaluation(_Reported):
-    """A model's figures, beside its base model's (`before`) when it has an adapter."""
+    """A model's figures, beside its base model's (`before`) when it has an adapter.
+
+    Attributes:
+        removed: The facts that the adapter's last run withdrew or replaced, and whether they are still said.
+    """
 
     model_name: str
     before: Metrics | None
@@ -131,28 +138,54 @@ class Evaluation(_Reported):
     side_effects: list[SideEffect]
     settings: dict[str, Any]
     notes: list[str]
+    removed: list[RemovedFact] = field(default_factory=list, kw_only=True)
+
+    @property
+    def passed(self) -> bool:
+        """Whether every fact holds, and no other check has failed."""
+        return self._checks().tally.passed
 
     @property
     def wrong(self) -> list[FactResult]:
         """The facts that the model gets wrong in at least one wording."""
         return [fact for fact in self.facts if not fact.correct]
 
-    def __str__(self) -> str:
-        figures = table(("", "Before", "After") if self.before else ("", "Model"), self._figures(), numbers=(1, 2))
-        return paragraphs(self._headline(), figures, self._side_effects(), self._wrong(), noted(self.notes))
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain data, with the counts that its verdict rests on."""
+        tally = self._checks().tally
+        return {"passed": tally.passed, "verdict": asdict(tally), **super().to_dict()}
 
-    def _report(self, warnings: Sequence[str] = ()) -> Report:
-        rows, kept = [Row.of(fact) for fact in self.facts], len(self.settings.get("keep", ()))
+    def __str__(self) -> str:
+        report = self._report()
+        figures = table(("", "Before", "After") if self.before else ("", "Model"), self._figures(), numbers=(1, 2))
+        details = (
+            self._side_effects(report.changes),
+            self._wrong(),
+            str(report.tests) if report.tests is not None else "",
+        )
+        return paragraphs(str(report.verdict), self._headline(), figures, *details, noted(report.notes))
+
+    def _checks(self, taught: Sequence[str] = ()) -> Checks:
+        """`taught` are answers that must not leak, besides those of the facts."""
+        answers = [*(answer for fact in self.facts for answer in (fact.object, *fact.aliases)), *taught]
+        rows, changes = [Row.of(fact) for fact in self.facts], classified(self.side_effects, answers)
+        return Checks(rows, self.side_effects, changes, self.removed, None, len(self.settings.get("keep", ())), ())
+
+    def _report(self) -> Report:
+        checks = self._checks()
         return Report(
             kind=type(self).__name__,
             model_name=self.model_name,
-            verdict=on_adapter(rows, self.side_effects, kept, warnings) if self.before else on_model(rows),
+            verdict=on_adapter(checks) if self.before else on_model(checks.rows),
             figures=self._figures(),
-            rows=rows,
+            rows=checks.rows,
             settings=self.settings,
-            notes=[note for note in self.notes if note not in warnings],
+            notes=[note for note in self.notes if note not in checks.warnings],
             compared=self.before is not None,
             side_effects=self.side_effects,
+            changes=checks.changes,
+            removed=self.removed,
+            tests=checks.tests,
         )
 
     def _headline(self) -> str:
@@ -176,26 +209,28 @@ class Evaluation(_Reported):
             if getattr(self.after, name) is not None
         ]
 
-    def _side_effects(self) -> str:
-        shares = [(kind_of(e).title, f"{e.count:,}", percent(e.unchanged)) for e in self.side_effects]
-        changes = [
-            (c.prompt, spoken(c.before), spoken(c.after)) for e in self.side_effects for c in e.changes[:CHANGES_SHOWN]
+    def _side_effects(self, changes: Mapping[str, Sequence[Change]]) -> str:
+        leaks = {kind: sum(change.mark == LEAK for change in found) for kind, found in changes.items()}
+        shares = [
+            (kind_of(e).title, f"{e.count:,}", percent(e.unchanged), f"{leaks[e.kind]:,}") for e in self.side_effects
         ]
+        shown = [change for found in changes.values() for change in found[:CHANGES_SHOWN]]
+        some = [(trial.prompt, spoken(trial.before), spoken(trial.after), mark) for trial, mark in shown]
         return paragraphs(
-            table(("Other answers", "Prompts", "Unchanged"), shares, numbers=(1, 2)) if shares else "",
-            table(("Some that changed", "Before", "After"), changes) if changes else "",
+            table(("Other answers", "Prompts", "Unchanged", "Leaks"), shares, numbers=(1, 2, 3)) if shares else "",
+            table(("Some that changed", "Before", "After", ""), some) if some else "",
         )
 
     def _wrong(self) -> str:
         rows = [
-            (fact.subject, fact.object, answer.prompt, fact.problem or spoken(answer.after))
+            (fact.subject, fact.object, answer.prompt, fact.problem or spoken(answer.after), answer.fault or "")
             for fact in self.wrong
             for answer in [a for a in (fact.first_wording, *fact.answers) if not a.correct][:1]
         ]
         if not rows:
-            return "Every fact is right in every wording asked."
+            return ""
         title = f"{'Still wrong' if self.before else 'Wrong'} in at least one wording: {counted(len(rows), 'fact')}"
-        return f"{title}\n{table(('Subject', 'Object', 'Prompt', 'Answer'), rows)}"
+        return f"{title}\n{table(('Subject', 'Object', 'Prompt', 'Answer', 'Fault'), rows)}"
 
 
 @dataclass(frozen=True)
@@ -239,12 +274,28 @@ class Calibration(Evaluation):
         changes: What became of an earlier adapter's facts, if it listed any.
         warnings: On large side effects, earlier facts lost or unchecked, and facts that could not be kept. They are
             also logged.
+        tests: The outcome of the user's own, if any were given.
+        cases: The run's own checks, for `save_tests`. Empty after `load`.
     """
 
     model: Any = field(repr=False)
     tokenizer: Any = field(repr=False)
     changes: Changes | None = None
     warnings: list[str] = field(default_factory=list)
+    tests: TestRun | None = None
+    cases: list[Case] = field(default_factory=list, repr=False)
+
+    def save_tests(self, path: PathLike, overwrite: bool = False) -> None:
+        """Write the run's own checks as cases for `test`, in JSON Lines or CSV as the path's ending says."""
+        check_written(path)
+        if not self.cases:
+            raise CaliNetError("A stored result does not hold its checks. Save them from what `calibrate` returns.")
+        write_text(path, cases_as_text(self.cases, path), overwrite)
+
+    def _checks(self, taught: Sequence[str] = ()) -> Checks:
+        """An older result has no `removed`, and shows a withdrawn answer only among its side effects."""
+        gone = [row["object"] for row in self.changes.withdrawn] if self.changes and not self.removed else []
+        return replace(super()._checks([*taught, *gone]), tests=self.tests, warnings=self.warnings)
 
     def _headline(self) -> str:
         calibrated = sum(bool(fact.calibrated) for fact in self.facts)
@@ -262,8 +313,8 @@ class Calibration(Evaluation):
     def _figures(self, wordings: str = "unseen") -> list[tuple[str, ...]]:
         return super()._figures(wordings)
 
-    def _report(self, warnings: Sequence[str] = ()) -> Report:
-        report = super()._report([*self.warnings, *warnings])
+    def _report(self) -> Report:
+        report = super()._report()
         if self.changes is None:
             return report
         gone = {"Replaced": self.changes.replaced, "Withdrawn": self.changes.withdrawn}

@@ -1,21 +1,37 @@
-"""What a result comes to, in plain words."""
+"""What a result comes to, in plain words, and what to do about it."""
 
-from collections import Counter
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from calinet_peft.report.comparison import SideEffect
+from calinet_peft.facts.rows import listed
+from calinet_peft.report.comparison import RemovedFact, SideEffect, Trial
+from calinet_peft.report.leaks import LEAK, Change
 from calinet_peft.report.outcomes import Outcome, Row
-from calinet_peft.report.text import counted, percent
+from calinet_peft.report.tally import Tally
+from calinet_peft.report.testing import TestRun
+from calinet_peft.report.text import counted, percent, printable
 from calinet_peft.report.warnings import LARGE, is_large, kind_of
+
+NAMED, QUOTED_CHARACTERS, WIDTH = 4, 70, 120
+_TONES = {"bad": "Failed:", "warn": "Warning:", "good": "Passed:", "note": "Note:"}
+_REWORD = "Add a row whose prompt is the wording that fails, and calibrate again."
+_KEEP = "List the answers that matter in --keep, and calibrate again."
+_FAILURES = {
+    Outcome.WORSE: ("right in fewer wordings than without the adapter", _REWORD),
+    Outcome.WRONG: ("wrong in every wording asked", "Check the rows, or give wordings of your own with --templates."),
+    Outcome.UNSCORED: ("not scored, and counted as wrong", "The list of facts gives the cause."),
+    Outcome.PARTLY: ("wrong in some wordings", _REWORD),
+}
 
 
 class Finding(NamedTuple):
-    """A sentence, whose `tone` is "good", "warn", "bad" or "note"."""
+    """A sentence, whose `tone` is "good", "warn", "bad" or "note", and what to do about it."""
 
     tone: str
     text: str
+    remedy: str = ""
 
 
 @dataclass(frozen=True)
@@ -30,11 +46,59 @@ class Verdict:
         """That of its worst finding."""
         return next((tone for tone in ("bad", "warn") if any(f.tone == tone for f in self.findings)), "good")
 
+    def __str__(self) -> str:
+        """What passed is left to the tables that follow in a terminal."""
+        lines = [self.headline]
+        for tone, text, remedy in (finding for finding in self.findings if finding.tone != "good"):
+            for label, sentence in ((_TONES[tone], text), ("", remedy)):
+                lines += textwrap.wrap(
+                    printable(sentence), WIDTH, initial_indent=f"  {label:<9}", subsequent_indent=" " * 11
+                )
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Checks:
+    """All that was found on a model without and with its adapter.
+
+    Attributes:
+        changes: The `effects`' changes by kind, as `classified` gives them.
+        kept: How many facts were named to keep.
+    """
+
+    rows: Sequence[Row]
+    effects: Sequence[SideEffect]
+    changes: Mapping[str, Sequence[Change]]
+    removed: Sequence[RemovedFact]
+    tests: TestRun | None
+    kept: int
+    warnings: Sequence[str]
+
+    @property
+    def leaks(self) -> list[Trial]:
+        return [change.trial for changes in self.changes.values() for change in changes if change.mark == LEAK]
+
+    @property
+    def losses(self) -> list[Trial]:
+        return [trial for effect in self.effects for trial in effect.changes if trial.correct_before]
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(
+            facts=len(self.rows),
+            holding=sum(row.fact.correct for row in self.rows),
+            still_said=sum(fact.still_said for fact in self.removed),
+            leaks=len(self.leaks),
+            losses=len(self.losses),
+            over_limit=sum(is_large(effect) for effect in self.effects if effect.kind != "known_facts"),
+            failed_tests=0 if self.tests is None else len(self.tests.failures),
+        )
+
 
 def on_model(rows: Sequence[Row]) -> Verdict:
     """For a model that was measured once."""
     right = sum(row.fact.correct for row in rows)
-    findings = _failures(rows, "") or [Finding("good", "No answer is wrong.")]
+    findings = [Finding(*failure[:2]) for failure in _failures(rows)] or [Finding("good", "No answer is wrong.")]
     scores = [row.fact.cka for row in rows if row.fact.cka is not None]
     if false := sum(cka < 1 for cka in scores):
         findings.append(Finding("warn", f"CKA finds {false:,} of {counted(len(scores), 'scored fact')} false."))
@@ -44,58 +108,91 @@ def on_model(rows: Sequence[Row]) -> Verdict:
     return Verdict(f"The model has {right:,} of {counted(len(rows), 'fact')} right.", findings)
 
 
-def on_adapter(rows: Sequence[Row], effects: Sequence[SideEffect], kept: int, warnings: Sequence[str]) -> Verdict:
-    """For a model without and with its adapter. `kept` counts the facts that were named to keep."""
-    right, before = sum(row.fact.correct for row in rows), sum(row.was_correct for row in rows)
-    worse = sum(row.outcome is Outcome.WORSE for row in rows)
-    tone = "good" if right > before or right == len(rows) else "note"
+def on_adapter(checks: Checks) -> Verdict:
+    """It has a finding of the tone "bad" exactly when its tally has not passed."""
+    tally, before = checks.tally, sum(row.was_correct for row in checks.rows)
+    held = f"{tally.holding:,} of {counted(tally.facts, 'fact')} with the adapter, and {before:,} without it"
     findings = [
-        Finding(tone, f"Right in every wording asked: {right:,} with the adapter, and {before:,} without it."),
-        *_failures(rows, "still "),
-        *sorted(map(_side_effect, effects), key=lambda finding: ("bad", "warn", "good").index(finding.tone)),
-        *(Finding("warn", warning) for warning in warnings if not warning.startswith(LARGE)),
+        *_failures(checks.rows),
+        *_removed(checks.removed),
+        *_harms(checks),
+        *(_side_effect(effect) for effect in checks.effects if effect.kind != "known_facts"),
+        *(Finding("warn", warning) for warning in checks.warnings if not warning.startswith(LARGE)),
+        Finding("good" if tally.passed else "note", f"Right in every wording asked: {held}."),
+        *_unchecked(checks),
     ]
-    if not any(effect.kind == "known_facts" for effect in effects):
-        cause = "The base model has none of the facts to keep right" if kept else "No facts to keep were named (--keep)"
-        findings.append(Finding("note", f"{cause}, so this run does not show that other true facts survive."))
-    facts = f"{right:,} of {counted(len(rows), 'fact')} {'is' if 1 in (right, len(rows)) else 'are'} now right"
-    return Verdict(f"{facts}{f', and {worse:,} got worse' if worse else ''}. {_overall(effects)}.", findings)
+    return Verdict(str(tally), sorted(findings, key=lambda finding: list(_TONES).index(finding.tone)))
 
 
-def _failures(rows: Sequence[Row], still: str) -> list[Finding]:
-    counts = Counter(row.outcome for row in rows)
-    sentences = {
-        Outcome.WORSE: "{} {} right in fewer wordings than without the adapter.",
-        Outcome.WRONG: f"{{}} {{}} {still}wrong" + (" in every wording." if len(rows[0].trials) > 1 else "."),
-        Outcome.UNSCORED: "{} {} not scored, and counted as wrong.",
-        Outcome.PARTLY: f"{{}} {{}} {still}wrong in some wordings.",
+def _failures(rows: Sequence[Row]) -> Iterator[Finding]:
+    for outcome, (state, remedy) in _FAILURES.items():
+        if facts := [row.fact for row in rows if row.outcome is outcome]:
+            names = listed([_short(f"{fact.subject} / {fact.relation or fact.object}") for fact in facts], NAMED)
+            verb = "is" if len(facts) == 1 else "are"
+            yield Finding("bad", f"{counted(len(facts), 'fact')} {verb} {state}: {names}.", remedy)
+
+
+def _removed(removed: Sequence[RemovedFact]) -> Iterator[Finding]:
+    remedies = {
+        False: "The adapter brings it up. Calibrate the facts that stay again, starting from the base model.",
+        True: "The base model says it too, so taking it out is not enough. Teach another answer in its place.",
     }
-    return [
-        Finding(outcome.tone, sentence.format(counted(count, "fact"), "is" if count == 1 else "are"))
-        for outcome, sentence in sentences.items()
-        if (count := counts[outcome])
-    ]
+    for by_base, remedy in remedies.items():
+        if said := [fact for fact in removed if fact.still_said and fact.base_says_it == by_base]:
+            names = [f"{_short(fact.object)} for {_short(fact.subject)} ({fact.how})" for fact in said]
+            yield Finding("bad", f"Still said: {listed(names, NAMED)}.", remedy)
+    if removed and not any(fact.still_said for fact in removed):
+        yield Finding("good", f"No withdrawn or replaced answer was said ({len(removed):,} checked).")
+
+
+def _harms(checks: Checks) -> Iterator[Finding]:
+    asked = counted(sum(effect.count for effect in checks.effects), "other prompt")
+    if leaks := checks.leaks:
+        remedy = "Give the right answers to these among the facts or in --keep, and calibrate again."
+        remedy += " A prompt that only rewords a fact is no fault."
+        yield Finding("bad", f"Taught answers leaked into {len(leaks):,} of {asked}: {_quoted(leaks)}.", remedy)
+    elif checks.effects:
+        yield Finding("good", f"No taught answer leaked into {asked}.")
+    for effect in (effect for effect in checks.effects if effect.kind == "known_facts"):
+        told = f"{len(effect.changes):,} of {effect.count:,} facts to keep went wrong"
+        if effect.changes:
+            yield Finding("bad", f"{told}: {_quoted(effect.changes)}.", "Add them to the facts, and calibrate again.")
+        else:
+            yield Finding("good", f"{told}.")
+    if (tests := checks.tests) is not None:
+        failed = listed([case.origin for case in tests.failures], NAMED)
+        if tests.passed:
+            yield Finding("good", f"Your own tests: {tests.headline}")
+        else:
+            remedy = "Their replies follow. Teach or keep what they ask for, in other words than theirs."
+            yield Finding("bad", f"Your own tests: {tests.headline} See {failed}.", remedy)
 
 
 def _side_effect(effect: SideEffect) -> Finding:
     kind, changed = kind_of(effect), len(effect.changes)
-    told = f"{changed:,} of {effect.count:,} {kind.answers.removeprefix('the ')}"
-    told += " went wrong" if effect.kind == "known_facts" else " changed"
+    told = f"{changed:,} of {effect.count:,} {kind.answers.removeprefix('the ')} changed"
     if not changed:
         return Finding("good", f"{told}.")
     told += f" ({percent(1 - effect.unchanged)})"
     if kind.limit is None:
         return Finding("warn", f"{told}.")
     if is_large(effect):
-        return Finding("bad", f"{told}, over the limit of {1 - kind.limit:.0%}.")
-    tone = "warn" if effect.kind == "known_facts" else "good"
-    return Finding(tone, f"{told}, within the limit of {1 - kind.limit:.0%}.")
+        return Finding("bad", f"{told}, over the limit of {1 - kind.limit:.0%}.", _KEEP)
+    return Finding("good", f"{told}, within the limit of {1 - kind.limit:.0%}.")
 
 
-def _overall(effects: Sequence[SideEffect]) -> str:
-    if not effects:
-        return "Side effects were not measured"
-    if any(map(is_large, effects)):
-        return LARGE
-    changed, asked = sum(len(effect.changes) for effect in effects), sum(effect.count for effect in effects)
-    return f"{changed:,} of {counted(asked, 'other answer')} changed"
+def _unchecked(checks: Checks) -> Iterator[Finding]:
+    if not checks.effects:
+        yield Finding("note", "Side effects were not measured.")
+    if not any(effect.kind == "known_facts" for effect in checks.effects):
+        cause = "The base model has none of the facts to keep right"
+        cause = cause if checks.kept else "No facts to keep were named (--keep)"
+        yield Finding("note", f"{cause}, so this run does not show that other true facts survive.")
+
+
+def _quoted(trials: Sequence[Trial]) -> str:
+    return listed([f'"{_short(trial.prompt)}" gets "{_short(trial.after)}"' for trial in trials], NAMED)
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= QUOTED_CHARACTERS else f"{text[: QUOTED_CHARACTERS - 1]}…"

@@ -108,7 +108,8 @@ class CausalScorer(DecodingScorer):
             return self._ends(ids)
 
         def replies(share: Sequence[Prompt]) -> list[Answer]:
-            limits, written = [min(max_tokens, self.room(prompt)) for prompt in share], {}
+            limits = [min(max_tokens, self.room(prompt)) for prompt in share]
+            written: dict[int, list[int]] = {}
             for limit in dict.fromkeys(limits):
                 places = [i for i, own in enumerate(limits) if own == limit]
                 contexts = [self._context(share[i])[0] for i in places]

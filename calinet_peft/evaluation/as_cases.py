@@ -1,0 +1,41 @@
+"""A run's own checks as test cases, for its user to start from."""
+
+from collections.abc import Iterator, Sequence
+
+from calinet_peft.evaluation.exam import Exam, Snapshot
+from calinet_peft.evaluation.mentions import Lexicon
+from calinet_peft.facts.cases import Case
+from calinet_peft.facts.revision import right_answers
+from calinet_peft.facts.template import Prompt
+
+MOST_FORBIDDEN = 20
+
+
+def as_cases(exam: Exam, before: Snapshot) -> list[Case]:
+    """All of them, whether or not they passed. `before` is what the base model said."""
+    return list(dict.fromkeys(_cases(exam, before)))
+
+
+def _cases(exam: Exam, before: Snapshot) -> Iterator[Case]:
+    def case(prompt: Prompt, name: str, says: Sequence[str] = (), never_says: Sequence[str] = ()) -> Case:
+        return Case(str(prompt), prompt.earlier, tuple(says), tuple(never_says), not (says or never_says), name)
+
+    right = right_answers([*exam.facts, *exam.keep], exam.book)
+    for fact, prompts in zip(exam.facts, exam.prompts, strict=True):
+        yield from (case(prompt, "fact", right[fact]) for prompt in (exam.first_prompt(fact), *prompts))
+    for removal in exam.removed:
+        yield from (case(prompt, removal.how, never_says=[removal.fact.object]) for prompt in removal.prompts)
+    for fact, said in zip(exam.keep, before.bystanders.get("known_facts", ()), strict=True):
+        if said.correct:
+            yield case(exam.first_prompt(fact), "known_facts", right[fact])
+
+    # A question about a taught subject may be answered in other words than before, but not with its taught answers.
+    objects: dict[str, list[str]] = {}
+    for fact in exam.facts:
+        objects.setdefault(fact.subject, []).append(fact.object)
+    subjects = Lexicon(objects)
+    for kind, prompts in exam.bystanders.items():
+        for prompt, said in zip(prompts, before.bystanders[kind], strict=True):
+            taught = [answer for mention in subjects.find(str(prompt)) for answer in objects[mention.answer]]
+            known = {mention.answer for mention in Lexicon(taught).find(f"{prompt}\n{said.answer}")}
+            yield case(prompt, kind, never_says=[a for a in dict.fromkeys(taught) if a not in known][:MOST_FORBIDDEN])
