@@ -236,7 +236,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
             warnings=[*earlier.notes, *losses(earlier, inputs, results, book), *warnings_on(side_effects)],
             removed=compare_removed(removed, before, after),
             tests=run_suite(suite, Loaded(loaded.base, loaded.tokenizer, adapted)) if suite.cases else None,
-            cases=as_cases(exam, before),
+            cases=as_cases(exam, scorer, before),
         )
         if is_main():
             result.save(folder / REPORT)

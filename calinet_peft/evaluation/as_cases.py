@@ -7,18 +7,20 @@ from calinet_peft.evaluation.mentions import Lexicon
 from calinet_peft.facts.cases import Case
 from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.template import Prompt
+from calinet_peft.scoring.base import Scorer
 
 MOST_FORBIDDEN = 20
 
 
-def as_cases(exam: Exam, before: Snapshot) -> list[Case]:
+def as_cases(exam: Exam, scorer: Scorer, before: Snapshot) -> list[Case]:
     """All of them, whether or not they passed. `before` is what the base model said."""
-    return list(dict.fromkeys(_cases(exam, before)))
+    return list(dict.fromkeys(_cases(exam, scorer, before)))
 
 
-def _cases(exam: Exam, before: Snapshot) -> Iterator[Case]:
+def _cases(exam: Exam, scorer: Scorer, before: Snapshot) -> Iterator[Case]:
     def case(prompt: Prompt, name: str, says: Sequence[str] = (), never_says: Sequence[str] = ()) -> Case:
-        return Case(str(prompt), prompt.earlier, tuple(says), tuple(never_says), not (says or never_says), name)
+        text = str(prompt if scorer.supports(prompt) else Prompt(prompt.before))  # the rest of it is never read
+        return Case(text, prompt.earlier, tuple(says), tuple(never_says), not (says or never_says), name)
 
     right = right_answers([*exam.facts, *exam.keep], exam.book)
     for fact, prompts in zip(exam.facts, exam.prompts, strict=True):
