@@ -30,12 +30,12 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam, Metrics, Said, Snapshot
 from calinet_peft.evaluation.as_cases import as_cases
 from calinet_peft.evaluation.cka import FactAssessment
+from calinet_peft.evaluation.hunt import hunt
 from calinet_peft.evaluation.removed import removals
 from calinet_peft.evaluation.replies import in_context
 from calinet_peft.evaluation.suite import Suite
 from calinet_peft.facts.cases import CaseSource, read_cases
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.reading import FactSource, read_facts
 from calinet_peft.facts.revision import Revision
 from calinet_peft.facts.template_files import TemplateSource
@@ -192,7 +192,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     keep_apart = apart_from(inputs.facts, inputs.keep, book)
     gone = apart_from(inputs.facts, revision.withdrawn, book, strict=False)
     spared = {fact: book.of(fact) for fact in (*keep_apart, *gone)}
-    probes = Bystanders(wordings, book.everyday(), choices["seed"], held_out=True, besides=spared).probes()
+    probes = hunt(wordings, book, choices["seed"], spared)
     probes["withdrawn_facts"] = [prompt for prompts in book.unseen_prompts(gone) for prompt in prompts]
     removed = removals(scorer, book, inputs.facts, {"withdrawn": revision.withdrawn, "replaced": revision.replaced})
     prompts = in_context(scorer, book.unseen_prompts(inputs.facts))

@@ -12,10 +12,10 @@ from calinet_peft.choices import Contrast, check_choice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam
 from calinet_peft.evaluation.cka import assess_facts, false_rate
+from calinet_peft.evaluation.hunt import hunt
 from calinet_peft.evaluation.removed import removals
 from calinet_peft.evaluation.replies import WHOLE_REPLY, in_context, message_to, whole_answers
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.locality import Bystanders
 from calinet_peft.facts.reading import FactSource
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.template_files import TemplateSource
@@ -115,7 +115,7 @@ def evaluate(
             book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
             wordings = {fact: book.of(fact) for fact in inputs.facts}
             prompts = [[template.about(fact.subject) for template in wordings[fact].test] for fact in inputs.facts]
-            probes = Bystanders(wordings, book.everyday(), seed, held_out=True).probes() if loaded.adapted else {}
+            probes = hunt(wordings, book, seed, {fact: book.of(fact) for fact in inputs.keep}) if loaded.adapted else {}
             removed = removals(scorer, book, inputs.facts, gone)
             exam = Exam(inputs.facts, book, in_context(scorer, prompts), probes, inputs.keep, True, seed, removed)
             before, after = without_and_with(loaded, lambda: exam.take(scorer))

@@ -13,7 +13,7 @@ _WORD = re.compile(
 )
 _THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
 _ACCENTS = re.compile(r"[\u0300-\u036f]")
-SHORT = 4  # letters. "US" is not "us", nor "May" "may"
+SHORT = 3  # letters. "US" is not "us", nor "May" "may"
 
 
 class Word(NamedTuple):

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from itertools import islice
+from itertools import cycle, islice
 
 from calinet_peft.facts.corpus import is_for_checks, names, sentences
 from calinet_peft.facts.fact import Fact
@@ -94,7 +94,8 @@ class Bystanders:
             return [w for w in suited if (w.answer in answers) == related and w.relation not in taught]
 
         def prompts() -> Iterator[Prompt]:
-            for subject in self.random.choices(subjects, k=count * 2):
+            in_turn = islice(cycle(self.random.sample(subjects, len(subjects))), count * 2) if self.held_out else None
+            for subject in in_turn or self.random.choices(subjects, k=count * 2):  # a check leaves no subject out
                 if others := relations_for(subject):
                     other = self.random.choice(others)
                     yield self.random.choice(other.unseen if self.held_out else other.taught).about(subject)

@@ -27,6 +27,8 @@ _METRICS = {
 }
 _BYSTANDERS = {
     "other_subjects": "About other subjects",
+    "similar_names": "About names that share a word with a subject",
+    "table_questions": "About the edited subjects, to the table's other questions",
     "unrelated_questions": "About the edited subjects, to unrelated questions",
     "related_questions": "About the edited subjects, to related questions",
     "ordinary_text": "Words in ordinary text",

@@ -31,7 +31,8 @@ class Tally:
         return self.holding == self.facts and not self._harms()
 
     def __str__(self) -> str:
-        holds = f"{self.holding:,} of {counted(self.facts, 'fact')} {'holds' if self.holding == 1 else 'hold'}"
+        verb = "holds" if 1 in (self.holding, self.facts) else "hold"
+        holds = f"{self.holding:,} of {counted(self.facts, 'fact')} {verb}"
         if self.passed:
             return f"The checks passed: {holds}."
         harms = self._harms()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from calinet_peft.facts.rows import listed
+from calinet_peft.probes.intervals import rate
 from calinet_peft.report.comparison import RemovedFact, SideEffect, Trial
 from calinet_peft.report.leaks import LEAK, Change
 from calinet_peft.report.outcomes import Outcome, Row
@@ -146,8 +147,11 @@ def _removed(removed: Sequence[RemovedFact]) -> Iterator[Finding]:
 
 
 def _harms(checks: Checks) -> Iterator[Finding]:
-    asked = counted(sum(effect.count for effect in checks.effects), "other prompt")
-    if leaks := checks.leaks:
+    leaks, count = checks.leaks, sum(effect.count for effect in checks.effects)
+    asked = counted(count, "other prompt")
+    if share := rate([i < len(leaks) for i in range(count)]):
+        asked += f" (95% interval: {percent(share.low)} to {percent(share.high)})"
+    if leaks:
         remedy = "Give the right answers to these among the facts or in --keep, and calibrate again."
         remedy += " A prompt that only rewords a fact is no fault."
         yield Finding("bad", f"Taught answers leaked into {len(leaks):,} of {asked}: {_quoted(leaks)}.", remedy)

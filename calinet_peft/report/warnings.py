@@ -26,6 +26,16 @@ _KINDS = {
         "The facts' own wordings, asked about names that are not in the table.",
         0.9,
     ),
+    "similar_names": Kind(
+        "Names that share a word",
+        "answers about names that share a word with a subject",
+        "The facts' held-out wordings, asked about made-up names such as Acme Bakery after Acme was taught.",
+    ),
+    "table_questions": Kind(
+        "These subjects, the table's other relations",
+        "answers to the table's questions about subjects without such a row",
+        "A relation that was taught for one subject, asked about another of the table's that has no row for it.",
+    ),
     "unrelated_questions": Kind(
         "These subjects, unrelated questions",
         "answers to unrelated questions about the edited subjects",

@@ -7,15 +7,15 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import talker
 import transformers
 from peft import get_peft_model
+from talker import CAPITAL, PET, SYSTEM
 
-import talker
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, TestRun, ask, test
 from calinet_peft.api.chatting import speakers
 from calinet_peft.evaluation.replies import message_to
-from talker import CAPITAL, PET, SYSTEM
 
 TALK = [{"role": role, "content": text} for role, text in talker.CONVERSATIONS[0][:3]]
 PASSING = [
@@ -99,7 +99,11 @@ def test_a_model_without_a_chat_template_fills_blanks(calinet, refused, stored_a
     right, wrong = test(stored_adapter, rows, progress=False).cases
     assert (right.passed, len(wrong.failures), wrong.base_reply) == (True, 2, reply.base_answer)
     file = cases(PASSING[1], {"prompt": "[Y] is big.", "says": "x"}, {"prompt": "Ob " * 300, "says": "x"})
-    for message in ("line 1: The model has no chat template", "line 2: The model reads from left", "line 3: The prompt"):
+    for message in (
+        "line 1: The model has no chat template",
+        "line 2: The model reads from left",
+        "line 3: The prompt",
+    ):
         refused(message, "test", stored_adapter, file)
     refused("no chat template", "chat", stored_adapter)
     refused("no chat template", "ask", stored_adapter, start, "--system", SYSTEM)

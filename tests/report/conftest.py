@@ -2,10 +2,11 @@ from statistics import fmean
 
 import pytest
 
-from calinet_peft import Assessment, Calibration
+from calinet_peft import Assessment, Calibration, TestRun
 from calinet_peft.evaluation import Metrics
 from calinet_peft.evaluation.cka import FactAssessment
-from calinet_peft.report.comparison import FactResult, SideEffect, Trial
+from calinet_peft.evaluation.suite import CaseResult
+from calinet_peft.report.comparison import FactResult, RemovedFact, SideEffect, Trial
 from calinet_peft.report.results import Changes
 from calinet_peft.report.warnings import warnings_on
 
@@ -115,7 +116,18 @@ class Made:
             notes=HOSTILE,
             warnings=[HOSTILE[1]],
             changes=Changes(0, 0, len(facts), rows, rows),
+            removed=[RemovedFact(t, t, t, "withdrawn", [Trial(t, t, t, True, False)], True) for t in HOSTILE],
+            tests=self.hostile_tests(),
         )
+
+    @staticmethod
+    def hostile_tests():
+        """The first case passes."""
+        cases = [
+            CaseResult(t, t, t, [{"role": "user", "content": t}], [t], [t], True, t, f"{t}!", False, [t][:i], not i)
+            for i, t in enumerate(HOSTILE)
+        ]
+        return TestRun(f"</title>{HOSTILE[0]}", False, cases, {"adapter": HOSTILE[1]}, HOSTILE)
 
     def large(self, count):
         """One fact in a hundred is wrong."""

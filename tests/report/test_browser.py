@@ -51,7 +51,7 @@ def overflows(page):
 
 def test_search_filter_and_sort(show, made):
     page = show(made.mixed(), "calinet calibrate tiny/model 'my facts.csv'")
-    assert page.inner_text("h1").startswith("2 of 6 facts are now right")
+    assert page.inner_text("h1").startswith("The checks failed: only 2 of 6 facts hold")
     assert subjects(page) == ["Worse", "Wrong", "Unspelled", "Partly", "São Tomé", "Stayed"]
     assert page.get_by_text("Wording 2 about Partly").is_visible()
     assert page.get_by_text("Elsewhere 0 is [Y].").is_visible()
@@ -110,6 +110,15 @@ def test_text_stays_text_at_any_width(show, made):
         assert not overflows(page), width
 
 
+def test_the_page_of_a_users_tests(show, made):
+    page = show(made.hostile_tests(), made.hostile_texts[0], viewport={"width": 320, "height": 700})
+    assert page.inner_text("h1") == "6 of 7 tests failed."
+    assert page.evaluate("[window.ran ?? false, document.scripts.length, document.images.length]") == [False, 0, 0]
+    passing, *failing = map(printable, made.hostile_texts)
+    assert page.locator(".reply").all_text_contents() == [*failing, passing]
+    assert not overflows(page)
+
+
 def test_on_a_phone_without_scripts(show, made):
     result = made.assessment(*((f"Town {i}", 2.0, i < 29) for i in range(30)))
     page = show(result, java_script_enabled=False, viewport={"width": 360, "height": 700})
@@ -151,4 +160,4 @@ def test_a_notebook_keeps_its_own_styles(show, made):
     page.evaluate("html => { cell.innerHTML = html }", made.hostile()._repr_html_())
     assert page.evaluate(styles) == before
     assert page.locator("#cell :is(script, img, [id])").count() == 0
-    assert page.inner_text("#cell h3").startswith("7 of 14 facts are now right")
+    assert page.inner_text("#cell h3").startswith("The checks failed: only 7 of 14 facts hold")

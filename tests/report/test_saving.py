@@ -60,7 +60,7 @@ def test_a_calibration_reloads_whole(made, tmp_path):
 def test_the_report_of_a_version_1_adapter_opens(tmp_path):
     result = Calibration.load(STORED)
     assert "1 fact, 1 calibrated, with 16 slots" in str(result)
-    assert "0 of 1 fact is now right. Side effects are large." in page(result, tmp_path)
+    assert "<h1>The checks failed: 0 of 1 fact holds, " in page(result, tmp_path)
     assert [(row["subject"], row["result"]) for row in sheet(result, tmp_path)] == [("Zorvia", "Partly right")]
 
 

@@ -1,9 +1,15 @@
+import re
+
 import pytest
 
+from calinet_peft import Calibration, TestRun
+from calinet_peft.evaluation.suite import CaseResult
 from calinet_peft.report.breakdown import by_relation, cka_bands
-from calinet_peft.report.comparison import SideEffect, Trial
-from calinet_peft.report.leaks import with_leaks
+from calinet_peft.report.card import Card, figures_in, figures_of
+from calinet_peft.report.comparison import RemovedFact, SideEffect, Trial
+from calinet_peft.report.leaks import LEAK, LOSS, classified
 from calinet_peft.report.outcomes import worst_first
+from calinet_peft.report.results import Changes
 from calinet_peft.report.text import percent, score
 
 
@@ -12,37 +18,95 @@ def told(result):
     return verdict.tone, verdict.headline, " ".join(finding.text for finding in verdict.findings)
 
 
-def test_each_kind_of_failure_is_counted(made):
+def test_each_kind_of_failure_is_counted_and_named(made):
     tone, headline, findings = told(made.mixed())
-    assert (tone, headline) == ("bad", "2 of 6 facts are now right, and 1 got worse. Side effects are large.")
-    assert "2 with the adapter, and 2 without it" in findings
-    for failure in ("right in fewer wordings", "still wrong in every", "not scored", "still wrong in some"):
-        assert f"1 fact is {failure}" in findings
+    assert (tone, headline) == ("bad", "The checks failed: only 2 of 6 facts hold, and side effects are large.")
+    assert "2 of 6 facts with the adapter, and 2 without it" in findings
+    failures = {"fewer wordings": "Worse", "in every": "Wrong", "not scored": "Unspelled", "in some": "Partly"}
+    for failure, subject in failures.items():
+        assert re.search(rf"1 fact is [^:]*{failure}[^:]*: {subject} / capital\.", findings)
     assert "30 of 80 answers about other subjects changed (37.5%), over the limit of 10%." in findings
     assert "Side effects are large" not in findings
 
 
 @pytest.mark.parametrize(
-    ("kind", "changed", "tone", "ending"),
+    ("kind", "changed", "tone"),
     [
-        ("other_subjects", 0, "good", "0 of 100 other answers changed."),
-        ("other_subjects", 10, "good", "10 of 100 other answers changed."),
-        ("other_subjects", 11, "bad", "Side effects are large."),
-        ("related_questions", 90, "warn", "90 of 100 other answers changed."),
-        ("known_facts", 1, "warn", "1 of 100 other answers changed."),
-        ("known_facts", 3, "bad", "Side effects are large."),
-        ("of_a_later_release", 3, "warn", "3 of 100 other answers changed."),
+        ("other_subjects", 0, "good"),
+        ("other_subjects", 10, "good"),
+        ("other_subjects", 11, "bad"),
+        ("related_questions", 90, "warn"),
+        ("of_a_later_release", 3, "warn"),
     ],
 )
-def test_side_effects_are_in_the_headline(made, kind, changed, tone, ending):
+def test_changes_of_words_fail_only_over_their_limit(made, kind, changed, tone):
     result = made.calibration([made.fact("Zorvia")], [made.effect(kind, changed, 100)])
-    assert told(result)[:2] == (tone, f"1 of 1 fact is now right. {ending}")
-    assert bool(result.warnings) == (tone == "bad")
+    failed = "The checks failed: side effects are large."
+    assert told(result)[:2] == (tone, failed if tone == "bad" else "The checks passed: 1 of 1 fact holds.")
+    assert bool(result.warnings) == (tone == "bad") == (not result.passed)
+
+
+def one_of_many(kind, *trial):
+    return SideEffect(kind, 100, 0.99, [Trial("Who is Ob?", *trial)])
+
+
+def still_said(correct_before):
+    return RemovedFact("Ob", "seat", "Arn", "withdrawn", [Trial("Where?", "?", "Arn", correct_before, False)], True)
+
+
+def failed_test():
+    case = CaseResult("", "t.csv, line 2", "Who?", [], ["Ob"], [], False, "Arn", None, False, ["No."], False)
+    return TestRun("tiny/model", False, [case], {}, [])
+
+
+@pytest.mark.parametrize(
+    ("harm", "headline", "advice"),
+    [
+        (
+            {"effects": [one_of_many("related_questions", "Nobody.", "He is in Port Royal.", None, None)]},
+            "taught answers leaked into 1 other prompt",
+            '(95% interval: 0.2% to 5.4%): "Who is Ob?" gets "He is in Port Royal.". Give the right answers',
+        ),
+        (
+            {"effects": [one_of_many("known_facts", "A king.", "A cat.", True, False)]},
+            "1 known fact is lost",
+            '"Who is Ob?" gets "A cat.". Add them to the facts',
+        ),
+        (
+            {"removed": [still_said(True)]},
+            "1 withdrawn or replaced answer is still said",
+            "Arn for Ob (withdrawn). The adapter brings it up",
+        ),
+        ({"removed": [still_said(False)]}, "1 withdrawn or replaced answer is still said", "The base model says it"),
+        ({"tests": failed_test()}, "1 of your tests failed", "See t.csv, line 2."),
+        (
+            {
+                "effects": [one_of_many("withdrawn_facts", "Nobody", "Arn", None, None)],
+                "changes": Changes(1, 1, 0, [], [{"subject": "Ob", "relation": "seat", "object": "Arn"}]),
+            },
+            "taught answers leaked into 1 other prompt",
+            'gets "Arn"',
+        ),
+    ],
+    ids=["leak", "loss", "withdrawn", "said by the base", "test", "withdrawn, in an older result"],
+)
+def test_one_harm_fails_the_verdict_everywhere_though_all_facts_hold(harm, headline, advice, made, tmp_path):
+    made.calibration([made.fact("Zorvia")], **harm).save(tmp_path / "calibration.json")
+    result, headline = Calibration.load(tmp_path), f"The checks failed: {headline}."
+    assert (result.passed, result.to_dict()["passed"], told(result)[0]) == (False, False, "bad")
+    assert str(result).startswith(f"{headline}\n  Failed:")
+    assert advice in " ".join(str(result).split())
+    result.save_html(tmp_path / "page.html")
+    assert f"<h1>{headline}</h1>" in (tmp_path / "page.html").read_text("utf-8")
+    card = Card({}, "digest", figures_of(result.to_dict())).text()
+    again = Card({}, "digest", figures_in(card, "digest")).text()
+    assert f"# CaliNet adapter\n\n**{headline}**" in again
+    assert not re.search(r"\b(Ob|Arn|Zorvia|Royal)\b", card)
 
 
 def test_it_says_what_was_not_checked(made):
     facts = [made.fact("Zorvia")]
-    assert "Side effects were not measured" in told(made.calibration(facts))[1]
+    assert "Side effects were not measured" in told(made.calibration(facts))[2]
     assert "No facts to keep were named" in told(made.calibration(facts))[2]
     assert "has none of the facts to keep right" in told(made.calibration(facts, settings={"keep": [{}]}))[2]
     assert "does not show" not in told(made.calibration(facts, [made.effect("known_facts", 0, 5)]))[2]
@@ -100,14 +164,15 @@ def test_rounding_hides_no_failure():
     assert [score(cka) for cka in (0.99999, 1.0, None)] == ["0.99", "1.00", "-"]
 
 
-def test_side_effects_that_give_or_start_an_answer_of_the_table_come_first(made):
-    rows = made.calibration([made.fact("Ob", object="Port Royal, Zorvia", aliases=["Arn"])])._report().rows
-    said = [("a", "Port"), ("a", "Port Royal,"), ("a", "Arn."), ("Arn", "Arn,"), ("a", ""), ("a", "Zenith")]
-    effect = SideEffect("other_subjects", 6, 0, [Trial("?", before, after, None, None) for before, after in said])
-    assert [(change.after, leak) for change, leak in with_leaks(effect, rows)] == [
-        ("Arn.", "From your table"),
-        ("Port Royal,", "Starts like one of yours"),
-        *((after, "") for after in ("Port", "Arn,", "", "Zenith")),
+def test_a_leak_is_told_from_a_loss_and_from_a_change_of_words():
+    policy = "Customers get a full refund within 45 days."
+    said = [("a", "Port", None), ("Arn", "It is Arn.", None), ("a", "b", True), ("a", "In Arn.", None)]
+    said += [("a", "Customers get a full refund wi", None), ("a", "Ob is Welsh.", None)]
+    trials = [Trial("Is Ob Welsh?", before, after, right, None) for before, after, right in said]
+    found = classified([SideEffect("any", 6, 0, trials)], ["Port Royal", "Arn", "Welsh", policy])["any"]
+    assert [(trials.index(trial), mark) for trial, mark in found] == [
+        *((3, LEAK), (4, LEAK), (2, LOSS)),
+        *((0, ""), (1, ""), (5, "")),
     ]
 
 
