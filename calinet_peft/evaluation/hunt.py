@@ -61,11 +61,16 @@ def _similar_names(
 def _table_questions(
     subjects: Sequence[str], facts: Mapping[Fact, Wordings], seen: Mapping[Fact, Wordings], rng: random.Random
 ) -> Iterator[Prompt]:
-    """The table's relations, asked of its subjects that have no row for them."""
+    """The table's relations, asked of its subjects that suit them and have no row for them."""
     relations = {w.relation: w for fact, w in facts.items() if fact.relation and SUBJECT in str(w.unseen[0])}
     stated: dict[str, set[str]] = {}
+    kinds: dict[str, set[str]] = {}
     for fact, wordings in seen.items():  # a row with only a prompt may mean any relation
         stated.setdefault(fact.subject, set()).update([wordings.relation] if fact.relation else relations)
+        kinds.setdefault(fact.subject, set()).update(wordings.subjects[:1])
     for subject in _in_turn(subjects):
-        if lacking := [wordings for name, wordings in relations.items() if name not in stated[subject]]:
+        suited = (
+            w for w in relations.values() if not (w.subjects and kinds[subject]) or kinds[subject] & {*w.subjects}
+        )
+        if lacking := [wordings for wordings in suited if wordings.relation not in stated[subject]]:
             yield rng.choice(rng.choice(lacking).unseen).about(subject)

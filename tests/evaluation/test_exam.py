@@ -98,5 +98,6 @@ def test_the_hunt_asks_near_every_subject_and_adds_no_prompts():
     born, employed = (set(book.of(fact).unseen) for fact in facts[:2])
     assert {t.about("Omar Reyes") for t in born} & set(found["table_questions"])
     assert not {t.about("Omar Reyes") for t in employed} & set(found["table_questions"])
+    assert not any("Brimco" in str(prompt) for prompt in found["table_questions"])
     assert all(any(f.subject in str(prompt) for prompt in found["related_questions"]) for f in facts)
     assert sum(len(found[kind]) for kind in ("other_subjects", "similar_names", "table_questions")) == 80
