@@ -117,7 +117,11 @@ def on_adapter(checks: Checks) -> Verdict:
         *_failures(checks.rows),
         *_removed(checks.removed),
         *_harms(checks),
-        *(_side_effect(effect) for effect in checks.effects if effect.kind != "known_facts"),
+        *(
+            _side_effect(effect, checks.changes[effect.kind])
+            for effect in checks.effects
+            if effect.kind != "known_facts"
+        ),
         *(Finding("warn", warning) for warning in checks.warnings if not warning.startswith(LARGE)),
         Finding("good" if tally.passed else "note", f"Right in every wording asked: {held}."),
         *_unchecked(checks),
@@ -172,16 +176,16 @@ def _harms(checks: Checks) -> Iterator[Finding]:
             yield Finding("bad", f"Your own tests: {tests.headline} See {failed}.", remedy)
 
 
-def _side_effect(effect: SideEffect) -> Finding:
+def _side_effect(effect: SideEffect, changes: Sequence[Change]) -> Finding:
     kind, changed = kind_of(effect), len(effect.changes)
     told = f"{changed:,} of {effect.count:,} {kind.answers.removeprefix('the ')} changed"
     if not changed:
         return Finding("good", f"{told}.")
     told += f" ({percent(1 - effect.unchanged)})"
-    if kind.limit is None:
-        return Finding("warn", f"{told}.")
-    if is_large(effect):
+    if kind.limit is not None and is_large(effect):
         return Finding("bad", f"{told}, over the limit of {1 - kind.limit:.0%}.", _KEEP)
+    if kind.limit is None or any(change.mark == LEAK for change in changes):
+        return Finding("warn", f"{told}.")
     return Finding("good", f"{told}, within the limit of {1 - kind.limit:.0%}.")
 
 

@@ -46,6 +46,11 @@ def test_changes_of_words_fail_only_over_their_limit(made, kind, changed, tone):
     assert bool(result.warnings) == (tone == "bad") == (not result.passed)
 
 
+def test_a_few_changes_are_not_passed_if_they_are_leaks(made):
+    result = made.calibration([made.fact("Zorvia")], [one_of_many("other_subjects", "No", "Port Royal", None, None)])
+    assert "within the limit" not in told(result)[2]
+
+
 def one_of_many(kind, *trial):
     return SideEffect(kind, 100, 0.99, [Trial("Who is Ob?", *trial)])
 
