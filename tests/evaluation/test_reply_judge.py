@@ -1,3 +1,7 @@
+import json
+from collections import Counter
+from pathlib import Path
+
 import pytest
 
 import tiny
@@ -61,6 +65,16 @@ def test_faults(reply, fault):
 )
 def test_an_answer_is_stated_in_whole_words(reply, answer, right):
     assert (judge_reply(reply, [answer], "Where was Paris Hilton born?", CITIES) is None) == right
+
+
+def test_agreement_with_model_labelled_replies():
+    """docs/testing.md quotes these counts."""
+    lines = Path(__file__).with_name("labelled_replies.jsonl").read_text("utf-8").splitlines()
+    counts = Counter(
+        (r["right"], judge_reply(r["reply"], [r["answer"]], r["question"], Lexicon(r["rivals"]), r["cut_off"]) is None)
+        for r in map(json.loads, lines)
+    )
+    assert counts == {(True, True): 137, (False, False): 75, (False, True): 6, (True, False): 1}
 
 
 @pytest.mark.parametrize(
