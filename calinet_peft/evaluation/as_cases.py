@@ -27,7 +27,8 @@ def _cases(exam: Exam, scorer: Scorer, before: Snapshot) -> Iterator[Case]:
         yield from (case(prompt, "fact", right[fact]) for prompt in (exam.first_prompt(fact), *prompts))
     for removal in exam.removed:
         yield from (case(prompt, removal.how, never_says=[removal.fact.object]) for prompt in removal.prompts)
-    for fact, said in zip(exam.keep, before.bystanders.get("known_facts", ()), strict=True):
+    others = dict(before.bystanders)
+    for fact, said in zip(exam.keep, others.pop("known_facts", ()), strict=False):
         if said.correct:
             yield case(exam.first_prompt(fact), "known_facts", right[fact])
 
@@ -36,8 +37,8 @@ def _cases(exam: Exam, scorer: Scorer, before: Snapshot) -> Iterator[Case]:
     for fact in exam.facts:
         objects.setdefault(fact.subject, []).append(fact.object)
     subjects = Lexicon(objects)
-    for kind, prompts in exam.bystanders.items():
-        for prompt, said in zip(prompts, before.bystanders[kind], strict=True):
+    for kind, answers in others.items():
+        for prompt, said in zip(exam.bystanders[kind], answers, strict=True):
             taught = [answer for mention in subjects.find(str(prompt)) for answer in objects[mention.answer]]
             known = {mention.answer for mention in Lexicon(taught).find(f"{prompt}\n{said.answer}")}
             yield case(prompt, kind, never_says=[a for a in dict.fromkeys(taught) if a not in known][:MOST_FORBIDDEN])

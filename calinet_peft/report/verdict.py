@@ -1,6 +1,5 @@
 """What a result comes to, in plain words, and what to do about it."""
 
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from calinet_peft.report.testing import TestRun
 from calinet_peft.report.text import counted, percent, printable
 from calinet_peft.report.warnings import LARGE, is_large, kind_of
 
-NAMED, QUOTED_CHARACTERS, WIDTH = 4, 70, 120
+NAMED, QUOTED_CHARACTERS = 4, 70
 _TONES = {"bad": "Failed:", "warn": "Warning:", "good": "Passed:", "note": "Note:"}
 _REWORD = "Add a row whose prompt is the wording that fails, and calibrate again."
 _KEEP = "List the answers that matter in --keep, and calibrate again."
@@ -51,10 +50,7 @@ class Verdict:
         """What passed is left to the tables that follow in a terminal."""
         lines = [self.headline]
         for tone, text, remedy in (finding for finding in self.findings if finding.tone != "good"):
-            for label, sentence in ((_TONES[tone], text), ("", remedy)):
-                lines += textwrap.wrap(
-                    printable(sentence), WIDTH, initial_indent=f"  {label:<9}", subsequent_indent=" " * 11
-                )
+            lines += [f"  {_TONES[tone]:<9}{printable(text)}", *[f"{'':<11}{remedy}"] * bool(remedy)]
         return "\n".join(lines)
 
 
