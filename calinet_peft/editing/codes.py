@@ -146,7 +146,7 @@ def _fisher(sampler: Sampler, ffn: FFN, batches: Sequence[Sequence[Example]], ge
 
 @dataclass(frozen=True)
 class _Case:
-    """An example, with where each of the two subjects is named. The later one `overrides` if it is the same name, lengthened."""
+    """An example, with where each of the two subjects is named. The later `overrides` if it lengthens the other."""
 
     example: Example
     asked: Sequence[int]
@@ -348,7 +348,7 @@ class _Maps:
 
 
 def erasers(change: Tensor, firing: Tensor, weights: Tensor) -> Tensor:
-    """The vectors, (..., steps, width), that best explain a change, (..., n, width), by steps' firing, (..., n, steps)."""
+    """The vectors, (..., steps, width), that best explain a change, (..., n, width), by a firing, (..., n, steps)."""
     weighted = (firing * weights[..., None]).mT
     ridge = 0.01 * torch.eye(firing.shape[-1], device=firing.device)
     return torch.linalg.solve(weighted @ firing + ridge, weighted @ change)

@@ -85,7 +85,7 @@ class Sampler:
         )
 
     def key_place(self, mention: Mention) -> int | None:
-        """Where the name's key fires. A causal model's very first state is alike for all tokens, so there it is the next."""
+        """Where the name's key fires. A causal model's first state is alike for all tokens, so there it is the next."""
         place = mention.place if mention.place is None else max(mention.place, self.scorer.first_ordinary_position)
         return place if place is not None and place < len(mention.example.input_ids) else None
 

@@ -64,6 +64,6 @@ def logistic_regression(states: Tensor, weights: Tensor, decay: float, prior: Te
 
 
 def nearness(positives: Tensor) -> Tensor:
-    """A key that fires only close to these whitened states. As a prior, it keeps a key off states that no sample has."""
+    """A key that fires only close to these whitened states. As a prior, it keeps a key off unsampled states."""
     centre = positives.mean(0)
     return NEARNESS_SCALE * torch.cat([centre[:-1] / centre[:-1].square().sum(), -NEAR / centre[-1:].clamp(min=0.1)])

@@ -76,7 +76,7 @@ def edit(
     cache: Cache,
     seed: int,
 ) -> Edited:
-    """Slots that give the `edits`' answers and leave the `spared` questions alone. `earlier` ones stay where they can."""
+    """Slots that give the `edits`' answers and leave the `spared` questions alone. `earlier` ones stay if they can."""
     run = _Run(
         Sampler(scorer), activation, config, seed, [group for group in earlier.groups if group.kind == "inherited"]
     )

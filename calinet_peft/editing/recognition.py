@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cache
 
-import torch
 from torch.nn import functional
 
 from calinet_peft.editing.activations import read_states
