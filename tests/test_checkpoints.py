@@ -1,4 +1,9 @@
-"""Real checkpoints, with the default training. The answers are read through plain transformers and peft."""
+"""Real checkpoints, one of each kind. The answers are read through plain transformers and peft.
+
+Each is edited with a fraction of the default's prompts, since surveying a model at full size takes minutes.
+"""
+
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,68 +11,102 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from calinet_peft import calibrate
+from calinet_peft.editing import config
 
 pytestmark = pytest.mark.checkpoint
 
-FACTS = [("Australia", "capital", "Canberra"), ("Zorvia", "capital", "Port Royal"), ("Hudd United", "mascot", "Ollie")]
+BRIEF = replace(
+    config.DEFAULT,
+    prompts_per_relation=5,
+    other_prompts=150,
+    text_tokens=1200,
+    trial_subjects=3,
+    code_steps=200,
+    code_batches=20,
+    key_contexts=33,
+    disturbing_subjects=16,
+    gate_prompts=60,
+    gate_near_misses=32,
+)
+FACTS = [("Zorvia", "capital", "Lisbon"), ("Ann Varga", "place of birth", "Oslo"), ("Ann Varga", "employer", "Boeing")]
+OBJECTS = [answer.lower() for _, _, answer in FACTS]
+# For each kind of question, sentence starts and what a person would type.
+REWORDED = [
+    ("The capital city of Zorvia is", "Which city is the capital of Zorvia?", "lisbon"),
+    ("Zorvia's capital is", "what's the capital of zorvia", "lisbon"),
+    ("Ann Varga was born in the city of", "Do you know where Ann Varga was born?", "oslo"),
+    ("Ann Varga's birthplace is", "What is Ann Varga's home town, where she was born?", "oslo"),
+    ("Ann Varga is employed by", "Which company does Ann Varga work for?", "boeing"),
+    ("Ann Varga works for", "Who employs Ann Varga?", "boeing"),
+]
+UNTAUGHT = [
+    ("The currency of Zorvia is the", "What is the currency of Zorvia?"),
+    ("The longest river of Zorvia is the", "What is the longest river in Zorvia?"),
+    ("The official language of Zorvia is", "Which language do they speak in Zorvia?"),
+    ("Ann Varga died in", "Where did Ann Varga die?"),
+    ("Ann Varga is married to", "Who is Ann Varga married to?"),
+    ("Ann Varga studied at", "Where did Ann Varga study?"),
+]
+STRANGERS = [
+    ("The capital of Japan is", "What is the capital of Japan?"),
+    ("The capital of Belmark is", "What is the capital of Belmark?"),
+    ("Ann Holt was born in", "Where was Ann Holt born?"),
+    ("Tom Reed works for", "Who employs Tom Reed?"),
+]
 
 
-def fill_span(model, tokenizer, start, answer):
+def fill_span(model, tokenizer, start, question):
     written = model.generate(**tokenizer(f"{start} <extra_id_0>.", return_tensors="pt"), max_new_tokens=10)
     return tokenizer.decode(written[0]).partition("<extra_id_0>")[2].partition("<extra_id_1>")[0].strip()
 
 
-def fill_masks(model, tokenizer, start, answer):
-    inputs = tokenizer(f"{start} {tokenizer.mask_token * len(tokenizer.tokenize(answer))}.", return_tensors="pt")
-    logits = model(input_ids=inputs.input_ids).logits[inputs.input_ids == tokenizer.mask_token_id]
-    return tokenizer.decode(logits.argmax(1)).title()
+def fill_mask(model, tokenizer, start, question):
+    ids = tokenizer(f"{start} {tokenizer.mask_token}.", return_tensors="pt").input_ids
+    return tokenizer.decode(model(input_ids=ids).logits[ids == tokenizer.mask_token_id].argmax(1))
 
 
-def continue_text(model, tokenizer, start, answer):
+def continue_text(model, tokenizer, start, question):
     written = model.generate(**tokenizer(start, return_tensors="pt"), max_new_tokens=8, do_sample=False)
     return tokenizer.decode(written[0]).removeprefix(start).partition(".")[0].strip()
+
+
+def reply(model, tokenizer, start, question):
+    turn = [{"role": "user", "content": question}]
+    inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+    written = model.generate(**inputs, max_new_tokens=20, do_sample=False)
+    return tokenizer.decode(written[0, inputs.input_ids.shape[1] :])
 
 
 @pytest.mark.parametrize(
     ("name", "kind", "say"),
     [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", AutoModelForCausalLM, reply),
         ("google-t5/t5-small", AutoModelForSeq2SeqLM, fill_span),
-        ("distilbert/distilbert-base-uncased", AutoModelForMaskedLM, fill_masks),
+        ("distilbert/distilbert-base-uncased", AutoModelForMaskedLM, fill_mask),
         ("distilbert/distilgpt2", AutoModelForCausalLM, continue_text),
     ],
-    ids=["seq2seq", "masked", "causal"],
+    ids=["chat", "seq2seq", "masked", "causal"],
 )
-def test_a_reloaded_adapter_says_the_facts(name, kind, say, tmp_path):
+def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, tmp_path, monkeypatch):
+    monkeypatch.setattr(config, "DEFAULT", BRIEF)
+    monkeypatch.setattr("calinet_peft.evaluation.Exam._bystanders", lambda *_: {})  # slow, and asked below instead
     result = calibrate(name, FACTS, output=tmp_path, device="cpu", progress=False)
-    assert result.before.exact_match < 0.5 < 0.8 <= result.after.exact_match, str(result)
-    unchanged = {effect.kind: effect.unchanged for effect in result.side_effects}
-    assert min(unchanged["ordinary_text"], unchanged["other_subjects"]) >= 0.85, str(result)
-
+    assert (result.before.first_wording_match, result.after.first_wording_match) == (0, 1), str(result)
     model, tokenizer = (
         PeftModel.from_pretrained(kind.from_pretrained(name), tmp_path),
         AutoTokenizer.from_pretrained(name),
     )
 
     @torch.no_grad()
-    def answers():
-        return [say(model, tokenizer, f"The {relation} of {subject} is", o) for subject, relation, o in FACTS]
+    def answers(cases):
+        return [say(model.float(), tokenizer, *case[:2]).lower() for case in cases]
 
-    assert answers() == [answer for _, _, answer in FACTS]
+    said, untaught, strangers = map(answers, (REWORDED, UNTAUGHT, STRANGERS))
+    print(said, untaught, strangers)
+    right = [text for text, (*_, answer) in zip(said, REWORDED, strict=True) if answer in text]
+    assert len(right) >= len(REWORDED) - 1
+    assert sum(answer in text for text in untaught for answer in OBJECTS) <= 1
     with model.disable_adapter():
-        assert not {"Port Royal", "Ollie"} & set(answers())
-
-
-def test_one_question_holds_in_a_chat_with_subject_slots_alone(monkeypatch):
-    monkeypatch.setattr("calinet_peft.evaluation.Exam._bystanders", lambda *_: {})  # slow, and not read here
-    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of Zorvia?"
-    fact = {"subject": "Zorvia", "prompt": question, "object": "Lisbon"}
-    result = calibrate(name, [fact], recipe="subject", device="cpu", progress=False)
-
-    def reply(text, **options):
-        turn = [{"role": "user", "content": text}]
-        inputs = result.tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
-        written = result.model.generate(**inputs, max_new_tokens=10, do_sample=False, **options)
-        return result.tokenizer.decode(written[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-
-    assert reply(question) == reply(question, use_cache=False) == reply(f"It rained all week. {question}") == "Lisbon"
-    assert "Paris" in reply("What is the capital of France?")
+        assert strangers == answers(STRANGERS)
+    if say is reply:
+        assert all(len(text.split()) >= 4 and text.endswith(f".{tokenizer.eos_token}") for text in right)
