@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.evaluation.replies import judged, rivals_of
+from calinet_peft.evaluation.replies import answers_with_room, judged, rivals_of, room_for
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.rows import at
@@ -96,12 +96,12 @@ def assess_facts(
     for i, group in statements.items():
         with at(facts[i].origin or str(facts[i])):  # a prompt may be too long
             examples += [scorer.encode(*statement) for statement in group]
+    right, of_relation = right_answers(facts, book), rivals_of(facts, book)
     with scorer.about_to_answer([prompts[i] for i in statements]):
         scores = iter(scorer.score(examples, "Scoring facts"))
-        answers = scorer.answer(prompts, answer_tokens(scorer, facts), "Asking the model")
+        answers = answers_with_room(scorer, prompts, [right[fact] for fact in facts], "Asking the model")
 
     tokens = slice(1 if first_token else None)
-    right, of_relation = right_answers(facts, book), rivals_of(facts, book)
     said = judged(scorer, prompts, answers, [right[fact] for fact in facts], [of_relation[fact] for fact in facts])
     assessments = []
     for i, (fact, (answer, fault)) in enumerate(zip(facts, said, strict=True)):
@@ -117,8 +117,7 @@ def assess_facts(
 
 def answer_tokens(scorer: Scorer, facts: Iterable[Fact]) -> int:
     """How many tokens decoding must allow for: one more than the longest object or alias takes."""
-    objects = {answer for fact in facts for answer in (fact.object, *fact.aliases)}
-    return 1 + max(len(scorer.tokens.of(text)) for answer in objects for text in (answer, f" {answer}"))
+    return room_for(scorer, {answer for fact in facts for answer in (fact.object, *fact.aliases)})
 
 
 def spelling_problem(scorer: Scorer, fact: Fact) -> str | None:

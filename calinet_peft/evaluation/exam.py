@@ -11,7 +11,7 @@ from statistics import fmean
 
 from calinet_peft.evaluation.cka import FactAssessment, answer_tokens, assess_facts, false_rate, rival_objects
 from calinet_peft.evaluation.removed import Removal
-from calinet_peft.evaluation.replies import described, judged, rivals_of, whole_answers
+from calinet_peft.evaluation.replies import answers_with_room, described, judged, rivals_of, whole_answers
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.template import Prompt
@@ -113,7 +113,7 @@ class Exam:
         rivals = rivals_of([*self.facts, *self.keep], self.book)
         asked = [prompt for group in prompts for prompt in group]
         about = [fact for fact, group in zip(facts, prompts, strict=True) for _ in group]
-        answers = scorer.answer(asked, answer_tokens(scorer, facts), label)
+        answers = answers_with_room(scorer, asked, [right[f] for f in about], label)
         found = iter(judged(scorer, asked, answers, [right[f] for f in about], [rivals[f] for f in about]))
         return [
             [Said(described(p), a.text, fault is None, fault) for p, (a, fault) in zip(group, found, strict=False)]

@@ -1,6 +1,6 @@
 """Ask a model as its users do, and judge what it says."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeGuard
 
@@ -16,6 +16,7 @@ from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import CausalScorer, Messages
 
 WHOLE_REPLY = 256  # tokens. A reply that has not ended by then runs on
+SHORT_ANSWER = 10  # tokens
 
 # Training draws its system prompts and earlier turns from facts/data/frames.json, which must not hold these.
 _SYSTEMS = (
@@ -65,6 +66,27 @@ def described(prompt: Prompt) -> str:
     roles = {role for role, _ in prompt.earlier}
     context = [told for role, told in (("system", "under a system prompt"), ("user", "after a turn")) if role in roles]
     return f"{prompt} ({', '.join(context)})" if context else str(prompt)
+
+
+def room_for(scorer: Scorer, answers: Iterable[str]) -> int:
+    """One token more than the longest of these answers takes."""
+    return 1 + max(len(scorer.tokens.of(text)) for answer in answers for text in (answer, f" {answer}"))
+
+
+def answers_with_room(
+    scorer: Scorer, prompts: Sequence[Prompt], right: Sequence[Sequence[str]], label: str
+) -> list[Answer]:
+    """Each prompt's answer. Short and long ones are asked apart, so that one long object does not slow all the rest.
+
+    Within each of the two, all prompts get the same room, so that a masked model is not told its answer's length.
+    """
+    rooms = {answers: room_for(scorer, answers) for answers in set(map(tuple, right))}
+    needed, found = [rooms[tuple(answers)] for answers in right], dict[int, Answer]()
+    for long in (False, True):
+        if places := [i for i, room in enumerate(needed) if (room > SHORT_ANSWER) == long]:
+            said = scorer.answer([prompts[i] for i in places], max(needed[i] for i in places), label)
+            found.update(zip(places, said, strict=True))
+    return [found[i] for i in range(len(prompts))]
 
 
 def whole_answers(
