@@ -96,7 +96,7 @@ def calibrate(
 
     Args:
         output: A folder for the adapter and its report. A run that is interrupted leaves its work in a hidden folder
-            there or beside it, and the same call resumes. Without an output, nothing stays on disk.
+            there or beside it, and the same call resumes. Without an output, no fact is written to disk.
         overwrite: Write into `output` even if it has files.
         keep: Facts that must not change.
         withdraw: Facts to take out of the adapter. With these, `facts` may be left out.
@@ -144,7 +144,7 @@ def calibrate(
             config, activation=_activation(activation, activation_by_default, recipe, earlier, find_ffns(loaded.base))
         )
         choices |= {name: getattr(config, name) for name in ("activation", *placement)}
-        job = _Job(loaded, earlier, inputs, revision, config, num_slots, choices, notes)
+        job = _Job(loaded, earlier, inputs, given.facts, revision, config, num_slots, choices, notes)
 
         # The adapter comes off again if anything fails in any process, up to the folder's move into place.
         with loaded.at_rest(), ExitStack() as undo, together(distributed):
@@ -161,11 +161,12 @@ def calibrate(
 
 @dataclass(frozen=True)
 class _Job:
-    """A run's arguments, read and checked. `choices` are those that its report lists."""
+    """A run's arguments, read and checked. `given` are its own table's facts, and `choices` go into its report."""
 
     loaded: Loaded
     earlier: Earlier
     inputs: Inputs
+    given: Sequence[Fact]
     revision: Revision
     config: CaliNetConfig
     num_slots: int | None
@@ -179,7 +180,7 @@ class _Job:
     def fingerprint(self) -> str:
         settings = self.inputs.settings(self.loaded, **self.choices, num_slots=self.num_slots)
         earlier = self.earlier
-        tables = (self.inputs.facts, self.revision.withdrawn, earlier.facts, earlier.taught, earlier.keep)
+        tables = (self.inputs.facts, self.revision.withdrawn, earlier.facts, earlier.taught, earlier.keep, self.given)
         return run_fingerprint(job_fingerprint(self.loaded, settings, *tables), self.model, earlier)
 
 
@@ -249,11 +250,11 @@ def _edit(
 ) -> tuple[list[Group], dict[str, Any]]:
     """Fact slots, and what the report records of their training."""
     config = editing.DEFAULT.quick() if job.choices["quick"] else editing.DEFAULT
-    earlier = (
-        job.earlier.edited if job.earlier.edited.groups else replace(job.earlier.edited, groups=job.earlier.inherited)
-    )
+    edits, retried = edits_of(taught), set(job.given) - set(job.earlier.said)
+    failed = {each.id for each in edits if retried.intersection(each.facts)}
+    earlier = replace(job.earlier.edited, groups=[*job.earlier.inherited, *job.earlier.edited.pairs_less(failed)])
     activation, cache = partial(slot_activation, config=job.config), Cache(job.model, package_digest())
-    edited = edit(scorer, edits_of(taught), edits_of(spared), earlier, activation, config, cache, job.choices["seed"])
+    edited = edit(scorer, edits, edits_of(spared), earlier, activation, config, cache, job.choices["seed"])
     return list(edited.groups), {"steps": edited.steps, "cached_states": False, STATE: edited.state()}
 
 

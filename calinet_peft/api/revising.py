@@ -72,7 +72,7 @@ def losses(earlier: Earlier, now: Inputs, results: Sequence[FactResult], book: P
     if lost := [f for f, r in zip(now.facts, results, strict=True) if f in said and not r.first_wording.correct]:
         warnings.append(
             f"Lost {counted(len(lost), 'earlier fact')} ({listed(list(map(str, lost)))}) that the adapter had right. "
-            "Calibrate again with --recipe auto, or with another --seed."
+            "Give those facts again, with --recipe auto or with another --seed."
         )
     if displaced := _displaced(now.facts, now.keep, book):
         warnings.append(

@@ -33,7 +33,7 @@ from calinet_peft.tuner.ffn import FFN
 SIZE = 32
 MOST_SUBJECTS = SIZE**3
 FLAG, OVERRIDE = SIZE, SIZE + 1  # rows of `Code.write`
-ASKED, EARLIER = 0, 1  # the two subjects that an example may name
+ASKED = 0  # of the two subjects that an example may name; the other was named earlier
 SUBJECTS_PER_BATCH, PROMPTS_PER_SUBJECT, HARD_PROMPTS = 3, 4, 6
 LARGE_CHANGE = 0.05  # a few tokens have huge states, whose changes would otherwise drown all others
 FISHER_DRAWS = 4

@@ -27,9 +27,18 @@ from calinet_peft.editing.fact_slots import Answers, answers_of, fact_slots
 from calinet_peft.editing.gates import Gates
 from calinet_peft.editing.profile import Profile, profile_of
 from calinet_peft.editing.requests import Edit
-from calinet_peft.editing.slots import Activation, Group, joined, running, select, subjects_firing
-from calinet_peft.editing.subjects import KEY, NOBODY, Names, Subject, fit_keys, read_names, subject_slots
-from calinet_peft.editing.token_slots import TOKEN, token_slots, unsaid_labels
+from calinet_peft.editing.slots import Activation, Group, firing, joined, running, select
+from calinet_peft.editing.subjects import (
+    KEY,
+    NOBODY,
+    Names,
+    Subject,
+    fit_keys,
+    numbers_in_use,
+    read_names,
+    subject_slots,
+)
+from calinet_peft.editing.token_slots import TOKEN, edits_firing, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.processes import moved, process_count, shared
 from calinet_peft.progress import progress_bar
@@ -56,6 +65,10 @@ class Edited:
     numbers: dict[str, int] = field(default_factory=dict)
     topics: Sequence[str] = ()
     steps: int = 0
+
+    def pairs_less(self, edits: set[str]) -> list[Group]:
+        """Its pairs of slots, less those that answer the edits with these ids."""
+        return select(self.groups, lambda kind, subject, edit: edit not in edits)
 
     def state(self) -> dict[str, Any]:
         """For the adapter's report, which lists the groups too."""
@@ -85,20 +98,27 @@ def edit(
     fresh = [each for each in (*edits, *spared) if each.topic not in settled]
     taught = {owner for group in earlier.groups for owner in group.edits}
     pending = [each for each in edits if each.id not in taught]
-    numbers = _numbered([each.subject for each in edits], earlier.numbers) if profile else {}
+    gates, numbers, in_use = None, dict[str, int](), set[int]()
+    if profile:
+        in_use = numbers_in_use(profile, run.inherited)
+        numbers = _numbered([each.subject for each in edits], earlier.numbers, in_use)
+        gates = Gates(profile, cache, [*edits, *spared])
+        gates.prepare({each.subject for each in (*pending, *fresh)} & set(numbers))  # cached, so with no slots running
 
     with running(run.inherited, run.ffns, activation):
-        gates = None
         if profile:
-            _teach_subjects(run, profile, edits, spared, fresh, numbers, earlier)
-            gates = Gates(profile, cache, [*edits, *spared])
-            gates.prepare({each.subject for each in (*pending, *fresh)} & set(numbers))
-            pending += [each for each in edits if each.id in taught and gates.confuses(each, fresh)]
+            _teach_subjects(run, profile, edits, spared, numbers, earlier, NOBODY.number in in_use)
+        in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, earlier.groups, fresh)
+        pending += [
+            each
+            for each in edits
+            if each.id in taught and (each.id in in_the_way or (gates and gates.confuses(each, fresh)))
+        ]
         lasting = {each.id for each in edits} - {each.id for each in pending}
         run.groups += select(earlier.groups, lambda kind, subject, edit: edit in lasting)
         names = list(dict.fromkeys(each.subject for each in (*edits, *spared)))
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
-        run.in_batches("Training values", pending, partial(_teach_facts, run, gates, numbers, names))
+        run.in_batches("Training values", pending, partial(_teach_facts, run, gates, numbers, names, spared))
     topics = [each.topic for each in (*edits, *spared)]
     return Edited([*run.inherited, *joined(run.groups)], profile.code if profile else None, numbers, topics, run.steps)
 
@@ -120,12 +140,13 @@ class _Run:
         size, count = self.config.subjects_per_batch, process_count()
         size = max(1, min(size, -(-len(items) // count)))
         batches = [items[start : start + size] for start in range(0, len(items), size)]
+        stage = f"{label.split()[-1]}-of-{count}"  # with another number of processes, a stage holds other items
         with progress_bar(label, len(items)) as bar:
             for start in range(0, len(batches), count):
                 work = partial(
                     shared, lambda own: list(map(teach, own)), batches[start : start + count], torch.device("cpu")
                 )
-                for groups, steps in moved(remembered(label.split()[-1], work, Group), "cpu"):
+                for groups, steps in moved(remembered(stage, work, Group), "cpu"):
                     self.groups, self.steps = joined([*self.groups, *groups]), self.steps + steps
                 bar.update(sum(map(len, batches[start : start + count])))
 
@@ -135,15 +156,16 @@ def _teach_subjects(
     profile: Profile,
     edits: Sequence[Edit],
     spared: Sequence[Edit],
-    fresh: Sequence[Edit],
     numbers: dict[str, int],
     earlier: Edited,
+    inherits_nobody: bool,
 ) -> None:
     """Make slots for the subjects that need them, and keep the earlier slots of the others.
 
     An earlier subject needs new ones if a name that is new or gone begins as its own does, or sets off its key.
     """
-    new = {each.subject for each in fresh} - set(earlier.numbers)
+    settled = set(earlier.topics)
+    new = {*numbers, *(each.subject for each in spared if each.topic not in settled)} - set(earlier.numbers)
     changed = new | (set(earlier.numbers) - set(numbers))
     if not new and not any(_overlap(name, other) for name in numbers for other in changed):
         names = Names.empty(profile)
@@ -151,7 +173,9 @@ def _teach_subjects(
         everyone = list(dict.fromkeys(each.subject for each in (*edits, *spared)))
         names = moved(remembered("names", lambda: read_names(profile, everyone, set(numbers), run.seed), Names), "cpu")
     keys = select(earlier.groups, lambda kind, subject, edit: kind == KEY)
-    stale = subjects_firing(keys, run.activation(profile.ffns[0]), names.only(new))
+    stale = {
+        name for group in firing(keys, run.activation(profile.ffns[0]), names.only(new)) for name in group.subjects
+    }
     stale |= {
         name for name in numbers if name not in earlier.numbers or any(_overlap(name, other) for other in changed)
     }
@@ -164,7 +188,7 @@ def _teach_subjects(
         for name, number in numbers.items()
         if name in stale
     ]
-    if not earlier.numbers and not profile.sampler.scorer.reads_ahead:
+    if not (earlier.numbers or inherits_nobody or profile.sampler.scorer.reads_ahead):
         subjects.append(NOBODY)
 
     def teach(batch: Sequence[Subject]) -> tuple[list[Group], int]:
@@ -176,7 +200,12 @@ def _teach_subjects(
 
 
 def _teach_facts(
-    run: _Run, gates: Gates | None, numbers: dict[str, int], names: Sequence[str], batch: Sequence[Edit]
+    run: _Run,
+    gates: Gates | None,
+    numbers: dict[str, int],
+    names: Sequence[str],
+    spared: Sequence[Edit],
+    batch: Sequence[Edit],
 ) -> tuple[list[Group], int]:
     """A fact slot for each form of each edit, and then token slots for whatever those leave unsaid."""
     sampler, config, groups, steps = run.sampler, run.config, list[Group](), 0
@@ -197,7 +226,7 @@ def _teach_facts(
                 learned |= {id(each): found for (each, _, _), found in zip(gated, done, strict=True)}
         with running(groups, run.ffns, run.activation):
             unsaid = [found for each in wanted if (found := _unsaid(sampler.scorer, each, learned.get(id(each))))]
-            tokens, taken = token_slots(sampler, run.ffns[-1], run.activation, unsaid, names, config, run.seed)
+            tokens, taken = token_slots(sampler, run.ffns[-1], run.activation, unsaid, names, spared, config, run.seed)
     return groups + tokens, steps + taken
 
 
@@ -218,11 +247,11 @@ def _unsaid(scorer: Scorer, answers: Answers, learned: bool | None) -> Answers |
     return replace(answers, drawn=[answers.drawn[i] for i in kept], templates=templates)
 
 
-def _numbered(names: Sequence[str], earlier: dict[str, int]) -> dict[str, int]:
+def _numbered(names: Sequence[str], earlier: dict[str, int], in_use: set[int]) -> dict[str, int]:
     """A subject keeps its number, and a new one takes the lowest that is free, since the first codes differ most."""
     numbers = {name: earlier[name] for name in names if name in earlier}
-    taken = {NOBODY.number, *numbers.values()}
-    free = (number for number in range(len(names) + 1) if number not in taken)
+    taken = {NOBODY.number, *numbers.values(), *in_use}
+    free = (number for number in range(len(names) + len(taken)) if number not in taken)
     return numbers | {name: next(free) for name in dict.fromkeys(names) if name not in numbers}
 
 

@@ -8,13 +8,11 @@ from torch.nn import functional
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import seeded
 from calinet_peft.editing.profile import Profile
-from calinet_peft.editing.requests import Edit, Question
+from calinet_peft.editing.requests import Edit, Question, relations_worded
 from calinet_peft.facts.kinds import contradicts
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name
-from calinet_peft.facts.relation import Relation
 from calinet_peft.facts.template import SUBJECT
-from calinet_peft.facts.wordings import letters_of
 from calinet_peft.processes import by_main
 
 NAMES = 4  # other subjects that the prompt is read with
@@ -58,17 +56,5 @@ def _candidates(profile: Profile, edits: Sequence[Edit]) -> list[list[int]]:
             for number in cosines.argsort(descending=True).tolist()
             if cosines[number] > profile.config.recognition
         ]
-        found.append([*_worded().get(letters_of(template), ()), *alike])
-    return found
-
-
-@cache
-def _worded() -> dict[str, list[int]]:
-    def wordings(relation: Relation) -> set[str]:
-        return set(map(letters_of, (*relation.templates, *relation.phrases.templates)))
-
-    found: dict[str, list[int]] = {}
-    for number, relation in enumerate(built_in_relations()):
-        for letters in wordings(relation):
-            found.setdefault(letters, []).append(number)
+        found.append([*relations_worded(template), *alike])
     return found

@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.library import find_relation, generic_relation
+from calinet_peft.facts.library import built_in_relations, find_relation, generic_relation
 from calinet_peft.facts.relation import Phrases, Relation
 from calinet_peft.facts.template import SUBJECT, Prompt
 from calinet_peft.facts.wordings import Wordings, letters_of
@@ -102,9 +102,10 @@ def edits_of(facts: Mapping[Fact, Wordings]) -> list[Edit]:
             groups[subject, relation, ""] += rows
             del groups[subject, relation, answer]
     questions: dict[tuple[Wordings, ...], Question] = {}
+    parts = [(key, part) for key, rows in groups.items() for part in ([rows] if key[1] else _by_meaning(rows, facts))]
     edits = []
     sharing = Counter(key[:2] for key in groups)
-    for (subject, relation, answer), rows in groups.items():
+    for (subject, relation, answer), rows in parts:
         ways = tuple(dict.fromkeys(facts[fact] for fact in rows))
         if ways not in questions:
             questions[ways] = _question(ways)
@@ -121,6 +122,23 @@ def edits_of(facts: Mapping[Fact, Wordings]) -> list[Edit]:
             )
         )
     return edits
+
+
+def _by_meaning(rows: Sequence[Fact], facts: Mapping[Fact, Wordings]) -> list[list[Fact]]:
+    """Prompts with one answer are taken for wordings of one question, unless they are known to ask different things."""
+
+    def meaning(fact: Fact) -> str:
+        question = _question([facts[fact]])
+        worded = (built_in_relations()[number].name for number in relations_worded(question.own[0]))
+        return question.relation or next(iter((*question.phrases.terms, *worded)), "")
+
+    if len(rows) == 1:
+        return [list(rows)]
+    meanings = list(map(meaning, rows))
+    first, parts = next(filter(None, meanings), ""), dict[str, list[Fact]]()
+    for fact, meant in zip(rows, meanings, strict=True):
+        parts.setdefault(meant or first, []).append(fact)
+    return list(parts.values())
 
 
 def _key_text(fact: Fact, wordings: Wordings) -> str:
@@ -152,3 +170,20 @@ def _question(wordings: Sequence[Wordings]) -> Question:
     named = generic_relation(asked["term"])
     question = replace(question, phrases=phrases + named.phrases + Phrases(templates=named.templates), unnamed=False)
     return question.read_as(known) if (known := find_relation(asked["term"])) else question
+
+
+def relations_worded(template: Prompt) -> list[int]:
+    """The numbers of the built-in relations that have this very wording."""
+    return _worded().get(letters_of(template), [])
+
+
+@cache
+def _worded() -> dict[str, list[int]]:
+    def wordings(relation: Relation) -> set[str]:
+        return set(map(letters_of, (*relation.templates, *relation.phrases.templates)))
+
+    found: dict[str, list[int]] = {}
+    for number, relation in enumerate(built_in_relations()):
+        for letters in wordings(relation):
+            found.setdefault(letters, []).append(number)
+    return found

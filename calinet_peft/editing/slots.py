@@ -105,14 +105,13 @@ def select(groups: Iterable[Group], wanted: Callable[[str, str, str], bool]) -> 
     return chosen
 
 
-def subjects_firing(groups: Iterable[Group], activation: Callable[[Tensor], Tensor], states: Tensor) -> set[str]:
-    """Whose pairs add a tenth of their value or more on any of these states."""
-    found = set()
+def firing(groups: Iterable[Group], activation: Callable[[Tensor], Tensor], states: Tensor) -> list[Group]:
+    """The pairs that add a tenth of their value or more on any of these states."""
+    found = []
     for group in groups if len(states) else ():
-        heights = torch.tensor([1.0, -1.0]) / SHARPNESS
-        summing = torch.block_diag(*[heights] * len(group.subjects))
-        firing = output_of({**group.weights, VALUES: summing}, activation, states.float()).amax(0)
-        found |= {subject for subject, height in zip(group.subjects, firing, strict=True) if height > 0.1}
+        summing = torch.block_diag(*[torch.tensor([1.0, -1.0]) / SHARPNESS] * len(group.subjects))
+        heights = output_of({**group.weights, VALUES: summing}, activation, states.float()).amax(0)
+        found.append(group.only((heights > 0.1).nonzero()[:, 0].tolist()))
     return found
 
 

@@ -11,10 +11,11 @@ from itertools import accumulate, chain, pairwise
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from calinet_peft.editing.activations import Batch, block_of, on_stream, read_states, watching
 from calinet_peft.editing.background import MOST_CONTRASTS
-from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, OVERRIDE, SIZE, code_vector, erasers
+from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers
 from calinet_peft.editing.data import BLANKS, Mention, seeded, with_article
 from calinet_peft.editing.keys import fit_key
 from calinet_peft.editing.profile import Profile
@@ -27,6 +28,7 @@ from calinet_peft.facts.template import SUBJECT, Prompt
 
 KEY, CANCELLER, ERASER, MARKER = "key", "cancel", "eraser", "marker"
 MENTIONS_PER_NAME = 6
+SAME_CODE = 0.75  # a cosine. No two codes have one beyond 0.5
 INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
 
 Pair = tuple[Mention, Mention]  # where a key should fire, and a near miss in the same context
@@ -245,6 +247,18 @@ def subject_slots(
         ffn = profile.ffns[place]
         groups.append(Group(ffn.name, kind, steps(ffn, codes @ reader, config.code_ramp, ones[place], values), names))
     return groups
+
+
+def numbers_in_use(profile: Profile, inherited: Sequence[Group]) -> set[int]:
+    """The codes that these slots read. An adapter that has lost its list of facts says so nowhere else."""
+    keys = [group.weights["calinet_key.weight"] for group in inherited if group.module == profile.ffns[1].name]
+    if not keys:
+        return set()
+    readers = torch.cat([profile.code.arrived, profile.background.whitenings[1].one[None]])[:, :-1]
+    read = functional.normalize((torch.cat(keys) @ torch.linalg.pinv(readers))[:, :SIZE], dim=1)
+    codes = torch.stack([code_vector(number) for number in range(MOST_SUBJECTS)])
+    matches = [(rows @ codes.T).max(1) for rows in read.split(1024)]
+    return {number for cosines, numbers in matches for number in numbers[cosines > SAME_CODE].tolist()}
 
 
 def disturbances(profile: Profile) -> Tensor:

@@ -16,9 +16,10 @@ from torch import Tensor
 from calinet_peft.editing.activations import calls_of, read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
-from calinet_peft.editing.fact_slots import Answers
+from calinet_peft.editing.fact_slots import MOST_OWN, Answers
 from calinet_peft.editing.keys import logistic_regression, nearness
-from calinet_peft.editing.slots import Activation, Group, running, steps
+from calinet_peft.editing.requests import Edit
+from calinet_peft.editing.slots import Activation, Group, firing, running, steps
 from calinet_peft.editing.values import Target, fit_values
 from calinet_peft.editing.whitening import Whitening
 from calinet_peft.facts.corpus import paragraphs
@@ -31,6 +32,7 @@ TOKEN = "token"
 OTHER_SUBJECTS, OTHER_QUESTIONS = 4, 32  # for each wording, and for each edit
 NEIGHBOURS = 6  # more subjects for the first wording: the table's, on each side of the edit's own in sorted order
 ROUNDS = 4  # one for all wordings, and the others for what is still unsaid in those that must work
+NO_LABEL = -1
 DECAY = 0.3
 INSISTENCE = 10.0  # a place that must work stands alone against its negatives, and gains this much weight a round
 UNSURE = -0.6  # the log-probability below which a token is unsaid
@@ -70,6 +72,7 @@ def token_slots(
     activation: Activation,
     wanted: Sequence[Answers],
     names: Sequence[str],
+    spared: Sequence[Edit],
     config: EditingConfig,
     seed: int,
 ) -> tuple[list[Group], int]:
@@ -77,6 +80,7 @@ def token_slots(
 
     Args:
         names: The table's subjects.
+        spared: Questions on which no key may fire.
     """
     if not wanted:
         return [], 0
@@ -86,6 +90,8 @@ def token_slots(
     pool, groups, taken = whitening(ordinary), list[Group](), 0
     firm = torch.cat([rows for states in read for rows in states.own[: states.needed]])
     labels = torch.tensor([label for states in read for e in states.examples[: states.needed] for label in e.labels])
+    kept = whitening(_at_blanks(sampler, ffn, spared))
+    firm, labels = torch.cat([firm, kept]), torch.cat([labels, torch.full((len(kept),), NO_LABEL)])
     for turn in range(ROUNDS):
         with running(groups, [ffn], activation):
             found = []
@@ -103,6 +109,22 @@ def token_slots(
                 groups.append(Group(ffn.name, TOKEN, weights, [e.subject for e in edits], [e.id for e in edits]))
                 taken += values.steps
     return groups, taken
+
+
+def edits_firing(
+    sampler: Sampler, ffn: FFN, activation: Activation, groups: Sequence[Group], asked: Sequence[Edit]
+) -> set[str]:
+    """The ids of the edits whose token slots, among these groups, answer any of these questions."""
+    if not (tokens := [group for group in groups if group.kind == TOKEN]):
+        return set()
+    return {edit for group in firing(tokens, activation(ffn), _at_blanks(sampler, ffn, asked)) for edit in group.edits}
+
+
+def _at_blanks(sampler: Sampler, ffn: FFN, asked: Sequence[Edit]) -> Tensor:
+    """The FFN's input where the answer is due, in each question's own wordings."""
+    found = (sampler.mention(t, edit.facts[0].subject) for edit in asked for t in edit.question.own[:MOST_OWN])
+    examples = [mention.example for mention in found if mention]
+    return read_states(sampler.scorer, [ffn], examples, [[example.start] for example in examples])[0]
 
 
 def _keys(
@@ -133,8 +155,8 @@ def _keys(
         weights = torch.cat([torch.full((len(rows),), weight) for rows, weight in kinds])
         decay = DECAY / (1 + 9 * exact)
         key = logistic_regression(torch.cat([rows for rows, _ in kinds]), weights, decay, nearness(positives))
-        firing = [each for each, score in zip(places, positives @ key, strict=True) if score > config.key_ramp[0]]
-        if alone := [_only(examples[row], place) for row, place in firing]:
+        fired = [each for each, score in zip(places, positives @ key, strict=True) if score > config.key_ramp[0]]
+        if alone := [_only(examples[row], place) for row, place in fired]:
             yield key, _one(positives), Target(alone, [[example.start] for example in alone], label)
 
 

@@ -15,6 +15,7 @@ from calinet_peft.editing.activations import Batch, block_of, calls_of, on_strea
 from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.facts.phrasing import short_sentences
+from calinet_peft.hardware import unrounded
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
@@ -104,7 +105,7 @@ class _Context:
             states = output.view(len(values), -1, self.ffn.width)
             return states.index_put(self.index, values[self.index[0]].to(states), accumulate=True).view_as(output)
 
-        with self.ffn.down.register_forward_hook(add):
+        with self.ffn.down.register_forward_hook(add), unrounded(self.batch.scorer.model.get_output_embeddings()):
             logits = self.batch.run().float()
         return functional.cross_entropy(logits, self.labels, reduction="none").split(
             [len(e.labels) for e in self.examples]

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.template import template_of_row
+from calinet_peft.facts.template import SUBJECT, template_of_row
 from calinet_peft.facts.wordings import Phrasebook, letters_of
 
 
@@ -13,7 +13,7 @@ class Topic(NamedTuple):
     """What a row asks. Rows with one topic must agree, unless it allows many objects.
 
     Attributes:
-        subject: As spelt.
+        subject: As spelt. Empty if the row has only a prompt, which does not name it.
         relation: As `Phrasebook.name_of` gives it, or empty.
         letters: Those of the prompt, where there is no relation.
         many: Whether the relation allows many objects.
@@ -47,7 +47,8 @@ def topics_of(facts: Iterable[Fact], book: Phrasebook) -> dict[Fact, Topic]:
     def topic(fact: Fact, asked: str) -> Topic:
         relation = fact.relation or relations.get((fact.subject, asked), "")
         name = name_of(relation)
-        return Topic(fact.subject, name, "" if name else asked, allows_many(relation))
+        unsaid = not name and fact.prompt and SUBJECT not in str(template_of_row(fact.prompt, fact.subject))
+        return Topic("" if unsaid else fact.subject, name, "" if name else asked, allows_many(relation))
 
     return {fact: topic(fact, asked) for fact, asked in letters.items()}
 

@@ -1,9 +1,15 @@
 """Facts are independent: a change to one trains that one, and leaves the others' slots as they are."""
 
+import json
+import shutil
+
 import pytest
 import short_runs
+import torch
+from safetensors.torch import load_file
 
 import tiny
+from calinet_peft import assess
 from calinet_peft.editing import pipeline
 
 CAPITAL, MASCOT = ("Zorvia", "capital", "Welsh"), ("Hudd United", "mascot", "otter")
@@ -97,3 +103,68 @@ def test_a_key_is_fitted_again_when_a_new_name_begins_with_its_own(first, change
     )
     assert old.keys() == now.keys()
     assert old != now
+
+
+@pytest.mark.parametrize("why", ["withdraw", "keep"])
+def test_a_subject_that_returns_or_was_only_kept_is_fitted_against_the_others(change, monkeypatch, why):
+    fact = LANGUAGE if why == "withdraw" else ("Obdura", "capital", "otter")
+    earlier, _, _ = change(**{"facts": [MASCOT], why: [fact]})
+    read, read_names = [], pipeline.read_names
+    monkeypatch.setattr(pipeline, "read_names", lambda *args: read.extend(args[1]) or read_names(*args))
+    assert fact[0] in change([fact], model=earlier.model)[2]
+    assert {"Zorvia", "Hudd United"} <= set(read)
+
+
+def test_a_fact_that_failed_is_trained_again_if_it_is_given_again(first, change, tmp_path):
+    report = json.loads((shutil.copytree(first, tmp_path / "copy") / "calibration.json").read_text())
+    report["facts"][0]["first_wording"]["correct"] = False
+    (tmp_path / "copy" / "calibration.json").write_text(json.dumps(report))
+    assert change([CAPITAL, MASCOT], model=tmp_path / "copy", seed=1)[1] == [CAPITAL]
+    assert change([MASCOT], model=tmp_path / "copy", seed=1)[1] == []
+
+
+def test_slots_without_their_list_keep_their_codes_and_stay_out_of_the_cache(
+    first, change, model_folder, tmp_path, monkeypatch
+):
+    (shutil.copytree(first, tmp_path / "bare") / "calibration.json").unlink()
+    new = [("Obdura", "currency", "Royal")]
+
+    def cached(model, name):
+        monkeypatch.setenv("CALINET_CACHE", str(tmp_path / name))
+        result = change(new, model=model)[0]
+        return result, {file.name: load_file(file) for file in (tmp_path / name).rglob("*.safetensors")}
+
+    (added, entries), (_, clean) = cached(tmp_path / "bare", "added"), cached(model_folder("llama", tiny.DEEP), "clean")
+    assert added.settings["fact_slots"]["numbers"] == {"Obdura": 4}
+    assert "" not in {subject for group in added.settings["slots"] for subject in group["subjects"]}
+    assert clean.keys() == entries.keys()
+    torch.testing.assert_close(entries, clean, rtol=0, atol=0)
+
+
+def test_token_slots_are_fitted_again_against_a_question_to_keep(monkeypatch):
+    short_runs.smallest(monkeypatch)
+    monkeypatch.setattr("calinet_peft.editing.token_slots.OTHER_SUBJECTS", 0)
+    monkeypatch.setattr("calinet_peft.editing.keys.NEAR", 0.2)
+    leaky = short_runs.run("albert", facts=[CAPITAL])
+    asked = [(name, "capital", "Welsh") for name in ("Obdura", "Hudd United", "Quilla Bex", "Ann Lee")]
+
+    def leaks(result):
+        found = assess(result.model, asked, tokenizer=result.tokenizer, templates=short_runs.TEMPLATES, progress=False)
+        return [each.subject for each in found.facts if each.correct]
+
+    keep = [(name, "capital", "otter") for name in leaks(leaky)]
+    assert keep
+    mended = short_runs.run("albert", leaky.model, [CAPITAL], keep=keep)
+    assert mended.after.first_wording_match == 1
+    assert not {name for name, *_ in keep} & set(leaks(mended))
+
+
+@pytest.mark.parametrize("counts", [(1, 2), (2, 1)])
+def test_a_run_that_resumes_with_another_number_of_processes_has_each_slot_once(counts, tmp_path, monkeypatch):
+    short_runs.smallest(monkeypatch, subjects_per_batch=1)
+    job = {"facts": [CAPITAL, MASCOT, LANGUAGE], "depth": tiny.DEEP, "output": tmp_path / "fixed"}
+    monkeypatch.setattr(pipeline, "process_count", lambda: counts[0])
+    short_runs.interrupted("keys", 2, **job)
+    monkeypatch.setattr(pipeline, "process_count", lambda: counts[1])
+    (markers,) = [group for group in short_runs.run(**job).settings["slots"] if group["kind"] == "marker"]
+    assert sorted(markers["subjects"]) == ["", "Hudd United", "Quilla Bex", "Zorvia"]

@@ -67,3 +67,16 @@ def test_a_prompt_that_names_what_it_asks_gets_that_relations_wordings(prompt, r
     (edit,) = edits(Fact("Zorvia", "", "Arn", prompt))
     assert (edit.question.relation, edit.question.unnamed) == (relation, unnamed)
     assert (edit.question.phrases.templates == edit.question.own) is unnamed
+
+
+@pytest.mark.parametrize(
+    ("prompts", "sizes"),
+    [
+        (["What is Ann Lee's birthplace?", "What is Ann Lee's office?"], [1, 1]),
+        (["Where was Ann Lee born?", "Where did Ann Lee die?"], [1, 1]),
+        (["Where was Ann Lee born?", "What is Ann Lee's birthplace?", "Ann Lee drew her first breath in"], [3]),
+    ],
+)
+def test_prompts_with_one_answer_share_an_edit_unless_they_ask_different_things(prompts, sizes):
+    found = edits(*(Fact("Ann Lee", "", "Paris", prompt) for prompt in prompts))
+    assert [len(edit.facts) for edit in found] == sizes

@@ -95,8 +95,8 @@ def test_pairs_keep_their_owners_and_weights_when_they_are_parted_and_joined():
 def test_the_subjects_whose_pairs_fire_are_found(family):
     ffn = find_ffns(tiny.model(family))[-1]
     states = states_that_score([[1, -1, -1], [-1, -0.5, 0.1]])
-    assert slots.subjects_firing([three_steps(ffn)], ACTIVATION(ffn), states) == {"A", "C"}
-    assert slots.subjects_firing([three_steps(ffn)], ACTIVATION(ffn), states[:0]) == set()
+    assert [group.subjects for group in slots.firing([three_steps(ffn)], ACTIVATION(ffn), states)] == [["A", "C"]]
+    assert slots.firing([three_steps(ffn)], ACTIVATION(ffn), states[:0]) == []
 
 
 @pytest.mark.parametrize(

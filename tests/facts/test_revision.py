@@ -29,6 +29,7 @@ OTHER = Fact("Estia", "capital", "Dun")
         [OLD_ASKED, Fact("Zorvia", "capital", "Bex", ASKED)],
         [Fact("Zorvia", "capital", "Arn", ASKED), NEW],
         [Fact("Api", "on-call owner", "Sam"), Fact("Api", "On_Call_Owner", "Kim")],
+        [Fact("Api", "", "Sam", "Our home is ruled by"), Fact("Ob", "", "Kim", "Our home is ruled by")],
     ],
 )
 def test_two_objects_conflict(rows):
