@@ -6,7 +6,7 @@ A fact's slot fires where the gate's score, plus a weight times the match with i
 import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 
 import torch
@@ -28,15 +28,18 @@ from calinet_peft.editing.subjects import disturbances
 from calinet_peft.editing.whitening import Whitening, scores
 from calinet_peft.facts.kinship import kin_of
 from calinet_peft.facts.library import built_in_relations, find_relation
-from calinet_peft.facts.phrasing import draw_name, reserved, with_other_words
+from calinet_peft.facts.phrasing import draw_answer, draw_name, reserved, with_other_words
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.processes import by_main, moved, shared
 from calinet_peft.progress import progress_bar
 
 OWN_SHARE = 0.2  # of a gate's positives are in the user's own wordings
 # The weight of each kind of negative, where that of the positives is 1.
-OTHER_RELATIONS, NEAR_MISSES, ELSEWHERE, RIVALS = 2.0, 0.5, 2.0, 1.0
+OTHER_RELATIONS, NEAR_MISSES, OTHER_POSITIONS, ELSEWHERE, RIVALS = 2.0, 0.5, 0.5, 2.0, 1.0
 RIVAL_SHARE = 0.03  # a gate that opens on more of another question's wordings is fitted against it
+ANSWERED_SHARE = 0.6  # of a causal model's statements go on past their blank
+ANSWERS_READ = 8  # wordings of each fact, for the states inside its answer
+CLOSE = 1.0  # logits below the ramp
 QUESTIONS_PER_BATCH = 24
 RIVAL_MATCH = 0.3  # the most that another subject's marker matches
 
@@ -48,7 +51,7 @@ class Readings:
     Attributes:
         asked: At the blanks of its wordings.
         near: At the blanks of its near misses.
-        early: At other positions of its wordings, where the answer is not yet due.
+        early: At other positions of its wordings, where the answer is not yet due or has begun.
     """
 
     asked: Tensor
@@ -66,7 +69,7 @@ class Gate:
 
 class Gates:
     """The gates of a run's edits. A gate depends on its question alone, unless it opens on another question that the
-    same subject has, in which case it is fitted again against that one."""
+    same subject has, or inside one of that subject's answers. It is then fitted again against those."""
 
     def __init__(self, profile: Profile, cache: Cache, edits: Sequence[Edit]) -> None:
         self.profile, self._cache = profile, cache
@@ -78,6 +81,7 @@ class Gates:
         self._questions: dict[str, Question] = {}
         self._fitted: dict[tuple[str, str], tuple[Readings, Gate] | None] = {}
         self._refitted: dict[tuple[str, ...], Gate] = {}
+        self._inside_answers = lru_cache(2 * profile.config.subjects_per_batch)(self._read_answers)
 
     def prepare(self, subjects: Collection[str]) -> None:
         """Fit the gates of all that is asked about these subjects. Every process must make this call."""
@@ -108,15 +112,20 @@ class Gates:
                 bar.update(len(batch))
 
     def of(self, edit: Edit, form: str) -> Gate | None:
-        """None if the edit has no wording of this form."""
+        """None if the edit has no wording of this form. The subjects' slots must not be running."""
         question = self._questions[edit.id]
         if (fitted := self._fitted[question.name, form]) is None:
             return None
-        if not (rivals := self._rivals(edit, form, self._about[edit.subject])):
-            return fitted[1]
-        if (name := (question.name, form, *rivals)) not in self._refitted:
-            self._refitted[name] = self._gate(question, form, fitted[0], list(rivals.values()))
-        return self._refitted[name]
+        readings, gate = fitted
+        rivals = self._rivals(edit, form, self._about[edit.subject])
+        if rivals and (name := (question.name, form, *rivals)) not in self._refitted:
+            self._refitted[name] = self._gate(question, form, readings, list(rivals.values()))
+        gate = self._refitted[name] if rivals else gate
+        inside = self._inside_answers(edit.subject, form)
+        close = scores(gate.key, inside) - self.profile.config.gate_ramp[0]
+        if (close > -CLOSE).any():
+            return self._gate(question, form, readings, [*rivals.values(), inside[close > -2 * CLOSE]])
+        return gate
 
     def question_of(self, edit: Edit) -> Question:
         return self._questions[edit.id]
@@ -135,6 +144,17 @@ class Gates:
             for n, s in asked.items()
             if fitted and (scores(fitted[1].key, s) > ramp[0]).float().mean() > RIVAL_SHARE
         }
+
+    def _read_answers(self, subject: str, form: str) -> Tensor:
+        """The states at the tokens of a subject's answers. A gate that opened there would start its answer again."""
+        sampler, mentions = self.profile.sampler, []
+        for edit in () if sampler.scorer.reads_ahead or form == CHAT else self._about[subject]:
+            question, rng = self._questions[edit.id], seeded("inside", edit.id)
+            drawn = (sampler.draw(question.phrases, form, rng, question.unseen) for _ in range(ANSWERS_READ))
+            mentions += [sampler.mention(t, edit.facts[0].subject, edit.objects[0]) for t in drawn if t]
+        examples = [mention.example for mention in mentions if mention]
+        places = [range(example.start + 1, len(example.input_ids)) for example in examples]
+        return read_states(sampler.scorer, self.profile.ffns[2:], examples, places)[0]
 
     def _fit(self, batch: Sequence[tuple[Question, str]]) -> list[tuple[Readings, Gate] | None]:
         found = zip(batch, read_questions(self.profile, batch), strict=True)
@@ -181,11 +201,14 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
         for _ in range(count):
             if template := sampler.draw(phrases, form, rng, question.unseen):
                 name = draw_name(rng, known.subjects if known else ())
-                found.append(sampler.mention(*recased(with_article(template, rng), name, rng), masks()))
+                found.append(sampler.mention(*recased(with_article(template, rng), name, rng), answer()))
         return list(filter(None, found))
 
-    def masks() -> str | None:
-        return draw_name(rng, ["city", "person"]) if scorer.reads_ahead else None
+    def answer() -> str | None:
+        """A masked model needs one for the number of its masks. Plain text goes on, and the gate must shut again."""
+        if scorer.reads_ahead:
+            return draw_name(rng, ["city", "person"])
+        return draw_answer(rng) if form != CHAT and rng.random() < ANSWERED_SHARE else None
 
     own = mentions(Phrases(templates=question.own), round(OWN_SHARE * config.gate_prompts))
     asked = own + mentions(question.phrases, config.gate_prompts - len(own))
@@ -198,7 +221,9 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
         early = [
             place for place in range(start, len(ids)) if place not in blank and (form == CHAT or ids[place] not in ends)
         ]
-        return [rng.choice(blank), *rng.sample(early, min(3, len(early)))]
+        late = [] if scorer.reads_ahead else [place for place in early if place > blank[0]]
+        early = early[: len(early) - len(late)]
+        return [rng.choice(blank), *rng.sample(early, min(3, len(early))), *late]
 
     near = mentions(near_misses, config.gate_near_misses if asked else 0)
     return [[(m.example, places(m)) for m in asked], [(m.example, places(m)[:1]) for m in near]]
@@ -230,7 +255,7 @@ def fit_gate(
         (torch.cat([readings.asked, blanks.states[own]]), 1.0),
         (blanks.states[~alike], -OTHER_RELATIONS),
         (readings.near, -NEAR_MISSES),
-        (readings.early, -NEAR_MISSES),
+        (readings.early, -OTHER_POSITIONS),
         (torch.cat([background.elsewhere[::2], *other_forms]), -ELSEWHERE),
         *((states, -RIVALS) for states in rivals),
     ]

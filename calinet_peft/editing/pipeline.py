@@ -216,11 +216,13 @@ def _teach_facts(
         found for form in sampler.forms for e in batch if (found := answers_of(sampler, e, form, config, run.seed))
     ]
     learned: dict[int, bool] = {}
+    asked = [(each, gates.of(each.edit, each.form)) for each in wanted] if gates else []
     with running(named, run.ffns, run.activation):
         for form in sampler.forms if gates else ():
             assert gates is not None
-            asked = [(each, gates.of(each.edit, form)) for each in wanted if each.form == form]
-            if gated := [(each, gate, numbers[each.edit.subject]) for each, gate in asked if gate]:
+            if gated := [
+                (each, gate, numbers[each.edit.subject]) for each, gate in asked if gate and each.form == form
+            ]:
                 group, done, taken = fact_slots(gates.profile, gated, run.seed)
                 groups, steps = [*groups, group], steps + taken
                 learned |= {id(each): found for (each, _, _), found in zip(gated, done, strict=True)}

@@ -14,6 +14,7 @@ from calinet_peft.facts.wordings import Phrasebook, letters_of
 
 Messages = tuple[tuple[str, str], ...]
 
+_FIGURES = ("00", "0000", "$00.00", "$0,000", "00,000", "0.0.0", "00.0%", "000 km", "00 May 0000", "AB-000")
 _PHRASE = "[P]"
 _TRIES = 20
 _WORD = re.compile(r"(?<![\w'’\[])[^\W\d_]{3,}(?![\w'’\]])")
@@ -125,6 +126,18 @@ def draw_name(rng: random.Random, kinds: Sequence[str] = ()) -> str:
         return rng.choice(pool)
     words = [(word, rng.choice(rng.choice(pool).split())) for word in rng.choice(pool).split()]
     return " ".join(a[: len(a) // 2 + 1] + b[len(b) // 2 :].lower() if rng.random() < 0.7 else a for a, b in words)
+
+
+def draw_answer(rng: random.Random) -> str:
+    """A name, a figure or a few words: whatever might fill a blank."""
+    chance = rng.random()
+    if chance < 0.35:
+        return draw_name(rng)
+    if chance < 0.5:
+        return draw_name(rng).split()[-1].lower()
+    if chance < 0.8:
+        return re.sub("0", lambda _: str(rng.randrange(10)), rng.choice(_FIGURES))
+    return " ".join(rng.choice(short_sentences()).split()[1:5])
 
 
 @cache
