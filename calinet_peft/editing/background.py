@@ -64,7 +64,6 @@ class Background:
         names: A whitening for the key FFN that evens out what varies between mentions of one name.
         tokens: What no subject's key should fire on.
         in_replies: A name in a question, less the same name in a chat model's reply.
-        suffixes: A word that lengthens a name, less the word that would have followed the name.
         blanks: By form.
         elsewhere: The gate FFN's input away from any blank.
     """
@@ -74,7 +73,6 @@ class Background:
     names: Whitening
     tokens: Tokens
     in_replies: Tensor
-    suffixes: Tensor
     blanks: dict[str, Blanks]
     elsewhere: Tensor
 
@@ -108,7 +106,6 @@ class _Survey:
         self.named: list[tuple[int, int]] = []
         self.elsewhere: list[int] = []
         self.in_replies: list[tuple[int, int]] = []
-        self.suffixes: list[tuple[int, int]] = []
         self._name_numbers: dict[str, int] = {}
 
         self._add_prompts()
@@ -158,7 +155,6 @@ class _Survey:
             names=self._name_whitening(place),
             tokens=Tokens(self.states[place, tokens], torch.tensor(self.bigrams)[tokens]),
             in_replies=contrasts(self.in_replies),
-            suffixes=contrasts(self.suffixes),
             blanks=blanks,
             elsewhere=gate[self.elsewhere],
         )
@@ -240,20 +236,10 @@ class _Survey:
         sampler, rng, pairs = self.sampler, self.rng, []
         while len((name := draw_name(rng, ["person", "organisation", "product", "work"])).split()) < 2:
             pass
-        for turn in range(self.config.key_contexts * 2 // 3):
+        for _ in range(self.config.key_contexts * 2 // 3):
             template = sampler.draw_any(rng)
             own, near = sampler.mention(template, name), sampler.near_miss(template, name, rng)
             if own and near and own.place and near.place:
                 rows = [self._add(sampler.up_to(m.example, m.place or 0), [m.place or 0])[0] for m in (own, near)]
                 pairs.append((rows[0], rows[1]))
-            if turn % 4 == 0 and not sampler.scorer.reads_ahead:
-                self._add_suffix(template, draw_name(rng))
         return pairs
-
-    def _add_suffix(self, template: Prompt, name: str) -> None:
-        found = [
-            self.sampler.after_name(template, name, whole) for whole in (self.sampler.longer(name, self.rng), name)
-        ]
-        if found[0] and found[1]:
-            rows = [self._add(m.example, [m.place or 0])[0] for m in found if m]
-            self.suffixes.append((rows[0], rows[1]))

@@ -28,24 +28,24 @@ class EditingConfig:
     key_contexts: int = 56
     key_slack: float = 0.45
     key_ramp: tuple[float, float] = (-0.1, 0.1)
-    cancel_reluctance: float = 0.2  # a code that is cancelled by mistake costs more than one that is left
     eraser_contexts: int = 10
 
     # A relation's gate. Its score is a logit.
     gate_prompts: int = 120
     gate_near_misses: int = 64
     gate_decay: float = 0.015
+    gate_margin: float = 8.0  # by which other tokens must miss, where the blank is a token of its own
     disturbing_subjects: int = 96  # on which the code's effect on a blank is measured
     gate_damping: float = 6.0  # against leaning on the directions of that effect
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
-    gate_ramp: tuple[float, float] = (-0.5, 0.1)
+    gate_ramp: tuple[float, float] = (-0.6, -0.1)
 
     # A fact's value.
     value_contexts: int = 40
     value_steps: int = 120
     value_rate: float = 0.7
     value_confidence: float = 0.6  # a value is done when every token is this likely, in one context after another
-    value_streak: int = 10
+    value_streak: int = 16
 
     subjects_per_batch: int = 16
 

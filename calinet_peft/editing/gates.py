@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
-from calinet_peft.editing.background import Background
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import remembered
 from calinet_peft.editing.codes import code_vector
-from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import CHAT, Mention, recased, seeded, with_article
 from calinet_peft.editing.keys import logistic_regression
 from calinet_peft.editing.profile import Profile
@@ -148,7 +146,7 @@ class Gates:
     def _read_answers(self, subject: str, form: str) -> Tensor:
         """The states at the tokens of a subject's answers. A gate that opened there would start its answer again."""
         sampler, mentions = self.profile.sampler, []
-        for edit in () if sampler.scorer.reads_ahead or form == CHAT else self._about[subject]:
+        for edit in () if _has_own_token(self.profile, form) else self._about[subject]:
             question, rng = self._questions[edit.id], seeded("inside", edit.id)
             drawn = (sampler.draw(question.phrases, form, rng, question.unseen) for _ in range(ANSWERS_READ))
             mentions += [sampler.mention(t, edit.facts[0].subject, edit.objects[0]) for t in drawn if t]
@@ -161,9 +159,7 @@ class Gates:
         return [(read, self._gate(*asked, read)) if read else None for asked, read in found]
 
     def _gate(self, question: Question, form: str, readings: Readings, rivals: Sequence[Tensor] = ()) -> Gate:
-        return fit_gate(
-            self.profile.background, self._spaces[form], question, form, readings, rivals, self.profile.config
-        )
+        return fit_gate(self.profile, self._spaces[form], question, form, readings, rivals)
 
     def _disturbances(self) -> Tensor:
         name = "disturbances", self.profile.config, self._code
@@ -230,20 +226,20 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
 
 
 def fit_gate(
-    background: Background,
+    profile: Profile,
     whitening: Whitening,
     question: Question,
     form: str,
     readings: Readings,
     rivals: Sequence[Tensor],
-    config: EditingConfig,
 ) -> Gate:
     """Logistic regression against every other relation, the near misses, and every position that is no blank.
 
     Args:
         rivals: The blanks of other questions that must not open this gate, whatever they mean.
     """
-    blanks = background.blanks[form]
+    background, config = profile.background, profile.config
+    blanks, margin = background.blanks[form], config.gate_margin * _has_own_token(profile, form)
     kin = [i for i, relation in enumerate(built_in_relations()) if relation.name in kin_of(question.relation)]
     terms = [term.casefold() for term in question.phrases.terms]
     same = torch.tensor([any(term in text.casefold() for term in terms) for text in blanks.texts])
@@ -252,17 +248,23 @@ def fit_gate(
     own = torch.isin(blanks.relations, torch.tensor(numbers, dtype=torch.long))
     other_forms = [other.states[::4] for name, other in background.blanks.items() if name != form]
     kinds = [
-        (torch.cat([readings.asked, blanks.states[own]]), 1.0),
-        (blanks.states[~alike], -OTHER_RELATIONS),
-        (readings.near, -NEAR_MISSES),
-        (readings.early, -OTHER_POSITIONS),
-        (torch.cat([background.elsewhere[::2], *other_forms]), -ELSEWHERE),
-        *((states, -RIVALS) for states in rivals),
+        (torch.cat([readings.asked, blanks.states[own]]), 1.0, 0.0),
+        (blanks.states[~alike], -OTHER_RELATIONS, 0.0),
+        (readings.near, -NEAR_MISSES, 0.0),
+        (readings.early, -OTHER_POSITIONS, margin),
+        (torch.cat([background.elsewhere[::2], *other_forms]), -ELSEWHERE, margin),
+        *((states, -RIVALS, 0.0) for states in rivals),
     ]
-    states = whitening(torch.cat([states for states, _ in kinds]))
-    weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight in kinds])
-    key = logistic_regression(states, weights, config.gate_decay)
+    states = whitening(torch.cat([states for states, *_ in kinds]))
+    weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
+    margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])
+    key = logistic_regression(states, weights, config.gate_decay, margins=margins)
     return Gate(whitening.fold(key), float((whitening(readings.asked) @ key).quantile(0.98)))
+
+
+def _has_own_token(profile: Profile, form: str) -> bool:
+    """Whether the blank is a mask or the start of a reply. In plain text that is continued, any token may be one."""
+    return form == CHAT or profile.sampler.scorer.reads_ahead
 
 
 def fact_key(profile: Profile, gate: Gate, number: int) -> Tensor:

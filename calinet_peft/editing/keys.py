@@ -46,15 +46,21 @@ def _shortest_above_one(points: Tensor, slack: float) -> Tensor:
     return weights @ points
 
 
-def logistic_regression(states: Tensor, weights: Tensor, decay: float, prior: Tensor | None = None) -> Tensor:
-    """A weight's sign is its row's class. The key decays towards the `prior`, but for the last column, its bias."""
+def logistic_regression(
+    states: Tensor, weights: Tensor, decay: float, prior: Tensor | None = None, margins: Tensor | float = 0.0
+) -> Tensor:
+    """A weight's sign is its row's class. The key decays towards the `prior`, but for the last column, its bias.
+
+    Args:
+        margins: How much further from the boundary each row should be, in logits.
+    """
     prior = torch.zeros(states.shape[1]) if prior is None else prior
     change, offsets = torch.zeros_like(prior, requires_grad=True), states @ prior
     optimizer = torch.optim.LBFGS([change], max_iter=50, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        errors = functional.softplus(-weights.sign() * (offsets + states @ change))
+        errors = functional.softplus(margins - weights.sign() * (offsets + states @ change))
         total = errors @ weights.abs() + decay * change[:-1].square().sum()
         total.backward()
         return total

@@ -13,7 +13,7 @@ can be added or taken out without touching any other.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -38,7 +38,7 @@ from calinet_peft.editing.subjects import (
     read_names,
     subject_slots,
 )
-from calinet_peft.editing.token_slots import TOKEN, edits_firing, token_slots, unsaid_labels
+from calinet_peft.editing.token_slots import TOKEN, edits_firing, ordinary_states, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.processes import moved, process_count, shared
 from calinet_peft.progress import progress_bar
@@ -133,6 +133,10 @@ class _Run:
         self.ffns, self.inherited = find_ffns(sampler.scorer.model), inherited
         self.groups, self.steps = list[Group](), 0
 
+    @cached_property
+    def ordinary(self) -> torch.Tensor:
+        return ordinary_states(self.sampler, self.ffns[-1], self.config)
+
     def in_batches(
         self, label: str, items: Sequence[T], teach: Callable[[Sequence[T]], tuple[list[Group], int]]
     ) -> None:
@@ -218,17 +222,22 @@ def _teach_facts(
     learned: dict[int, bool] = {}
     asked = [(each, gates.of(each.edit, each.form)) for each in wanted] if gates else []
     with running(named, run.ffns, run.activation):
-        for form in sampler.forms if gates else ():
-            assert gates is not None
-            if gated := [
-                (each, gate, numbers[each.edit.subject]) for each, gate in asked if gate and each.form == form
-            ]:
-                group, done, taken = fact_slots(gates.profile, gated, run.seed)
+        for form in reversed(sampler.forms):  # a reply is text too, so its value must reckon with the slots for blanks
+            gated = [(each, gate, numbers[each.edit.subject]) for each, gate in asked if gate and each.form == form]
+            if gates and gated:
+                with running(groups, run.ffns, run.activation):
+                    group, done, taken = fact_slots(gates.profile, gated, run.seed)
                 groups, steps = [*groups, group], steps + taken
                 learned |= {id(each): found for (each, _, _), found in zip(gated, done, strict=True)}
         with running(groups, run.ffns, run.activation):
             unsaid = [found for each in wanted if (found := _unsaid(sampler.scorer, each, learned.get(id(each))))]
-            tokens, taken = token_slots(sampler, run.ffns[-1], run.activation, unsaid, names, spared, config, run.seed)
+    if not unsaid:
+        return groups, steps
+    ordinary = run.ordinary
+    with running([*named, *groups], run.ffns, run.activation):
+        tokens, taken = token_slots(
+            sampler, run.ffns[-1], run.activation, unsaid, ordinary, names, spared, config, run.seed
+        )
     return groups + tokens, steps + taken
 
 

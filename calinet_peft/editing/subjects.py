@@ -6,7 +6,7 @@ Its keys write its code. The other slots turn the code into a marker, and take b
 import random
 from collections.abc import Callable, Collection, Container, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, pairwise
 
 import torch
@@ -91,17 +91,21 @@ def read_names(profile: Profile, names: Sequence[str], edited: Collection[str], 
 def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: int) -> list[list[tuple[str, Tensor]]]:
     """Each subject's keys for raw states, with their kinds.
 
-    One key serves the name in every casing and place. A causal model needs up to two more. It cannot know that "Acme"
-    will go on as "Acme Bank", so a key on the next token cancels the code. And its first position tells nothing, so a
-    name of one token that opens the text is recognised at the second.
+    One key serves the name in every casing and place. A causal model may need more. Its first position tells nothing,
+    so a name of one token that opens the text is recognised at the second. And it cannot know that "Acme" will go on as
+    "Acme Bank", so if that is a name to leave alone, its own key cancels the code. No key stands for all longer names:
+    one that is so broad also fires on ordinary words, and garbles whatever follows them.
     """
-    wanted = []
+    wanted, causal = [], not profile.sampler.scorer.reads_ahead
+    spared = sorted(set(names.owners) - set(names.edited)) if causal else []
     for number, subject in ((n, s) for n, s in enumerate(subjects) if s != NOBODY):
         rng = seeded(seed, "keys", subject.name)
-        for draw in (_name_pairs, _opening_pairs, _longer_pairs)[: 1 if profile.sampler.scorer.reads_ahead else 3]:
-            if len(pairs := draw(profile, subject, names, rng)) > 1:
-                wanted.append((number, draw, pairs))
-    mentions = list({id(m): m for _, _, pairs in wanted for m in chain(*pairs)}.values())
+        jobs = [(subject, _name_pairs), *[(subject, _opening_pairs)] * causal]
+        jobs += [(replace(subject, name=name), _name_pairs) for name in spared if name.startswith(subject.name)]
+        for whose, draw in jobs:
+            if len(pairs := draw(profile, whose, names, rng)) > 1:
+                wanted.append((number, whose.name, draw, pairs))
+    mentions = list({id(m): m for *_, pairs in wanted for m in chain(*pairs)}.values())
     places = [
         [m.place or 0, *range(max(m.example.context, (m.place or 0) - INNER_TOKENS), m.place or 0)] for m in mentions
     ]
@@ -112,19 +116,18 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
     spaces = [
         (whitening, whitening(background.tokens.states)) for whitening in (background.names, background.whitenings[0])
     ]
-    for number, draw, pairs in wanted:
-        name, (whitening, ordinary) = subjects[number].name, spaces[draw is not _name_pairs]
+    for number, name, draw, pairs in wanted:
+        whitening, ordinary = spaces[draw is _opening_pairs]
         own, near = (whitening(torch.stack([read[id(m)][0] for m in side])) for side in zip(*pairs, strict=True))
-        shared = {_name_pairs: background.in_replies, _longer_pairs: background.suffixes}.get(draw)
-        contrasts = own - near if shared is None else torch.cat([own - near, _contrasts(whitening, shared)])
+        contrasts, others = own - near, [names.other_than(name), *(read[id(m)][1:] for m, _ in pairs[::2])]
+        if draw is _name_pairs:
+            contrasts = torch.cat([contrasts, _contrasts(whitening, background.in_replies)])
+        else:
+            others += [read[id(m)] for _, n, kind, some in wanted if (n, kind) == (name, _name_pairs) for m, _ in some]
         pool = ordinary[~_are_mentions(profile, background.tokens.bigrams, [m for m, _ in pairs], name)]
-        others = [names.other_than(name), *(read[id(m)][1:] for m, _ in pairs[::2])]
-        if draw is not _name_pairs:
-            others += [read[id(m)] for n, kind, some in wanted if (n, kind) == (number, _name_pairs) for m, _ in some]
         pool = torch.cat([pool, whitening(torch.cat(others))])
         key = whitening.fold(fit_key(own, contrasts, pool, profile.config.key_slack))
-        key -= profile.config.cancel_reluctance * whitening.one * (draw is _longer_pairs)
-        keys[number].append((CANCELLER if draw is _longer_pairs else KEY, key))
+        keys[number].append((KEY if name == subjects[number].name else CANCELLER, key))
     return keys
 
 
@@ -162,32 +165,6 @@ def _opening_pairs(profile: Profile, subject: Subject, names: Names, rng: random
         first, second = (sampler.after_name(template, name, name) for name in (subject.name, other))
         pairs += [(first, second)] if first and second and first != second else []
     return pairs[: profile.config.key_contexts]
-
-
-def _longer_pairs(profile: Profile, subject: Subject, names: Names, rng: random.Random) -> list[Pair]:
-    """The word that lengthens the name, against itself after another name, and against what else follows the name.
-
-    That includes the rest of a longer subject, whose own key overrides this one.
-    """
-    sampler, name, pairs = profile.sampler, subject.name, list[Pair]()
-    lengthened = [other for other in dict.fromkeys(names.owners) if other.startswith(name) and other != name]
-    listed = [other for other in lengthened if other in names.edited]
-    spared = [other for other in lengthened if other not in listed]
-    for template in _contexts(profile, subject, rng, profile.config.key_contexts // 2):
-        whole, other = (
-            rng.choice(spared) if spared and rng.random() < 0.4 else sampler.longer(name, rng),
-            draw_name(rng),
-        )
-        longer = None if whole in listed else sampler.after_name(template, name, whole)
-        misses = [
-            (name, name),
-            (other, other + whole[len(name) :]),
-            *((name, each) for each in rng.sample(listed, len(listed))[:1]),
-        ]
-        pairs += [
-            (longer, miss) for miss in (sampler.after_name(template, *each) for each in misses) if longer and miss
-        ]
-    return pairs
 
 
 def _title(name: str) -> str:

@@ -71,6 +71,7 @@ def token_slots(
     ffn: FFN,
     activation: Activation,
     wanted: Sequence[Answers],
+    ordinary: Tensor,
     names: Sequence[str],
     spared: Sequence[Edit],
     config: EditingConfig,
@@ -79,13 +80,11 @@ def token_slots(
     """A pair for each token that is unsaid in any of these examples, and the steps taken. All other slots must run.
 
     Args:
+        ordinary: From `ordinary_states`.
         names: The table's subjects.
         spared: Questions on which no key may fire.
     """
-    if not wanted:
-        return [], 0
-    scorer, ordinary = sampler.scorer, _ordinary_states(sampler, ffn, config)
-    whitening = Whitening.fit(ordinary, ffn.biased)
+    scorer, whitening = sampler.scorer, Whitening.fit(ordinary, ffn.biased)
     read = [_read(sampler, ffn, answers, names, whitening, seed) for answers in wanted]
     pool, groups, taken = whitening(ordinary), list[Group](), 0
     firm = torch.cat([rows for states in read for rows in states.own[: states.needed]])
@@ -144,6 +143,8 @@ def _keys(
     for row, place in unsaid:
         wanted.setdefault((examples[row].labels[place], place, row * exact), []).append((row, place))
     for (label, *_), places in wanted.items():
+        if len(places) == 1 and places[0][0] >= states.needed:
+            continue  # a key that is fitted to one chance context mends no other, and may fire anywhere
         positives = torch.stack([states.own[row][place] for row, place in places])
         near = [states.own[0][:0], *(rows[place][None] for row, place in places for rows in states.near[row])]
         elsewhere = [rows[[t != label for t in e.labels]] for e, rows in zip(states.examples, states.own, strict=True)]
@@ -173,7 +174,7 @@ def _one(states: Tensor) -> Tensor:
     return key
 
 
-def _ordinary_states(sampler: Sampler, ffn: FFN, config: EditingConfig) -> Tensor:
+def ordinary_states(sampler: Sampler, ffn: FFN, config: EditingConfig) -> Tensor:
     """In answers about anything, and in running text."""
     scorer, rng = sampler.scorer, seeded("tokens")
     drawn = (

@@ -56,11 +56,15 @@ def fit_values(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: Edit
 
 
 def _fit(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingConfig) -> Values:
-    """Adam on each value's own normalised gradient. Each stops when it is learned, so none depends on its batch."""
+    """Adam on each value's own normalised gradient. Each stops by its own streak, so none depends on its batch.
+
+    Half of a streak counts as learned, and the rest makes the value hold in contexts that it has not met.
+    """
     device, contexts = scorer.device, dict[int, _Context]()
     scale, rngs = _unit(scorer, ffn), [random.Random(target.seed) for target in targets]
     values, mean, square = (torch.zeros(len(targets), ffn.width, device=device) for _ in range(3))
     streaks, step = torch.zeros(len(targets), dtype=torch.long, device=device), 0
+    longest = streaks.clone()
 
     while step < config.value_steps and (training := (streaks < config.value_streak).nonzero()[:, 0].tolist()):
         turn = step % max(len(target.examples) for target in targets)
@@ -74,13 +78,13 @@ def _fit(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingCon
         check_finite(gradient)
         sure = torch.stack([(-loss.detach().max()).exp() > config.value_confidence for loss in losses])
         streaks[rows] = torch.where(streaks[rows] < config.value_streak, (streaks[rows] + 1) * sure, streaks[rows])
-        step += 1
+        step, longest = step + 1, longest.maximum(streaks)
         mean, square = mean.lerp(gradient, 1 - MOMENTUM), square.lerp(gradient**2, 1 - SQUARE_MOMENTUM)
         direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)
         rate = config.value_rate / (1 + step / 30)
         values = values.detach() - rate * direction * (streaks < config.value_streak)[:, None]
     check_finite(values)
-    return Values(values.cpu() * scale, (streaks >= config.value_streak).tolist(), step)
+    return Values(values.cpu() * scale, (2 * longest >= config.value_streak).tolist(), step)
 
 
 class _Context:
