@@ -38,7 +38,7 @@ class EditingConfig:
     disturbing_subjects: int = 96  # on which the code's effect on a blank is measured
     gate_damping: float = 6.0  # against leaning on the directions of that effect
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
-    gate_ramp: tuple[float, float] = (-0.6, -0.1)
+    gate_ramp: tuple[float, float] = (-0.45, 0.05)
 
     # A fact's value.
     value_contexts: int = 40

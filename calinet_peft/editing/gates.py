@@ -34,7 +34,7 @@ from calinet_peft.progress import progress_bar
 OWN_SHARE = 0.2  # of a gate's positives are in the user's own wordings
 # The weight of each kind of negative, where that of the positives is 1.
 OTHER_RELATIONS, NEAR_MISSES, OTHER_POSITIONS, ELSEWHERE, RIVALS = 2.0, 0.5, 0.5, 2.0, 1.0
-RIVAL_SHARE = 0.03  # a gate that opens on more of another question's wordings is fitted against it
+RIVAL_SHARE = 0.03  # a gate that nearly opens on more of another question's wordings is fitted against it
 ANSWERED_SHARE = 0.6  # of a causal model's statements go on past their blank
 ANSWERS_READ = 8  # wordings of each fact, for the states inside its answer
 CLOSE = 1.0  # logits below the ramp
@@ -140,7 +140,7 @@ class Gates:
         return {
             n: s
             for n, s in asked.items()
-            if fitted and (scores(fitted[1].key, s) > ramp[0]).float().mean() > RIVAL_SHARE
+            if fitted and (scores(fitted[1].key, s) > ramp[0] - 2 * CLOSE).float().mean() > RIVAL_SHARE
         }
 
     def _read_answers(self, subject: str, form: str) -> Tensor:

@@ -18,7 +18,7 @@ _KINDS = {  # the title and the description of each, in the order of the section
     ),
     "cancel": (
         "Cancel slots",
-        "Each pair withdraws its subject's code where the name goes on as another, as “Acme” does in “Acme Bank”. "
+        "Each pair withdraws its subject's code where the name goes on as one to keep, such as “Acme Bank”. "
         "The facts' own prompts should not fire it.",
     ),
     "marker": (
