@@ -311,7 +311,9 @@ def _measure(profile: Profile, subjects: Sequence[Subject], seed: int) -> list[T
     marks /= mean_change(on[0][..., None], blanks * (on[0] > 0.3))[:, 0].clamp(
         min=0.5
     )  # a step's height is not quite 1
-    arrivals, originals = (mean_change(changed[0] - streams[0], *on) / gain(0)).unbind(1)
+    reaching = gain(0)
+    marks /= reaching
+    arrivals, originals = (mean_change(changed[0] - streams[0], *on) / reaching).unbind(1)
     states, changed = run(
         written, on[0][..., None] * (marks - arrivals)[owners, None] - on[1][..., None] * originals[owners, None]
     )
