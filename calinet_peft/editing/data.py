@@ -18,10 +18,12 @@ from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.template import SUBJECT, Prompt
 from calinet_peft.hardware import resident
 from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.scoring.masked import MaskedScorer
 
 BLANKS, CHAT = "blanks", "chat"
 _CLOSING = """.,!?)]"'”’» """  # these merge with the punctuation after a name
 _NEIGHBOURS = 16
+_MASK_COUNTS = (1, 1, 2, 2, 3, 3, 4, 6)
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,12 @@ class Sampler:
         return with_article(template, rng)
 
     def mention(self, template: Prompt, name: str, answer: str | None = None) -> Mention | None:
-        """The template about this name, or None if that is too long. Without an answer it ends at the blank."""
+        """The template about this name, or None if that is too long. Without an answer it ends at the blank.
+
+        A masked model's blank is as long as its answer, and that sways every state, so its length varies by template.
+        """
+        if answer is None and isinstance(self.scorer, MaskedScorer):
+            answer = " ".join(["a"] * seeded("masks", str(template).lower()).choice(_MASK_COUNTS))
         try:
             prompt = template.about(name)
             example = self.scorer.opening(prompt) if answer is None else self.scorer.encode(prompt, answer)
