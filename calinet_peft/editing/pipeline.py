@@ -108,7 +108,8 @@ def edit(
     with running(run.inherited, run.ffns, activation):
         if profile:
             _teach_subjects(run, profile, edits, spared, numbers, earlier, NOBODY.number in in_use)
-        in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, earlier.groups, fresh)
+        kept = [each for each in spared if each.topic not in settled]
+        in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, earlier.groups, kept)
         pending += [
             each
             for each in edits

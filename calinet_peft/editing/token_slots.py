@@ -29,7 +29,7 @@ from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
 TOKEN = "token"
-OTHER_SUBJECTS, OTHER_QUESTIONS = 4, 32  # for each wording, and for each edit
+OTHER_SUBJECTS, OTHER_QUESTIONS = 6, 32  # for each wording, and for each edit
 NEIGHBOURS = 6  # more subjects for the first wording: the table's, on each side of the edit's own in sorted order
 ROUNDS = 4  # one for all wordings, and the others for what is still unsaid in those that must work
 NO_LABEL = -1
@@ -120,8 +120,9 @@ def edits_firing(
 
 
 def _at_blanks(sampler: Sampler, ffn: FFN, asked: Sequence[Edit]) -> Tensor:
-    """The FFN's input where the answer is due, in each question's own wordings."""
-    found = (sampler.mention(t, edit.facts[0].subject) for edit in asked for t in edit.question.own[:MOST_OWN])
+    """The FFN's input where the answer is due, in each question's own wordings, with a short and a whole blank."""
+    wordings = [(template, edit.facts[0]) for edit in asked for template in edit.question.own[:MOST_OWN]]
+    found = (sampler.mention(t, fact.subject, answer) for t, fact in wordings for answer in ("a", fact.object))
     examples = [mention.example for mention in found if mention]
     return read_states(sampler.scorer, [ffn], examples, [[example.start] for example in examples])[0]
 
@@ -152,6 +153,7 @@ def _keys(
             (positives, INSISTENCE**turn),
             (_apart(torch.cat([pool, *near, *elsewhere]), positives), -1.0),
             (_apart(firm[0][firm[1] != label], positives), -(INSISTENCE**turn)),
+            (_apart(firm[0][firm[1] == NO_LABEL], positives), -INSISTENCE),
         ]
         weights = torch.cat([torch.full((len(rows),), weight) for rows, weight in kinds])
         decay = DECAY / (1 + 9 * exact)

@@ -51,7 +51,7 @@ def test_the_papers_recipe_repeats_only_what_was_lost_and_gives_the_same_files(o
 
 @pytest.mark.parametrize(
     ("depth", "stages"),
-    [(tiny.DEEP, ["assessment", "names", "keys", "gates", "values"]), (tiny.LAYERS, ["values"])],
+    [(tiny.DEEP, ["assessment", "gates", "names", "keys", "values"]), (tiny.LAYERS, ["values"])],
     ids=["fact slots", "token slots"],
 )
 def test_a_run_that_is_stopped_at_each_stage_gives_the_same_files(depth, stages, tmp_path, monkeypatch):
@@ -68,7 +68,7 @@ def test_a_run_that_is_stopped_at_each_stage_gives_the_same_files(depth, stages,
         interrupted(stage, 1, model=model, output=tmp_path / "fixed")
         if stage in ("keys", "values"):  # between its two batches too
             interrupted(stage, 2, model=model, output=tmp_path / "fixed")
-            assert len(list(work.rglob(f"*-{stage}.safetensors"))) == 1
+            assert len(list(work.rglob(f"*-{stage}-of-1.safetensors"))) == 1
     rows.clear()
     short_runs.run(model=model, output=tmp_path / "fixed")
     assert contents(tmp_path / "fixed") == contents(tmp_path / "whole")
