@@ -142,7 +142,8 @@ def _contexts(profile: Profile, subject: Subject, rng: random.Random, count: int
 def _name_pairs(profile: Profile, subject: Subject, names: Names, rng: random.Random) -> list[Pair]:
     sampler, pairs = profile.sampler, []
     taken = set(names.owners) - {subject.name}  # "apple" is no spelling of "Apple" if it has facts of its own
-    casings: list[Callable[[str], str]] = [*[str, str.lower, str] * 3, _title, str.upper]
+    common: list[Callable[[str], str]] = [str, str.lower, str]
+    casings = [*common * 3, _title, str.upper]
     for turn, template in enumerate(_contexts(profile, subject, rng, profile.config.key_contexts)):
         case = casings[turn % len(casings)]
         case = str if case(subject.name) in taken else case
