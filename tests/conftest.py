@@ -29,6 +29,11 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
+def pytest_collection_modifyitems(items):
+    """Real checkpoints take minutes each, so they start first, while other workers do the rest."""
+    items.sort(key=lambda item: not item.get_closest_marker("checkpoint"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Tiny models are edited with few prompts and steps. This is a hook, so that it precedes fixtures of any scope."""

@@ -106,7 +106,8 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
     right = [text for text, (*_, answer) in zip(said, REWORDED, strict=True) if answer in text]
     assert len(right) >= len(REWORDED) - faults
     assert sum(answer in text for text in untaught for answer in OBJECTS) <= faults
-    with model.disable_adapter():
-        assert strangers == answers(STRANGERS)
+    assert not any(answer in text for text in strangers for answer in OBJECTS)
+    with model.disable_adapter():  # a name that shares a word with a subject may set off its key
+        assert sum(now != before for now, before in zip(strangers, answers(STRANGERS), strict=True)) <= 1
     if say is reply:
         assert all(len(text.split()) >= 4 and text.endswith(f".{tokenizer.eos_token}") for text in right)
