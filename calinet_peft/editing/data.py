@@ -96,9 +96,9 @@ class Sampler:
         place = mention.place if mention.place is None else max(mention.place, self.scorer.first_ordinary_position)
         return place if place is not None and place < len(mention.example.input_ids) else None
 
-    def after_name(self, template: Prompt, name: str, whole: str) -> Mention | None:
-        """The template about `whole`, which begins with `name`, up to the token after that part."""
-        mention = self.mention(template, whole)
+    def after_name(self, template: Prompt, name: str) -> Mention | None:
+        """The template about this name, up to the token after it."""
+        mention = self.mention(template, name)
         found = (
             [place + 1 for place in self.find(mention.example, name) if place >= mention.example.context]
             if mention

@@ -116,9 +116,10 @@ class Gates:
             return None
         readings, gate = fitted
         rivals = self._rivals(edit, form, self._about[edit.subject])
-        if rivals and (name := (question.name, form, *rivals)) not in self._refitted:
-            self._refitted[name] = self._gate(question, form, readings, list(rivals.values()))
-        gate = self._refitted[name] if rivals else gate
+        if rivals:
+            if (name := (question.name, form, *rivals)) not in self._refitted:
+                self._refitted[name] = self._gate(question, form, readings, list(rivals.values()))
+            gate = self._refitted[name]
         inside = self._inside_answers(edit.subject, form)
         close = scores(gate.key, inside) - self.profile.config.gate_ramp[0]
         if (close > -CLOSE).any():

@@ -96,6 +96,7 @@ def edit(
     profile = profile_of(run.sampler, run.ffns, config, cache, earlier.code)
     settled = set(earlier.topics)
     fresh = [each for each in (*edits, *spared) if each.topic not in settled]
+    newly_kept = [each for each in spared if each.topic not in settled]
     taught = {owner for group in earlier.groups for owner in group.edits}
     pending = [each for each in edits if each.id not in taught]
     gates, numbers, in_use = None, dict[str, int](), set[int]()
@@ -107,9 +108,8 @@ def edit(
 
     with running(run.inherited, run.ffns, activation):
         if profile:
-            _teach_subjects(run, profile, edits, spared, numbers, earlier, NOBODY.number in in_use)
-        kept = [each for each in spared if each.topic not in settled]
-        in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, earlier.groups, kept)
+            _teach_subjects(run, profile, edits, spared, newly_kept, numbers, earlier, NOBODY.number in in_use)
+        in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, earlier.groups, newly_kept)
         pending += [
             each
             for each in edits
@@ -161,6 +161,7 @@ def _teach_subjects(
     profile: Profile,
     edits: Sequence[Edit],
     spared: Sequence[Edit],
+    newly_kept: Sequence[Edit],
     numbers: dict[str, int],
     earlier: Edited,
     inherits_nobody: bool,
@@ -169,8 +170,7 @@ def _teach_subjects(
 
     An earlier subject needs new ones if a name that is new or gone begins as its own does, or sets off its key.
     """
-    settled = set(earlier.topics)
-    new = {*numbers, *(each.subject for each in spared if each.topic not in settled)} - set(earlier.numbers)
+    new = {*numbers, *(each.subject for each in newly_kept)} - set(earlier.numbers)
     changed = new | (set(earlier.numbers) - set(numbers))
     if not new and not any(_overlap(name, other) for name in numbers for other in changed):
         names = Names.empty(profile)

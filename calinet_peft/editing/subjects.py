@@ -163,7 +163,7 @@ def _opening_pairs(profile: Profile, subject: Subject, names: Names, rng: random
     templates = [*own, *(sampler.draw_any(rng, BLANKS) for _ in range(4 * profile.config.key_contexts))]
     for template in (template for template in templates if template.before.startswith(SUBJECT)):
         other = sampler.similar(subject.name, rng) if rng.random() < 0.7 else rng.choice(word_lists()["modifiers"])
-        first, second = (sampler.after_name(template, name, name) for name in (subject.name, other))
+        first, second = (sampler.after_name(template, name) for name in (subject.name, other))
         pairs += [(first, second)] if first and second and first != second else []
     return pairs[: profile.config.key_contexts]
 
