@@ -28,7 +28,6 @@ EDITING = EditingConfig(
     eraser_contexts=4,
     gate_prompts=20,
     gate_near_misses=8,
-    disturbing_subjects=4,
     value_contexts=5,
     value_steps=60,
 )

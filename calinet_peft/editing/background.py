@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 
 import torch
 from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.config import EditingConfig
-from calinet_peft.editing.data import CHAT, Sampler, recased, seeded, with_article
+from calinet_peft.editing.data import BLANKS, CHAT, Sampler, recased, seeded, with_article
 from calinet_peft.editing.keys import fit_key
+from calinet_peft.editing.vetoes import Veto
 from calinet_peft.editing.whitening import Whitening, within_groups
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import conversations, draw_name, everything_else
+from calinet_peft.facts.relation import Relation
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
 from calinet_peft.tuner.ffn import FFN
@@ -22,6 +23,7 @@ from calinet_peft.tuner.ffn import FFN
 OTHER = -1  # in place of a built-in relation's number
 PROMPTS_PER_NAME = 10
 MOST_CONTRASTS = 64
+OWN_TOKEN_SHARE = 0.99  # the rest keeps a gate's scores on other tokens within the reach of a veto
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,26 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Blanks:
-    """The gate FFN's input at the blanks of one form of prompt.
+    """The key FFN's input at the blanks of one form of prompt.
 
     Attributes:
         relations: The number of the built-in relation that each asks about, or OTHER.
         texts: The template of each.
         whitening: It evens out what varies between wordings of one relation.
+        noise: Whitenings of all that varies between the blanks, at the key FFN and at the fact FFN.
+        vetoes: At the same two FFNs. There are none where any token may be a blank.
     """
 
     states: Tensor
     relations: Tensor
     texts: list[str]
     whitening: Whitening
+    noise: list[Whitening]
+    vetoes: list[Veto]
+
+    def confined(self, keys: Tensor, place: int, ceiling: float, share: float = 1.0) -> Tensor:
+        """Keys of the key FFN (0) or the fact FFN (1) that stay below `ceiling` on tokens that are no blanks."""
+        return self.vetoes[place].confined(keys, ceiling, share) if self.vetoes else keys
 
     def means(self) -> Tensor:
         """Each built-in relation's mean whitened state, and last that of all the blanks, (relations + 1, width)."""
@@ -56,16 +66,17 @@ class Blanks:
 
 @dataclass(frozen=True)
 class Background:
-    """States of three FFNs in a row: the key FFN, the marker FFN and the gate FFN.
+    """States of two FFNs in a row: the key FFN and the fact FFN.
 
     Attributes:
         layer: The key FFN's place among the model's FFNs.
-        whitenings: Of all that each of the three reads.
+        whitenings: Of all that each of the two reads.
         names: A whitening for the key FFN that evens out what varies between mentions of one name.
         tokens: What no subject's key should fire on.
         in_replies: A name in a question, less the same name in a chat model's reply.
         blanks: By form.
-        elsewhere: The gate FFN's input away from any blank.
+        elsewhere: The key FFN's input away from any blank.
+        in_chats: The part of that which comes from conversations.
     """
 
     layer: int
@@ -75,22 +86,23 @@ class Background:
     in_replies: Tensor
     blanks: dict[str, Blanks]
     elsewhere: Tensor
+    in_chats: Tensor
 
 
 def candidate_layers(ffns: Sequence[FFN]) -> range:
-    """Where the key FFN may be: past the layers that piece names together, and with room above the gate for a value.
+    """Where the key FFN may be: past the layers that piece names together, and with room above the next for a value.
 
-    In a seq2seq model the three FFNs are the encoder's, and the decoder is that room.
+    In a seq2seq model the two FFNs are the encoder's, and the decoder is that room.
     """
     reading = [ffn for ffn in ffns if ffn.stack != "decoder"]
-    highest = len(reading) - 3 if len(reading) < len(ffns) else max(0, len(reading) * 2 // 3 - 2)
+    highest = len(reading) - 2 if len(reading) < len(ffns) else max(0, len(reading) * 2 // 3 - 1)
     return range(min(len(reading) // 3, highest), highest + 1) if len(reading) >= 3 else range(0)
 
 
 def survey(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: EditingConfig) -> Background:
     """Read the built-in prompts and text, and keep the layer that best tells names apart, and relations too."""
-    read = _Survey(sampler, ffns[layers.start : layers.stop + 2], config)
-    best = min(range(len(layers)), key=lambda i: read.name_error(i) ** 2 * read.relation_error(i + 2))
+    read = _Survey(sampler, ffns[layers.start : layers.stop + 1], config)
+    best = min(range(len(layers)), key=lambda i: read.name_error(i) * read.relation_error(i))
     return read.background(best, layers[best])
 
 
@@ -105,6 +117,7 @@ class _Survey:
         self.blanks: dict[str, list[tuple[int, int, str]]] = {form: [] for form in sampler.forms}
         self.named: list[tuple[int, int]] = []
         self.elsewhere: list[int] = []
+        self.in_chats: list[int] = []
         self.in_replies: list[tuple[int, int]] = []
         self._name_numbers: dict[str, int] = {}
 
@@ -141,23 +154,32 @@ class _Survey:
             some = self.rng.sample(pairs, min(len(pairs), 4 * MOST_CONTRASTS))
             return self.states[place, torch.tensor(some, dtype=torch.long).view(-1, 2).T]
 
-        gate, blanks = self.states[place + 2], {}
-        for form, found in self.blanks.items():
-            rows, relations, texts = zip(*found, strict=True)
-            states, numbers = gate[list(rows)], torch.tensor(relations)
-            nuisance = within_groups(states[numbers != OTHER], numbers[numbers != OTHER])
-            everything = torch.cat([states, gate[self.elsewhere]])
-            blanks[form] = Blanks(states, numbers, list(texts), Whitening.fit(everything, self._biased, nuisance))
+        whitenings = [Whitening.fit(self.states[place + i], self._biased) for i in range(2)]
         tokens = [*self.elsewhere, *(row for row, _ in self.named[::3])]
         return Background(
             layer=layer,
-            whitenings=[Whitening.fit(self.states[place + i], self._biased) for i in range(3)],
+            whitenings=whitenings,
             names=self._name_whitening(place),
             tokens=Tokens(self.states[place, tokens], torch.tensor(self.bigrams)[tokens]),
             in_replies=contrasts(self.in_replies),
-            blanks=blanks,
-            elsewhere=gate[self.elsewhere],
+            blanks={form: self._blanks(place, form, whitenings) for form in self.blanks},
+            elsewhere=self.states[place, self.elsewhere],
+            in_chats=self.states[place, self.in_chats],
         )
+
+    def _blanks(self, place: int, form: str, everywhere: list[Whitening]) -> Blanks:
+        rows, relations, texts = map(list, zip(*self.blanks[form], strict=True))
+        states, numbers = self.states[place, rows], torch.tensor(relations)
+        nuisance = within_groups(states[numbers != OTHER], numbers[numbers != OTHER])
+        everything = torch.cat([states, self.states[place, self.elsewhere]])
+        if not self.sampler.has_own_token(form):
+            return Blanks(states, numbers, texts, Whitening.fit(everything, self._biased, nuisance), everywhere, [])
+        others = self.elsewhere + [row for name, found in self.blanks.items() if name != form for row, *_ in found]
+        others = [row for row in others if self.bigrams[row] != self.bigrams[rows[0]]]  # as an earlier reply starts
+        noise = [Whitening.fit(self.states[place + i, rows], self._biased) for i in range(2)]
+        vetoes = [Veto.fit(noise[i], self.states[place + i, others]) for i in range(2)]
+        whitening = Whitening.fit(everything, self._biased, nuisance, OWN_TOKEN_SHARE)
+        return Blanks(states, numbers, texts, whitening, noise, vetoes)
 
     @property
     def _biased(self) -> bool:
@@ -176,14 +198,16 @@ class _Survey:
 
     def _add_prompts(self) -> None:
         sampler, rng, config = self.sampler, self.rng, self.config
-        relations = list(enumerate(built_in_relations())) * config.prompts_per_relation
-        total = (len(relations) + config.other_prompts) * len(sampler.forms)
+        relations: list[tuple[int, Relation | None]] = list(enumerate(built_in_relations()))
+        total = (len(relations) * config.prompts_per_relation + config.other_prompts) * len(sampler.forms)
         kinds = sorted({kind for relation in built_in_relations() for kind in relation.subjects})
         names = {
             kind: [draw_name(rng, [kind]) for _ in range(1 + total // PROMPTS_PER_NAME // len(kinds))] for kind in kinds
         }
-        for form in sampler.forms:
-            for number, relation in chain(relations, [(OTHER, None)] * config.other_prompts):
+        for form in sampler.forms:  # a chat model is seldom given running text, so that gets half as many
+            share = 1 if form == sampler.forms[0] else 2
+            drawn = relations * -(-config.prompts_per_relation // share) + [(OTHER, None)] * (config.other_prompts // share)
+            for number, relation in drawn:
                 if template := sampler.draw(relation.phrases if relation else everything_else(), form, rng):
                     template = replace(with_article(template, rng), lead=relation.lead if relation else "")
                     name = rng.choice(names[rng.choice(relation.subjects if relation else kinds)])
@@ -209,6 +233,7 @@ class _Survey:
             self.named.append((rows[1], self._name_numbers.setdefault(name, len(self._name_numbers))))
         self.in_replies += [(rows[1], rows[2])] * len(again[:1])
         self.elsewhere += rows[2 + len(again[:1]) :]
+        self.in_chats += rows[2 + len(again[:1]) :] if form == CHAT else ()
 
     def _add_text(self) -> None:
         """Running text, random tokens that stand for rare words, and what comes before a question in a chat."""
@@ -223,12 +248,18 @@ class _Survey:
         contexts = [(), *conversations()[: self.config.text_tokens // 30 : 2]] if scorer.chats else []
         templates = (replace(self.sampler.draw_any(rng, CHAT), earlier=earlier) for earlier in contexts)
         asked = (self.sampler.mention(template, draw_name(rng)) for template in templates)
+        masks = {self.bigrams[row][1] for row, *_ in self.blanks[BLANKS]} if scorer.reads_ahead else set()
+        masks |= tokens.special - {*tokens.opening, *tokens.closing} if scorer.reads_ahead else set()
         for example in examples:
-            self.elsewhere += self._add(example, range(len(example.input_ids)))
+            rows = self._add(example, range(len(example.input_ids)))
+            self.blanks[BLANKS] += [(row, OTHER, "") for row in rows if self.bigrams[row][1] in masks]
+            self.elsewhere += [row for row in rows if self.bigrams[row][1] not in masks]
         seen: set[tuple[int, ...]] = set()  # most conversations open alike
         for example in (mention.example for mention in asked if mention):
             heads = {tuple(example.input_ids[: place + 1]) for place in range(example.context)}
-            self.elsewhere += self._add(example, sorted(len(head) - 1 for head in heads - seen))
+            rows = self._add(example, sorted(len(head) - 1 for head in heads - seen))
+            self.elsewhere += rows
+            self.in_chats += rows
             seen |= heads
 
     def _add_trial(self) -> list[tuple[int, int]]:

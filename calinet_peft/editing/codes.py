@@ -1,15 +1,13 @@
-"""The subject code, which tells the blank which edited subject is being asked about.
+"""The two signals that a fact's slot reads at the blank: its subject's code, and its relation's tag.
 
 A key adds a flag and the subject's code to the name's last token. The flag draws the next layer's attention, which
-carries the code to the blank. How strongly it arrives varies with the prompt, so a step in that layer's FFN turns it
-into a marker of fixed size, which the gates of the layer above can rely on. The maps that write and read the two are
-trained once for a model, with random codes on any names, to be read well and to change little else.
+carries the code to the blank. A gate adds its tag at the blank itself. The maps that write and read the two are
+trained once for a model, with random codes and tags on any prompts, to be read well and to change little else.
 """
 
 import base64
 import random
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any
@@ -37,40 +35,41 @@ ASKED = 0  # of the two subjects that an example may name; the other was named e
 SUBJECTS_PER_BATCH, PROMPTS_PER_SUBJECT, HARD_PROMPTS = 3, 4, 6
 LARGE_CHANGE = 0.05  # a few tokens have huge states, whose changes would otherwise drown all others
 FISHER_DRAWS = 4
+MOST_TAG_SIZE = 64
 BLANK_WEIGHT = 8.0  # a change at the blank matters this much more than one elsewhere
 
 
 @dataclass(frozen=True)
 class Code:
-    """One model's maps. Readers are keys for raw states, (SIZE, width + 1).
+    """One model's maps. Readers are keys for raw states: a row of width + 1 for each dimension of a code or a tag.
+
+    The last three are stacked in the order of the sampler's forms. A blank that is a token of its own has states that
+    vary little, so fainter signals can be read there than in running text.
 
     Attributes:
-        layer: The place of the key FFN among the model's FFNs. The marker FFN and the gate FFN follow it.
+        layer: The place of the key FFN among the model's FFNs. The fact FFN follows it, and all readers are its.
         write: From a code, the flag and the override to the key FFN's output, (SIZE + 2, width).
-        arrived: Reads the code at the marker FFN, wherever attention has carried it.
-        written: Reads it there on the token that it was added to, and nowhere else.
-        mark: From a code to the marker FFN's output, (SIZE, width).
-        marked: Reads the marker at the gate FFN.
-        marker_states: From a code to the change that its marker makes in the gate FFN's input, (SIZE, width).
+        written: Reads the code on the token that it was added to, and nowhere else.
+        arrived: Reads it at a blank, to which attention has carried it.
+        tag: From a tag to the key FFN's output.
+        tagged: Reads the tag.
     """
 
     layer: int
     write: Tensor
-    arrived: Tensor
     written: Tensor
-    mark: Tensor
-    marked: Tensor
-    marker_states: Tensor
+    arrived: Tensor
+    tag: Tensor
+    tagged: Tensor
 
     def to_dict(self) -> dict[str, Any]:
         """For an adapter's report: facts that are added later must use the same maps, on whatever machine."""
-        tensors = {field.name: getattr(self, field.name).bfloat16().contiguous() for field in fields(self)[1:]}
+        tensors = {field.name: getattr(self, field.name).contiguous() for field in fields(self)[1:]}
         return {"layer": self.layer, "maps": base64.b64encode(safetensors.torch.save(tensors)).decode()}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Code":
-        tensors = safetensors.torch.load(base64.b64decode(stored["maps"]))
-        return cls(stored["layer"], **{name: tensor.float() for name, tensor in tensors.items()})
+        return cls(stored["layer"], **safetensors.torch.load(base64.b64decode(stored["maps"])))
 
 
 def code_vector(number: int) -> Tensor:
@@ -80,6 +79,13 @@ def code_vector(number: int) -> Tensor:
     """
     bits = torch.tensor([number >> bit & 1 for bit in range(15)])
     return (1 - 2 * (bits @ _generator_matrix() % 2)) / SIZE**0.5
+
+
+def tag_vector(number: int, size: int) -> Tensor:
+    """It has a norm of 1. The first `size` are orthogonal, and the others are drawn at random."""
+    if number < size:
+        return torch.eye(size)[number]
+    return torch.tensor(seeded("tag", number).choices((-1.0, 1.0), k=size)) / size**0.5
 
 
 @cache
@@ -94,16 +100,19 @@ def _generator_matrix() -> Tensor:
 
 
 def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, config: EditingConfig) -> Code:
-    """Train the maps through the layers of the three `ffns` alone."""
+    """Train the maps through the layer of the fact FFN alone."""
     rng = seeded("code")
     with progress_bar("Preparing the code", config.code_batches) as bar:
         batches = []
-        for _ in range(config.code_batches):
-            batches.append([_Prompts(sampler, ffns, draw(sampler, rng)) for draw in (_plain_cases, _hard_cases)])
+        for turn in range(max(len(sampler.forms), config.code_batches)):
+            form = sampler.forms[-(turn % 3 == 1)]
+            batches.append(
+                [_Prompts(sampler, ffns, form, draw(sampler, form, rng)) for draw in (_plain_cases, _hard_cases)]
+            )
             bar.update()
     generator = torch_generator(rng)
-    fisher = _fisher(sampler, ffns[2], [plain.batch.examples for plain, _ in batches[::2]], generator)
-    maps = _Maps(ffns, background, batches[0][0].spreads, fisher, generator)
+    fisher = _fisher(sampler, ffns[1], [plain.batch.examples for plain, _ in batches[::2]], generator)
+    maps = _Maps(ffns, background, [plain for plain, _ in batches], fisher, generator)
     optimizer = torch.optim.Adam(maps.groups(config.code_rate), betas=(0.9, 0.95))
     steps = config.code_steps
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(1, (n + 1) / 10, 1.6 * (1 - n / steps)))
@@ -111,16 +120,16 @@ def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, co
         for step in range(steps):
             plain, hard = batches[step % len(batches)]
             care = min(1, max(0, 3 * step / steps - 0.6))  # first let the code arrive
-            error, change = maps.losses(plain, config.code_ramp)
-            change = config.code_change_weight * change + config.code_relation_weight * maps.blurring(plain)
-            error = error + config.code_hard_weight * maps.losses(hard, None)[0]
-            check_finite(loss := error + config.code_noise_weight * maps.noise() + care * change)
+            (error, change), (tag_error, tag_change) = maps.losses(plain, config.code_ramp), maps.tag_losses(plain)
+            error = error + tag_error + config.code_hard_weight * maps.hard_error(hard)
+            change = config.code_change_weight * change + config.tag_change_weight * tag_change
+            check_finite(loss := error + config.code_noise_weight * maps.noise(plain.form) + care * change)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             schedule.step()
             bar.update()
-    return Code.from_dict(maps.finished(background.layer, [plain for plain, _ in batches[:24]], config).to_dict())
+    return maps.finished()
 
 
 def _fisher(sampler: Sampler, ffn: FFN, batches: Sequence[Sequence[Example]], generator: torch.Generator) -> Tensor:
@@ -154,13 +163,13 @@ class _Case:
     overrides: bool = False
 
 
-def _plain_cases(sampler: Sampler, rng: random.Random) -> list[_Case]:
+def _plain_cases(sampler: Sampler, form: str, rng: random.Random) -> list[_Case]:
     """A few prompts each about a few subjects. They share what comes before them, which then runs once."""
-    first, cases = sampler.draw_any(rng), list[_Case]()
+    first, cases = sampler.draw_any(rng, form), list[_Case]()
     while len(cases) < SUBJECTS_PER_BATCH * PROMPTS_PER_SUBJECT:
         name, own = draw_name(rng), list[_Case]()
         for _ in range(3 * PROMPTS_PER_SUBJECT):
-            template = replace(sampler.draw_any(rng, sampler.form_of(first)), earlier=first.earlier)
+            template = replace(sampler.draw_any(rng, form), earlier=first.earlier)
             if (mention := sampler.mention(template, name)) and (place := sampler.key_place(mention)) is not None:
                 own.append(_Case(mention.example, [place]))
             if len(own) == PROMPTS_PER_SUBJECT:
@@ -171,9 +180,9 @@ def _plain_cases(sampler: Sampler, rng: random.Random) -> list[_Case]:
     return cases
 
 
-def _hard_cases(sampler: Sampler, rng: random.Random) -> list[_Case]:
+def _hard_cases(sampler: Sampler, form: str, rng: random.Random) -> list[_Case]:
     """Another subject was named earlier, or the name begins with another subject's. Half of them ask about neither."""
-    form, cases = sampler.form_of(sampler.draw_any(rng)), list[_Case]()
+    cases = list[_Case]()
     lengthened = not sampler.scorer.reads_ahead and rng.random() < 0.25
     while len(cases) < HARD_PROMPTS:
         other, template = draw_name(rng), replace(sampler.draw_any(rng, form), earlier=())
@@ -194,25 +203,31 @@ class _Prompts:
     """Cases in a batch that runs from the key FFN on, with what the unedited model computes on them."""
 
     @torch.no_grad()
-    def __init__(self, sampler: Sampler, ffns: Sequence[FFN], cases: Sequence[_Case]) -> None:
+    def __init__(self, sampler: Sampler, ffns: Sequence[FFN], form: str, cases: Sequence[_Case]) -> None:
+        self.form = sampler.forms.index(form)
         scorer, examples = sampler.scorer, [case.example for case in cases]
         cached = min(min(case.example.context, *case.asked, *case.earlier) for case in cases)
         self.batch = Batch(scorer, examples, [cached] * len(cases)).freeze(ffns[0])
-        self.blocks = [block_of(scorer, ffn) for ffn in ffns]
-        self.streams: list[Tensor] = []
-        with watching(ffns[1:], len(cases)) as self.states, ExitStack() as stack:
-            for block in self.blocks:
-                stack.enter_context(on_stream(block, self.streams.append))
-            self.batch.run(until=self.blocks[-1])
+        self.block, streams = block_of(scorer, ffns[1]), list[Tensor]()
+        with (
+            watching(ffns[1:], len(cases)) as states,
+            on_stream(block_of(scorer, ffns[0]), streams.append),
+            on_stream(self.block, streams.append),
+        ):
+            self.batch.run(until=self.block)
+        (self.states,), (self.below, self.stream) = states, streams
 
         def mask(places: Sequence[Sequence[int]]) -> Tensor:
-            return self.batch.mask(places, self.streams[0])
+            return self.batch.mask(places, self.stream)
 
         self.named = torch.stack([mask([c.asked for c in cases]), mask([c.earlier for c in cases])], dim=2)
         self.overriding = mask([case.asked if case.overrides else [] for case in cases])
         self.blanks = mask([scorer.blank(example) for example in examples])
         self.tokens = mask([range(cached, len(example.input_ids)) for example in examples])
-        self.spreads = [spread_of(stream[self.tokens > 0]) for stream in self.streams]
+        # Where each form's readers may fire, (rows, positions, forms).
+        ordinary = self.tokens - self.blanks * sampler.has_own_token(form)
+        places = (self.blanks * (each == form) if sampler.has_own_token(each) else ordinary for each in sampler.forms)
+        self.readable = torch.stack(list(places), dim=2)
 
 
 class _Maps:
@@ -222,129 +237,129 @@ class _Maps:
         self,
         ffns: Sequence[FFN],
         background: Background,
-        spreads: list[float],
+        batches: Sequence[_Prompts],
         fisher: Tensor,
         generator: torch.Generator,
     ) -> None:
         self.fisher, device = fisher, fisher.device
-        self.ffns, self.spreads, self.generator, self.device = ffns, spreads, generator, device
-        self.whitenings, self.width = background.whitenings[1:], ffns[0].width
-        self.whiten = [whitening.weight[:, :-1].to(device) for whitening in self.whitenings]
+        self.ffns, self.generator, self.device, self.width = ffns, generator, device, ffns[0].width
+        self.background, forms = background, list(background.blanks.values())
+        self.whiten = torch.stack([form.noise[1].weight[:, :-1] for form in forms]).to(device)
+        self.whiten_written = background.whitenings[1].weight[:, :-1].to(device)
 
-        blanks = next(iter(background.blanks.values()))
-        directions = functional.normalize(blanks.means()[:-1] - blanks.means()[-1], dim=1)
-        self.relations = (blanks.whitening.weight[:, :-1] @ directions.T).to(device)
+        self.spread = spread_of(torch.cat([each.below[each.tokens > 0] for each in batches]))
+        at_blanks = ([b.below[b.blanks > 0] for b in batches if b.form == form] for form in range(len(forms)))
+        self.blank_spreads = torch.tensor([spread_of(torch.cat(some)) for some in at_blanks], device=device)
 
-        def parameter(rows: int, norm: float) -> Tensor:
-            return (
-                (torch.randn(rows, self.width, generator=generator) * norm / self.width**0.5)
-                .to(device)
-                .requires_grad_()
-            )
+        def parameter(norm: float, *shape: int) -> Tensor:
+            drawn = torch.randn(*shape, self.width, generator=generator) * norm / self.width**0.5
+            return drawn.to(device).requires_grad_()
 
-        self.code, self.flags, self.mark = parameter(SIZE, 0.5), parameter(2, 0.1), parameter(SIZE, 0.1)
-        self.arrived, self.written, self.marked = (parameter(SIZE, 0.03) for _ in range(3))
+        self.code, self.flags, self.written = parameter(0.5, SIZE), parameter(0.1, 2), parameter(0.03, SIZE)
+        self.arrived, size = parameter(0.03, len(forms), SIZE), max(1, min(MOST_TAG_SIZE, self.width // 4))
+        self.tag, self.tagged = parameter(0.1, len(forms), size), parameter(0.03, len(forms), size)
 
     def groups(self, rate: float) -> list[dict[str, Any]]:
-        shares = [([self.flags], 1.0), ([self.code], 0.4), ([self.mark], 0.15), (self._readers, 0.06)]
+        readers = [self.arrived, self.written, self.tagged]
+        shares = [([self.flags], 1.0), ([self.code], 0.4), ([self.tag], 0.15), (readers, 0.06)]
         return [{"params": parameters, "lr": rate * share / self.width**0.5} for parameters, share in shares]
 
-    @property
-    def _readers(self) -> list[Tensor]:
-        return [self.arrived, self.written, self.marked]
-
-    def noise(self) -> Tensor:
+    def noise(self, form: int) -> Tensor:
         """What the readers make of the model's own states, whose variance is 1 in every whitened direction."""
-        return self.arrived.square().sum() + 0.5 * self.written.square().sum() + 2 * self.marked.square().sum()
+        return self.arrived[form].square().sum() + 0.5 * self.written.square().sum() + self.tagged[form].square().sum()
 
-    def blurring(self, prompts: _Prompts) -> Tensor:
-        """How far the last pass moved the blanks along the directions that tell relations apart."""
-        return (self.last[prompts.blanks > 0] @ self.relations).square().mean()
-
-    def losses(self, prompts: _Prompts, ramp: tuple[float, float] | None) -> tuple[Tensor, Tensor]:
-        """The error in reading the codes, and the change to the model's states. Without a ramp, only `arrived` runs."""
-        codes, arrived, written, marked, change = self.run(prompts, ramp)
+    def losses(self, prompts: _Prompts, ramp: tuple[float, float]) -> tuple[Tensor, Tensor]:
+        """With codes, and tags for half of the subjects: the error in reading them, and the change to the stream."""
+        codes = self._drawn(SUBJECTS_PER_BATCH, 2, SIZE).repeat_interleave(PROMPTS_PER_SUBJECT, dim=0)
+        tags = self._tags() * (self._drawn(SUBJECTS_PER_BATCH, 1, 1) > 0).repeat_interleave(PROMPTS_PER_SUBJECT, dim=0)
+        moved, change = self._run(prompts, self._coded(prompts, codes) + self._tagged(prompts, tags))
         asked, own = codes[:, ASKED, None], prompts.named[..., ASKED]
-        wanted = asked * own.amax(1)[:, None, None]
+        arrived = moved @ (self.whiten @ self.arrived.mT)[:, None]
+        written = moved @ (self.whiten_written @ self.written.T)
 
-        def error(read: Tensor, target: Tensor, where: Tensor) -> Tensor:
-            """An error along a subject's own code is the one that costs most."""
-            wrong = (read - target).square().sum(2) + 3 * ((read - target) @ codes.mT).square().sum(2)
-            return (wrong * where).sum() / where.sum().clamp(min=1)
+        error = _error(arrived[prompts.form], asked, prompts.blanks, codes) + self._tag_error(prompts, moved, tags)
+        for later in arrived[prompts.form + 1 :]:  # the reader for running text must not fire where a reply starts
+            error = error + _error(later, 0 * asked, prompts.blanks, codes)
+        error = error + 0.3 * (
+            _error(written, asked, own, codes) + _error(written, 0 * asked, prompts.tokens - own, codes)
+        )
+        on = step_height((arrived.detach() * asked).sum(3).permute(1, 2, 0), ramp) * prompts.readable
+        on[..., prompts.form] = torch.maximum(on[..., prompts.form], prompts.blanks)
+        return error, self._divergence(prompts, change, torch.cat([on, own[..., None]], dim=2))
 
-        total = error(arrived, wanted, prompts.blanks)
-        if marked is not None:
-            total = total + 0.2 * error(arrived, wanted, own) + error(marked, wanted, prompts.blanks)
-            total = total + 0.3 * (error(written, wanted, own) + error(written, 0 * wanted, prompts.tokens - own))
-        return total, change
+    def tag_losses(self, prompts: _Prompts) -> tuple[Tensor, Tensor]:
+        """The same with tags alone, as where no edited subject is named."""
+        tags = self._tags()
+        moved, change = self._run(prompts, self._tagged(prompts, tags))
+        misread = self._arrived(prompts, moved).square().sum(2)[prompts.blanks > 0].mean()
+        return misread + self._tag_error(prompts, moved, tags), self._divergence(
+            prompts, change, prompts.blanks[..., None]
+        )
 
-    def run(
-        self, prompts: _Prompts, ramp: tuple[float, float] | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
-        """A pass with new codes. Each subject's mean change is taken off after each layer, as its erasers will do."""
-        rows, own = len(prompts.blanks), prompts.named[..., ASKED]
-        codes = functional.normalize(torch.randn(rows, 2, SIZE, generator=self.generator), dim=2).to(self.device)
-        if ramp:
-            codes = codes[::PROMPTS_PER_SUBJECT].repeat_interleave(PROMPTS_PER_SUBJECT, dim=0)
-        flags = torch.stack([prompts.named.sum(2), prompts.overriding], dim=2)
-        added = (prompts.named @ codes @ self.code + flags @ self.flags) * self.spreads[0]
-        weights, found = prompts.tokens + (BLANK_WEIGHT - 1) * prompts.blanks, dict[str, Tensor]()
-
-        def read(place: int, reader: Tensor) -> Tensor:
-            return (states[place] - prompts.states[place]) @ (self.whiten[place] @ reader.T)
-
-        def unexplained(stream: Tensor, place: int, firing: Tensor) -> Tensor:
-            change = (stream - prompts.streams[place]).view(SUBJECTS_PER_BATCH, -1, self.width)
-            firing = firing.view(SUBJECTS_PER_BATCH, -1, firing.shape[-1])
-            return (change - firing @ erasers(change, firing, weights.view(SUBJECTS_PER_BATCH, -1))).view_as(stream)
-
-        def erase_and_mark(stream: Tensor) -> Tensor:
-            assert ramp is not None
-            match = (read(0, self.arrived).detach() * codes[:, ASKED, None]).sum(2)
-            found["on"] = on = torch.maximum(step_height(match, ramp) * prompts.tokens, prompts.blanks)[..., None]
-            marker = on * (codes[:, ASKED, None] @ self.mark) * self.spreads[1]
-            return prompts.streams[1] + unexplained(stream, 1, torch.cat([on, own[..., None]], dim=2)) + marker
-
-        def measure(stream: Tensor) -> None:
-            left = unexplained(stream, 2, found["on"])
-            divergence = (left @ self.fisher * left).sum(2) / 2
-            found["change"] = (LARGE_CHANGE * (divergence / LARGE_CHANGE).log1p() * weights).sum() / weights.amax(
-                1
-            ).sum()
-
-        with (
-            watching(self.ffns[1:], rows) as states,
-            self.ffns[0].down.register_forward_hook(lambda _, args, output: output + added.view_as(output).to(output)),
-        ):
-            if not ramp:
-                prompts.batch.run(until=self.ffns[1].up)
-                return codes, read(0, self.arrived), torch.empty(0), None, torch.zeros(())
-            with on_stream(prompts.blocks[1], erase_and_mark), on_stream(prompts.blocks[2], measure):
-                prompts.batch.run(until=prompts.blocks[2])
-        self.last = states[1] - prompts.states[1]
-        return codes, read(0, self.arrived), read(0, self.written), read(1, self.marked), found["change"]
+    def hard_error(self, prompts: _Prompts) -> Tensor:
+        codes = self._drawn(len(prompts.blanks), 2, SIZE)
+        moved, _ = self._run(prompts, self._coded(prompts, codes), whole=False)
+        wanted = codes[:, ASKED, None] * prompts.named[..., ASKED].amax(1)[:, None, None]
+        return _error(self._arrived(prompts, moved), wanted, prompts.blanks, codes)
 
     @torch.no_grad()
-    def finished(self, layer: int, batches: Sequence[_Prompts], config: EditingConfig) -> Code:
-        codes, changes = [], []
-        for prompts in [*batches] * 4:
-            drawn = self.run(prompts, config.code_ramp)[0][:, ASKED]
-            codes.append(drawn[prompts.blanks.nonzero()[:, 0]].cpu())
-            changes.append(self.last[prompts.blanks > 0].cpu())
-        marker_states = torch.linalg.pinv(torch.cat(codes)) @ torch.cat(changes)  # lstsq varies from call to call
-
-        def reader(rows: Tensor, place: int) -> Tensor:
-            return self.whitenings[place].fold(functional.pad(rows, (0, 1)).cpu())
+    def finished(self) -> Code:
+        def readers(rows: Tensor) -> Tensor:
+            pairs = zip(self.background.blanks.values(), functional.pad(rows, (0, 1)).cpu(), strict=True)
+            return torch.stack([form.noise[1].fold(own) for form, own in pairs])
 
         return Code(
-            layer,
-            write=torch.cat([self.code, self.flags]).cpu() * self.spreads[0],
-            arrived=reader(self.arrived, 0),
-            written=reader(self.written, 0),
-            mark=self.mark.cpu() * self.spreads[1],
-            marked=reader(self.marked, 1),
-            marker_states=marker_states,
+            self.background.layer,
+            write=torch.cat([self.code, self.flags]).cpu() * self.spread,
+            written=self.background.whitenings[1].fold(functional.pad(self.written, (0, 1)).cpu()),
+            arrived=readers(self.arrived),
+            tag=(self.tag * self.blank_spreads[:, None, None]).cpu(),
+            tagged=readers(self.tagged),
         )
+
+    def _drawn(self, *shape: int) -> Tensor:
+        return functional.normalize(torch.randn(*shape, generator=self.generator), dim=-1).to(self.device)
+
+    def _tags(self) -> Tensor:
+        return self._drawn(SUBJECTS_PER_BATCH, 1, self.tag.shape[1]).repeat_interleave(PROMPTS_PER_SUBJECT, dim=0)
+
+    def _coded(self, prompts: _Prompts, codes: Tensor) -> Tensor:
+        flags = torch.stack([prompts.named.sum(2), prompts.overriding], dim=2)
+        return (prompts.named @ (codes @ self.code) + flags @ self.flags) * self.spread
+
+    def _tagged(self, prompts: _Prompts, tags: Tensor) -> Tensor:
+        return prompts.blanks[..., None] * (tags @ self.tag[prompts.form]) * self.blank_spreads[prompts.form]
+
+    def _arrived(self, prompts: _Prompts, moved: Tensor) -> Tensor:
+        return moved @ (self.whiten[prompts.form] @ self.arrived[prompts.form].T)
+
+    def _tag_error(self, prompts: _Prompts, moved: Tensor, tags: Tensor) -> Tensor:
+        return _error(moved @ (self.whiten[prompts.form] @ self.tagged[prompts.form].T), tags, prompts.blanks, tags)
+
+    def _run(self, prompts: _Prompts, added: Tensor, whole: bool = True) -> tuple[Tensor, Tensor]:
+        """How an addition to the key FFN's output moves the fact FFN's input, and with `whole` the stream after it."""
+        streams = [prompts.stream]
+        with (
+            watching(self.ffns[1:], len(added)) as states,
+            self.ffns[0].down.register_forward_hook(lambda _, args, output: output + added.view_as(output).to(output)),
+            on_stream(prompts.block, streams.append),
+        ):
+            prompts.batch.run(until=prompts.block if whole else self.ffns[1].up)
+        return states[0] - prompts.states, streams[-1] - prompts.stream
+
+    def _divergence(self, prompts: _Prompts, change: Tensor, firing: Tensor) -> Tensor:
+        """What a change does to the answer, once erasers that fire so have taken each subject's mean change off."""
+        weights = (prompts.tokens + (BLANK_WEIGHT - 1) * prompts.blanks).view(SUBJECTS_PER_BATCH, -1)
+        change, firing = (each.reshape(*weights.shape, -1) for each in (change, firing))
+        left = change - firing @ erasers(change, firing, weights)
+        divergence = (left @ self.fisher * left).sum(2) / 2
+        return (LARGE_CHANGE * (divergence / LARGE_CHANGE).log1p() * weights).sum() / BLANK_WEIGHT / len(prompts.blanks)
+
+
+def _error(read: Tensor, target: Tensor, where: Tensor, present: Tensor) -> Tensor:
+    """The mean squared error at some positions. That along the codes or tags which are `present` costs most."""
+    wrong = (read - target).square().sum(2) + 3 * ((read - target) @ present.mT).square().sum(2)
+    return (wrong * where).sum() / where.sum().clamp(min=1)
 
 
 def erasers(change: Tensor, firing: Tensor, weights: Tensor) -> Tensor:

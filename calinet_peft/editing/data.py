@@ -50,6 +50,10 @@ class Sampler:
     def form_of(self, template: Prompt) -> str:
         return CHAT if self.scorer.chats and template.question else BLANKS
 
+    def has_own_token(self, form: str) -> bool:
+        """Whether the blank is a mask or the start of a reply. In text that is continued, any token may be one."""
+        return form == CHAT or self.scorer.reads_ahead
+
     def draw(self, phrases: Phrases, form: str, rng: random.Random, unseen: Container[str] = ()) -> Prompt | None:
         """A template of this form. Half of the chat questions follow a system prompt or an earlier turn."""
         if form == CHAT:

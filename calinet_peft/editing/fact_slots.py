@@ -1,19 +1,15 @@
-"""A fact's slot: it fires where its gate is open and its subject's marker is, and its value gives the answer."""
+"""A fact's slot: it fires where its gate's tag and its subject's code meet, and its value gives the answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
-from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import CHAT, Sampler, recased, seeded
-from calinet_peft.editing.gates import Gate, fact_key
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Group, steps
+from calinet_peft.editing.tags import Tag, fact_keys
 from calinet_peft.editing.values import Target, fit_values
-from calinet_peft.editing.whitening import scores
 from calinet_peft.facts.phrasing import conversations
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.template import Prompt
@@ -21,7 +17,6 @@ from calinet_peft.scoring.base import Example
 
 FACT = "fact"
 MOST_OWN = 8  # of the user's wordings are checked during training
-OWN_MARGIN, MOST_LENIENCE = 1.5, 6.0  # in logits
 
 
 @dataclass(frozen=True)
@@ -64,13 +59,13 @@ def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, s
 
 
 def fact_slots(
-    profile: Profile, wanted: Sequence[tuple[Answers, Gate, int]], seed: int
+    profile: Profile, wanted: Sequence[tuple[Answers, Tag, int]], seed: int
 ) -> tuple[Group, list[bool], int]:
-    """A pair for each form of an edit, with its gate and its subject's number. The subjects' slots must be running.
+    """A pair for each edit in one form, given its tag and its subject's number. Their keys and gates must be running.
 
     Also returns whether each value has learned its answer, and the steps taken.
     """
-    scorer, config, ffn = profile.sampler.scorer, profile.config, profile.ffns[2]
+    scorer, config, ffn = profile.sampler.scorer, profile.config, profile.ffns[1]
     targets = []
     for answers, _, _ in wanted:
         examples = answers.drawn or answers.own
@@ -78,26 +73,8 @@ def fact_slots(
         targets.append(Target(examples, places, seeded(seed, answers.edit.id).getrandbits(32)))
     values = fit_values(scorer, ffn, targets, config)
 
-    own = [example for answers, _, _ in wanted for example in answers.own]
-    states = read_states(scorer, [ffn], own, [scorer.blank(example) for example in own])[0]
-    sizes = [sum(len(scorer.blank(example)) for example in answers.own) for answers, _, _ in wanted]
-    keys = [
-        _key(profile, gate, number, blanks)
-        for (_, gate, number), blanks in zip(wanted, states.split(sizes), strict=True)
-    ]
-    weights = steps(ffn, torch.stack(keys), config.gate_ramp, profile.background.whitenings[2].one, values.vectors)
-    edits = [answers.edit for answers, _, _ in wanted]
-    return (
-        Group(ffn.name, FACT, weights, [e.subject for e in edits], [e.id for e in edits]),
-        values.learned,
-        values.steps,
-    )
-
-
-def _key(profile: Profile, gate: Gate, number: int, own: torch.Tensor) -> torch.Tensor:
-    """The gate is made more lenient for this fact, within a limit, if it would miss a wording that must work."""
-    lowest = scores(fact_key(profile, gate, number), own).min().item() if len(own) else torch.inf
-    shortfall = profile.config.gate_ramp[1] + OWN_MARGIN - lowest
-    lenience = shortfall if 0 < shortfall < MOST_LENIENCE else 0.0
-    one = profile.background.whitenings[2].one
-    return fact_key(profile, Gate(gate.key + lenience * one, gate.highest + lenience), number)
+    keys = fact_keys(profile, [tag for _, tag, _ in wanted], [number for *_, number in wanted])
+    one = profile.background.blanks[wanted[0][0].form].noise[1].one
+    weights, edits = steps(ffn, keys, config.fact_ramp, one, values.vectors), [answers.edit for answers, *_ in wanted]
+    group = Group(ffn.name, FACT, weights, [edit.subject for edit in edits], [edit.id for edit in edits])
+    return group, values.learned, values.steps

@@ -1,10 +1,10 @@
 """The editing method: fact slots. A slot fires only where its subject has been named and its relation is asked.
 
-Three FFNs in a row take part, and attention carries the subject from its name to the blank:
+Two FFNs in a row take part, and the attention between them carries the subject from its name to the blank:
 
 1. In the key FFN, a subject's key fires on the last token of its name, and writes the subject's code (subjects.py).
-2. In the marker FFN, the code has reached the blank, and a step turns it into a marker of fixed size (codes.py).
-3. In the gate FFN, a fact's slot fires if the marker is its subject's and a probe finds its relation (gates.py).
+2. In the same FFN, a relation's gate fires at the blank, and writes a faint tag (gates.py, tags.py).
+3. In the fact FFN, a fact's slot fires where its code and its tag meet (fact_slots.py), and erasers take both off.
    It adds a value, which the layers above turn into the answer (values.py).
 
 Keys and gates are linear problems on the frozen model's states. A value is trained on its own answer alone, so a fact
@@ -12,7 +12,7 @@ can be added or taken out without touching any other.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -38,6 +38,7 @@ from calinet_peft.editing.subjects import (
     read_names,
     subject_slots,
 )
+from calinet_peft.editing.tags import GATE, TAG_ERASER, Tag
 from calinet_peft.editing.token_slots import TOKEN, edits_firing, ordinary_states, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.processes import moved, process_count, shared
@@ -56,6 +57,7 @@ class Edited:
 
     Attributes:
         numbers: That of each subject's code.
+        tags: Those of the gates, with the edits that read each.
         topics: The `Edit.topic` of all that the slots were fitted for or against.
         steps: Those that this run took.
     """
@@ -63,6 +65,7 @@ class Edited:
     groups: Sequence[Group] = ()
     code: Code | None = None
     numbers: dict[str, int] = field(default_factory=dict)
+    tags: Sequence[Tag] = ()
     topics: Sequence[str] = ()
     steps: int = 0
 
@@ -72,11 +75,14 @@ class Edited:
 
     def state(self) -> dict[str, Any]:
         """For the adapter's report, which lists the groups too."""
-        return {"code": self.code and self.code.to_dict(), "numbers": self.numbers, "topics": list(self.topics)}
+        code, tags = self.code and self.code.to_dict(), [asdict(tag) | {"edits": list(tag.edits)} for tag in self.tags]
+        return {"code": code, "numbers": self.numbers, "tags": tags, "topics": list(self.topics)}
 
     @classmethod
     def from_state(cls, groups: Sequence[Group], state: dict[str, Any]) -> "Edited":
-        return cls(groups, state["code"] and Code.from_dict(state["code"]), dict(state["numbers"]), state["topics"])
+        code = state["code"] and Code.from_dict(state["code"])
+        tags = [Tag(**tag | {"edits": tuple(tag["edits"])}) for tag in state["tags"]]
+        return cls(groups, code, dict(state["numbers"]), tags, state["topics"])
 
 
 def edit(
@@ -117,11 +123,14 @@ def edit(
         ]
         lasting = {each.id for each in edits} - {each.id for each in pending}
         run.groups += select(earlier.groups, lambda kind, subject, edit: edit in lasting)
+        if gates:
+            _teach_gates(run, gates, pending, lasting, earlier)
         names = list(dict.fromkeys(each.subject for each in (*edits, *spared)))
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
         run.in_batches("Training values", pending, partial(_teach_facts, run, gates, numbers, names, spared))
     topics = [each.topic for each in (*edits, *spared)]
-    return Edited([*run.inherited, *joined(run.groups)], profile.code if profile else None, numbers, topics, run.steps)
+    code = profile.code if profile else None
+    return Edited([*run.inherited, *joined(run.groups)], code, numbers, run.tags, topics, run.steps)
 
 
 class _Run:
@@ -132,7 +141,7 @@ class _Run:
     ) -> None:
         self.sampler, self.activation, self.config, self.seed = sampler, activation, config, seed
         self.ffns, self.inherited = find_ffns(sampler.scorer.model), inherited
-        self.groups, self.steps = list[Group](), 0
+        self.groups, self.tags, self.steps = list[Group](), list[Tag](), 0
 
     @cached_property
     def ordinary(self) -> torch.Tensor:
@@ -204,6 +213,16 @@ def _teach_subjects(
     run.groups += select(earlier.groups, lambda kind, subject, edit: not edit and subject in lasting)
 
 
+def _teach_gates(run: _Run, gates: Gates, pending: Sequence[Edit], lasting: set[str], earlier: Edited) -> None:
+    """Give each pending edit a tag in each of its forms, and keep the earlier gates whose tags are still read."""
+    old = [replace(tag, edits=tuple(edit for edit in tag.edits if edit in lasting)) for tag in earlier.tags]
+    work = partial(gates.tag, pending, old, earlier.groups, run.activation(gates.profile.ffns[0]))
+    tags, groups = moved(remembered("tags", work, Tag, Group), "cpu")
+    run.tags = [tag for tag in tags if tag.edits]
+    read = {tag.id for tag in run.tags}
+    run.groups += [*select(earlier.groups, lambda kind, subject, edit: edit in read), *groups]
+
+
 def _teach_facts(
     run: _Run,
     gates: Gates | None,
@@ -216,15 +235,16 @@ def _teach_facts(
     sampler, config, groups, steps = run.sampler, run.config, list[Group](), 0
     batch = [replace(each, question=gates.question_of(each)) for each in batch] if gates else batch
     named = select(run.groups, lambda kind, subject, edit: not edit and any(subject in each.subject for each in batch))
-    named += select(run.groups, lambda kind, subject, edit: kind == TOKEN)  # any that fire here must be outweighed
+    named += [group for group in run.groups if group.kind in (GATE, TAG_ERASER, TOKEN)]  # these may fire on any name
     wanted = [
         found for form in sampler.forms for e in batch if (found := answers_of(sampler, e, form, config, run.seed))
     ]
     learned: dict[int, bool] = {}
-    asked = [(each, gates.of(each.edit, each.form)) for each in wanted] if gates else []
+    tags = {(edit, tag.form): tag for tag in run.tags for edit in tag.edits}
+    asked = [(each, tags.get((each.edit.id, each.form))) for each in wanted]
     with running(named, run.ffns, run.activation):
         for form in reversed(sampler.forms):  # a reply is text too, so its value must reckon with the slots for blanks
-            gated = [(each, gate, numbers[each.edit.subject]) for each, gate in asked if gate and each.form == form]
+            gated = [(each, tag, numbers[each.edit.subject]) for each, tag in asked if tag and each.form == form]
             if gates and gated:
                 with running(groups, run.ffns, run.activation):
                     group, done, taken = fact_slots(gates.profile, gated, run.seed)

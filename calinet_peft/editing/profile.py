@@ -9,17 +9,18 @@ from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.codes import Code, train_code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
+from calinet_peft.editing.vetoes import Veto
 from calinet_peft.editing.whitening import Whitening
 from calinet_peft.processes import by_main
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import FFN
 
-_PARTS = (Background, Blanks, Tokens, Whitening)
+_PARTS = (Background, Blanks, Tokens, Veto, Whitening)
 
 
 @dataclass(frozen=True)
 class Profile:
-    """`ffns` are the key FFN, the marker FFN and the gate FFN."""
+    """`ffns` are the key FFN and the fact FFN."""
 
     sampler: Sampler
     config: EditingConfig
@@ -31,9 +32,9 @@ class Profile:
 def profile_of(
     sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig, cache: Cache, code: Code | None
 ) -> Profile | None:
-    """None for a model that lacks three layers of its own in a row. An adapter that is added to brings its `code`."""
+    """None for a model that lacks two layers of its own in a row. An adapter that is added to brings its `code`."""
     layers = candidate_layers(ffns)
-    if not layers or not _are_separate(sampler.scorer, ffns[layers.start : layers.stop + 2]):
+    if not layers or not _are_separate(sampler.scorer, ffns[layers.start : layers.stop + 1]):
         return None
     name: tuple[object, ...] = ("background", config)
     background = cache.read(name, _PARTS)
@@ -44,14 +45,14 @@ def profile_of(
         found = survey(sampler, ffns, layers, config)
         cache.write(name, background := by_main(lambda: found), _PARTS)
 
-    three = ffns[background.layer : background.layer + 3]
+    both = ffns[background.layer : background.layer + 2]
     if code is None and (code := cache.read(("code", config, background.layer), [Code])) is None:
         cache.write(
             ("code", config, background.layer),
-            code := by_main(lambda: train_code(sampler, three, background, config)),
+            code := by_main(lambda: train_code(sampler, both, background, config)),
             [Code],
         )
-    return Profile(sampler, config, three, background, code)
+    return Profile(sampler, config, both, background, code)
 
 
 def _are_separate(scorer: Scorer, ffns: Sequence[FFN]) -> bool:

@@ -50,13 +50,22 @@ class Question:
     @cached_property
     def name(self) -> str:
         """The same for two questions only if they are drawn alike."""
-        return _digest(
+        return digest(
             self.relation,
             list(map(str, self.own)),
             self.phrases.terms,
             len(self.phrases.templates),
             sorted(self.unseen),
         )
+
+    @cached_property
+    def common(self) -> "Question":
+        """What its gate is fitted to. All the rows' prompts that mean one built-in relation share that relation's."""
+        if not (self.has_prompt and (known := find_relation(self.relation))):
+            return self
+        unseen = self.unseen & set(map(letters_of, known.templates))
+        phrases = known.phrases + Phrases(templates=known.templates)
+        return Question(known.name, known.templates[:1], phrases, known.near_misses, unseen, known.lead)
 
     def read_as(self, relation: Relation) -> "Question":
         """With the wordings of a built-in relation that it has turned out to be."""
@@ -82,10 +91,10 @@ class Edit:
     @cached_property
     def id(self) -> str:
         """It changes when anything does that the user said about this edit."""
-        return _digest(self.topic, self.objects)
+        return digest(self.topic, self.objects)
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
@@ -118,7 +127,7 @@ def edits_of(facts: Mapping[Fact, Wordings]) -> list[Edit]:
                 question,
                 tuple(dict.fromkeys(f.object for f in rows)),
                 tuple(rows),
-                _digest(subject, question.relation, list(map(str, question.own))),
+                digest(subject, question.relation, list(map(str, question.own))),
             )
         )
     return edits

@@ -30,8 +30,8 @@ class Group:
         kind: What they do. "answer" slots are the paper's, and "inherited" ones came with an adapter whose facts are
             unknown. Those of every other kind come in pairs, each of which makes a step.
         weights: By their names in the tuner's layer.
-        subjects: Whose each pair is.
-        edits: For pairs that give an answer, the `Edit.id` of each.
+        subjects: Whose each pair is: a subject's name, or for a gate's pairs a relation's.
+        edits: For pairs that give an answer, the `Edit.id` of each, and for a gate's pairs its `Tag.id`.
     """
 
     module: str
@@ -105,14 +105,17 @@ def select(groups: Iterable[Group], wanted: Callable[[str, str, str], bool]) -> 
     return chosen
 
 
+def heights(group: Group, activation: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+    """The share of its value that each pair adds on each of these states, (states, pairs)."""
+    summing = torch.block_diag(*[torch.tensor([1.0, -1.0]) / SHARPNESS] * len(group.subjects))
+    return output_of({**group.weights, VALUES: summing}, activation, states.float())
+
+
 def firing(groups: Iterable[Group], activation: Callable[[Tensor], Tensor], states: Tensor) -> list[Group]:
     """The pairs that add a tenth of their value or more on any of these states."""
-    found = []
-    for group in groups if len(states) else ():
-        summing = torch.block_diag(*[torch.tensor([1.0, -1.0]) / SHARPNESS] * len(group.subjects))
-        heights = output_of({**group.weights, VALUES: summing}, activation, states.float()).amax(0)
-        found.append(group.only((heights > 0.1).nonzero()[:, 0].tolist()))
-    return found
+    if not len(states):
+        return []
+    return [group.only((heights(group, activation, states).amax(0) > 0.1).nonzero()[:, 0].tolist()) for group in groups]
 
 
 def joined(groups: Iterable[Group]) -> list[Group]:

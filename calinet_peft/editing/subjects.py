@@ -1,32 +1,33 @@
 """A subject's slots. They say that it has been named, and hold none of its facts.
 
-Its keys write its code. The other slots turn the code into a marker, and take both off the stream once they are read.
+Its keys write its code. Its erasers take the code off the stream where it has been read.
 """
 
 import random
 from collections.abc import Callable, Collection, Container, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, islice, pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.activations import Batch, block_of, on_stream, read_states, watching
+from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.background import MOST_CONTRASTS
 from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers
 from calinet_peft.editing.data import BLANKS, Mention, seeded, with_article
 from calinet_peft.editing.keys import fit_key
 from calinet_peft.editing.profile import Profile
+from calinet_peft.editing.rehearsal import Rehearsal
 from calinet_peft.editing.slots import Group, step_height, steps
+from calinet_peft.editing.tags import ELSEWHERE
 from calinet_peft.editing.whitening import Whitening, scores
 from calinet_peft.facts.corpus import background as word_lists
 from calinet_peft.facts.phrasing import draw_name, lower_case
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.template import SUBJECT, Prompt
 
-KEY, CANCELLER, ERASER, MARKER = "key", "cancel", "eraser", "marker"
+KEY, CANCELLER, ERASER = "key", "cancel", "eraser"
 MENTIONS_PER_NAME = 6
 SAME_CODE = 0.75  # a cosine. No two codes have one beyond 0.5
 INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
@@ -48,7 +49,7 @@ class Subject:
     overrides: bool = False
 
 
-NOBODY = Subject("", 0, overrides=True)  # whose code a cancelling key writes. It has erasers, and no marker
+NOBODY = Subject("", 0, overrides=True)  # whose code a cancelling key writes. It has erasers alone
 
 
 @dataclass(frozen=True)
@@ -205,25 +206,25 @@ def _are_mentions(profile: Profile, bigrams: Tensor, mentions: Sequence[Mention]
 def subject_slots(
     profile: Profile, subjects: Sequence[Subject], keys: Sequence[Sequence[tuple[str, Tensor]]], seed: int
 ) -> list[Group]:
-    """The keys with what they write, and the steps that make the marker and erase the rest."""
-    code, config, key_ffn = profile.code, profile.config, profile.ffns[0]
-    vectors, marks, arrivals, originals, markers, _ = _measure(profile, subjects, seed)
-    cancelling = code_vector(NOBODY.number) @ code.write[:SIZE] + code.write[FLAG] + code.write[OVERRIDE]
+    """The keys with what they write, and the steps that erase it."""
+    code, config, (key_ffn, fact_ffn) = profile.code, profile.config, profile.ffns
     codes, names = torch.stack([code_vector(subject.number) for subject in subjects]), [s.name for s in subjects]
-    ones = [whitening.one for whitening in profile.background.whitenings]
+    forms = profile.background.blanks.values()
+    arrived = [form.confined(codes @ own, 1, ELSEWHERE) for form, own in zip(forms, code.arrived, strict=True)]
+    readers = torch.stack([*arrived, codes @ code.written])
+    ones = torch.stack([*(form.noise[1].one for form in forms), profile.background.whitenings[1].one])
+    vectors, changes = _rehearse(profile, subjects, readers, ones, seed)
+
+    cancelling = code_vector(NOBODY.number) @ code.write[:SIZE] + code.write[FLAG] + code.write[OVERRIDE]
+    one = profile.background.whitenings[0].one
     groups = [
-        Group(key_ffn.name, kind, steps(key_ffn, key[None], config.key_ramp, ones[0], value[None]), [name])
+        Group(key_ffn.name, kind, steps(key_ffn, key[None], config.key_ramp, one, value[None]), [name])
         for name, own, vector in zip(names, keys, vectors, strict=True)
         for kind, key in own
         for value in [vector if kind == KEY else cancelling]
     ]
-    for place, kind, reader, values in (
-        (1, MARKER, code.arrived, marks - arrivals),
-        (1, ERASER, code.written, -originals),
-        (2, ERASER, code.marked, -markers),
-    ):
-        ffn = profile.ffns[place]
-        groups.append(Group(ffn.name, kind, steps(ffn, codes @ reader, config.code_ramp, ones[place], values), names))
+    for reader, level, change in zip(readers, ones, changes, strict=True):
+        groups.append(Group(fact_ffn.name, ERASER, steps(fact_ffn, reader, config.code_ramp, level, -change), names))
     return groups
 
 
@@ -232,103 +233,62 @@ def numbers_in_use(profile: Profile, inherited: Sequence[Group]) -> set[int]:
     keys = [group.weights["calinet_key.weight"] for group in inherited if group.module == profile.ffns[1].name]
     if not keys:
         return set()
-    readers = torch.cat([profile.code.arrived, profile.background.whitenings[1].one[None]])[:, :-1]
+    readers = torch.cat([profile.code.written, profile.background.whitenings[1].one[None]])[:, :-1]
     read = functional.normalize((torch.cat(keys) @ torch.linalg.pinv(readers))[:, :SIZE], dim=1)
     codes = torch.stack([code_vector(number) for number in range(MOST_SUBJECTS)])
     matches = [(rows @ codes.T).max(1) for rows in read.split(1024)]
     return {number for cosines, numbers in matches for number in numbers[cosines > SAME_CODE].tolist()}
 
 
-def disturbances(profile: Profile) -> Tensor:
-    """How the slots of built-in names change the gate FFN's input at a blank, (n, width). A gate must ignore that."""
-    rng, size = seeded("disturbances"), profile.config.subjects_per_batch
-    subjects = [Subject(draw_name(rng), number + 1) for number in range(profile.config.disturbing_subjects)]
-    return torch.cat([_measure(profile, subjects[i : i + size], 0)[-1] for i in range(0, len(subjects), size)])
-
-
-@torch.no_grad()
-def _measure(profile: Profile, subjects: Sequence[Subject], seed: int) -> list[Tensor]:
-    """For each subject: what its key writes, its marker, and the mean change that each of its erasers must undo.
-    Last comes the change that is left in the gate FFN's input, at each blank.
+def _rehearse(
+    profile: Profile, subjects: Sequence[Subject], readers: Tensor, ones: Tensor, seed: int
+) -> tuple[Tensor, Tensor]:
+    """What each subject's key writes, and the mean change that is left where each of its erasers fires.
 
     A name's own state travels with its code, and differs from name to name. So the code that is written is corrected
     by the error with which it arrives.
+
+    Args:
+        readers, ones: The erasers' keys, (erasers, subjects, width + 1), and the keys that score 1 where they fire.
     """
-    sampler, scorer, code, ramp = profile.sampler, profile.sampler.scorer, profile.code, profile.config.code_ramp
-    drawn = [(number, m) for number, subject in enumerate(subjects) for m in _eraser_mentions(profile, subject, seed)]
-    examples, places = [m.example for _, m in drawn], [[sampler.key_place(m) or 0] for _, m in drawn]
-    batch = Batch(scorer, examples, [min(e.context, *p) for e, p in zip(examples, places, strict=True)]).freeze(
-        profile.ffns[0]
-    )
-    blocks = [block_of(scorer, ffn) for ffn in profile.ffns[1:]]
-    owners = torch.tensor([number for number, _ in drawn])
+    sampler, code = profile.sampler, profile.code
+    drawn = [
+        (number, form, mention)
+        for number, subject in enumerate(subjects)
+        for form, name in enumerate(sampler.forms)
+        for mention in _eraser_mentions(profile, subject, name, seed)
+    ]
+    examples, places = [m.example for *_, m in drawn], [sampler.key_place(m) or 0 for *_, m in drawn]
+    owners, forms = torch.tensor([each[:2] for each in drawn]).T
+    rehearsal = Rehearsal(profile, examples, forms.tolist(), places)
+    own = rehearsal.mask([[place] for place in places])[..., None]
+    blanks = rehearsal.mask([sampler.scorer.blank(example) for example in examples])
+    weights = rehearsal.mask([range(e.context, len(e.input_ids)) for e in examples]) + (BLANK_WEIGHT - 1) * blanks
+    of_form = blanks[..., None] * functional.one_hot(forms, len(sampler.forms))[:, None]
     bounds = list(pairwise(accumulate(owners.bincount(minlength=len(subjects)).tolist(), initial=0)))
 
-    def run(*additions: Tensor | float) -> tuple[list[Tensor], list[Tensor]]:
-        """The inputs of the upper two FFNs and the streams after them, with these added to the FFNs' outputs."""
-        streams: list[Tensor] = []
-        with watching(profile.ffns[1:], len(drawn)) as states, ExitStack() as stack:
-            for ffn, added in zip(profile.ffns, additions, strict=False):
-                stack.enter_context(ffn.down.register_forward_hook(_adder(added)))
-            for block in blocks:
-                stack.enter_context(on_stream(block, streams.append))
-            batch.run(until=blocks[1])
-        return [each.cpu() for each in states], [each.cpu() for each in streams]
-
-    unedited, streams = run()
-    own, blanks = (batch.mask(some, streams[0]) for some in (places, [scorer.blank(e) for e in examples]))
-    weights = batch.mask([range(e.context, len(e.input_ids)) for e in examples], own) + (BLANK_WEIGHT - 1) * blanks
-    codes = torch.stack([code_vector(subject.number) for subject in subjects])
-
-    def mean_change(change: Tensor, *firing: Tensor) -> Tensor:
-        stacked = torch.stack(firing, dim=2)
-        return torch.stack([erasers(*(t[a:b].flatten(0, 1) for t in (change, stacked, weights))) for a, b in bounds])
-
-    def firing(reader: Tensor, states: list[Tensor], place: int) -> Tensor:
-        one = scores(profile.background.whitenings[place + 1].one, states[place])
-        return step_height(
-            (scores(reader, states[place]) * codes[owners, None]).sum(2), ramp, one, profile.ffns[0].gated
-        )
-
-    def gain(place: int) -> Tensor:
-        """How much of what is added to an FFN's output reaches the stream. A norm may come between them."""
-        nudge = torch.randn(streams[0].shape, generator=torch.Generator().manual_seed(0)).sign() * code.mark.std() / 2
-        moved = run(*[0.0] * (place + 1), nudge)[1][place] - streams[place]
-        found = (moved / nudge)[weights > 0].median(0).values
-        return found.where(found.abs() > 0.2 * found.abs().median(), torch.inf)
+    def mean_change(change: Tensor, firing: Tensor) -> Tensor:
+        means = (erasers(*(each[a:b].flatten(0, 1) for each in (change, firing, weights))) for a, b in bounds)
+        return torch.stack(list(means), dim=1)
 
     named = torch.tensor([subject != NOBODY for subject in subjects])[:, None]
     flags = code.write[FLAG] + code.write[OVERRIDE] * torch.tensor([subject.overrides for subject in subjects])[:, None]
-    corrected = codes.clone()
+    codes = corrected = torch.stack([code_vector(subject.number) for subject in subjects])
     for _ in range(2):
-        vectors = corrected @ code.write[:SIZE] + flags
-        arrived = mean_change(scores(code.arrived, run(own[..., None] * vectors[owners, None])[0][0]), blanks)[:, 0]
-        corrected = (corrected + 0.8 * (codes - arrived) * named).renorm(2, 0, 1.6)
-    vectors, marks = corrected @ code.write[:SIZE] + flags, codes @ code.mark * named
+        states, _ = rehearsal.run(own * (corrected @ code.write[:SIZE] + flags)[owners, None])
+        read = [mean_change(scores(reader, states), of_form)[form] for form, reader in enumerate(code.arrived)]
+        corrected = (corrected + 0.8 * (codes - torch.stack(read).mean(0)) * named).renorm(2, 0, 1.6)
+    vectors = corrected @ code.write[:SIZE] + flags
 
-    written = own[..., None] * vectors[owners, None]
-    states, changed = run(written)
-    on = [firing(code.arrived, states, 0), firing(code.written, states, 0)]
-    marks /= mean_change(on[0][..., None], blanks * (on[0] > 0.3))[:, 0].clamp(
-        min=0.5
-    )  # a step's height is not quite 1
-    reaching = gain(0)
-    marks /= reaching
-    arrivals, originals = (mean_change(changed[0] - streams[0], *on) / reaching).unbind(1)
-    states, changed = run(
-        written, on[0][..., None] * (marks - arrivals)[owners, None] - on[1][..., None] * originals[owners, None]
-    )
-    markers = mean_change(changed[1] - streams[1], firing(code.marked, states, 1))[:, 0] / gain(1)
-    return [vectors, marks, arrivals, originals, markers, (states[1] - unedited[1])[blanks > 0]]
+    states, stream = rehearsal.run(own * vectors[owners, None])
+    matches = functional.pad(states, (0, 1), value=1.0) @ readers[:, owners].permute(1, 2, 0)
+    firing = step_height(matches, profile.config.code_ramp, scores(ones, states), profile.ffns[1].gated)
+    return vectors, mean_change(stream - rehearsal.stream, firing) / rehearsal.gain(weights)
 
 
-def _eraser_mentions(profile: Profile, subject: Subject, seed: int) -> list[Mention]:
+def _eraser_mentions(profile: Profile, subject: Subject, form: str, seed: int) -> list[Mention]:
     sampler, count = profile.sampler, profile.config.eraser_contexts
-    rng = seeded(seed, "erasers", subject.name)
-    templates = [Prompt(t.before, t.after, t.question) for t in _contexts(profile, subject, rng, 3 * count)[::-1]]
+    rng = seeded(seed, "erasers", subject.name, form)
+    templates = (replace(sampler.draw_any(rng, form), earlier=()) for _ in range(3 * count))
     drawn = (sampler.mention(template, subject.name or sampler.longer(draw_name(rng), rng)) for template in templates)
-    return [m for m in drawn if m and sampler.key_place(m) is not None][:count]
-
-
-def _adder(added: Tensor | float) -> Callable[..., Tensor]:
-    return lambda _, args, output: output + (added.view_as(output).to(output) if isinstance(added, Tensor) else added)
+    return list(islice((m for m in drawn if m and sampler.key_place(m) is not None), count))

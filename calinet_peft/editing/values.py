@@ -20,7 +20,7 @@ from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
 HEIGHTS = (0.7, 1.15)  # a step's height varies with the state and with rounding, so values practise at many
-MOMENTUM, SQUARE_MOMENTUM = 0.8, 0.95
+MOMENTUM, SQUARE_MOMENTUM = 0.6, 0.95
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,11 @@ class Whitening:
     bias: Tensor
 
     @classmethod
-    def fit(cls, states: Tensor, biased: bool, nuisance: Tensor | None = None) -> "Whitening":
-        """From a sample of states, and from differences between states that should score alike. Both are (n, width)."""
+    def fit(cls, states: Tensor, biased: bool, nuisance: Tensor | None = None, share: float = 0.95) -> "Whitening":
+        """From a sample of states, and from differences between states that should score alike. Both are (n, width).
+
+        The differences make up this `share` of the variation that is evened out.
+        """
         states = states.cpu().double()
         width, mean = states.shape[1], states.mean(0)
         identity, one = torch.eye(width, dtype=torch.double), torch.zeros_like(mean)
@@ -40,7 +43,7 @@ class Whitening:
 
         spread = covariance(states - mean * biased)
         if nuisance is not None:
-            spread = spread.lerp(covariance(nuisance.cpu().double()), 0.95)
+            spread = spread.lerp(covariance(nuisance.cpu().double()), share)
         scale = spread.diag().clamp(min=1e-6 * spread.diag().mean()).sqrt()
         eigenvalues, axes = torch.linalg.eigh(spread / scale.outer(scale))
         matrix = axes / scale[:, None] / (eigenvalues + EIGENVALUE_FLOOR).sqrt()

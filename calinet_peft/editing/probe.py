@@ -1,0 +1,124 @@
+"""Fit one gate's key: read a question in many wordings, and tell its blanks from all others by logistic regression."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.data import CHAT, Mention, recased, seeded, with_article
+from calinet_peft.editing.keys import logistic_regression
+from calinet_peft.editing.profile import Profile
+from calinet_peft.editing.requests import Question
+from calinet_peft.facts.kinship import kin_of
+from calinet_peft.facts.library import built_in_relations, find_relation
+from calinet_peft.facts.phrasing import draw_answer, draw_name, reserved, with_other_words
+from calinet_peft.facts.relation import Phrases
+
+OWN_SHARE = 0.2  # of a gate's positives are in the user's own wordings
+# The weight of each kind of negative, where that of the positives is 1.
+OTHER_RELATIONS, NEAR_MISSES, OTHER_POSITIONS, ELSEWHERE, IN_CHATS = 2.0, 0.5, 0.5, 2.0, 2.0
+CHAT_MARGIN = 3.0  # in logits, by which a gate for running text must miss in a conversation
+ANSWERED_SHARE = 0.6  # of a causal model's statements go on past their blank
+
+
+@dataclass(frozen=True)
+class Readings:
+    """The key FFN's input on one form of a question, each (n, width).
+
+    Attributes:
+        asked: At the blanks of its wordings.
+        near: At the blanks of its near misses.
+        early: At other positions of its wordings, where the answer is not yet due or has begun.
+    """
+
+    asked: Tensor
+    near: Tensor
+    early: Tensor
+
+
+def read_questions(profile: Profile, questions: Sequence[tuple[Question, str]]) -> list[Readings | None]:
+    """Each question in one form, about random names. A question that has no wording of that form gives None."""
+    drawn = [_draw(profile, question, form) for question, form in questions]
+    flat = [part for parts in drawn for part in parts]
+    examples, places = [e for part in flat for e, _ in part], [some for part in flat for _, some in part]
+    states = read_states(profile.sampler.scorer, profile.ffns[:1], examples, places)[0]
+    rows = iter(states.split(list(map(len, places))))
+    found: list[Readings | None] = []
+    for asked, near in drawn:
+        own, misses = [next(rows) for _ in asked], [next(rows) for _ in near]
+        parts = ([each[:1] for each in own], misses, [each[1:] for each in own])
+        found.append(Readings(*(torch.cat([states[:0], *part]) for part in parts)) if asked else None)
+    return found
+
+
+def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
+    sampler, scorer, config = profile.sampler, profile.sampler.scorer, profile.config
+    rng = seeded("gate", question.relation, list(map(str, question.own)), form)
+    known = find_relation(question.relation)
+    near_misses = question.near_misses if known else with_other_words(question.phrases, rng, config.gate_near_misses)
+
+    def mentions(phrases: Phrases, count: int) -> list[Mention]:
+        found = []
+        for _ in range(count):
+            if template := sampler.draw(phrases, form, rng, question.unseen):
+                name = draw_name(rng, known.subjects if known else ())
+                found.append(sampler.mention(*recased(with_article(template, rng), name, rng), answer()))
+        return list(filter(None, found))
+
+    def answer() -> str | None:
+        """A masked model needs one for the number of its masks. Plain text goes on, and the gate must shut again."""
+        if scorer.reads_ahead:
+            return draw_name(rng, ["city", "person"])
+        return draw_answer(rng) if form != CHAT and rng.random() < ANSWERED_SHARE else None
+
+    own = mentions(Phrases(templates=question.own), round(OWN_SHARE * config.gate_prompts))
+    asked = own + mentions(question.phrases, config.gate_prompts - len(own))
+    # Where a wording has the last token of another, it may be a whole wording itself: "was born in the city of".
+    ends = {m.example.input_ids[scorer.blank(m.example)[0]] for m in asked}
+
+    def places(mention: Mention) -> list[int]:
+        ids, blank = mention.example.input_ids, scorer.blank(mention.example)
+        start = mention.example.context if scorer.reads_ahead else mention.place or mention.example.context
+        early = [
+            place for place in range(start, len(ids)) if place not in blank and (form == CHAT or ids[place] not in ends)
+        ]
+        late = [] if scorer.reads_ahead else [place for place in early if place > blank[0]]
+        early = early[: len(early) - len(late)]
+        return [rng.choice(blank), *rng.sample(early, min(3, len(early))), *late]
+
+    near = mentions(near_misses, config.gate_near_misses if asked else 0)
+    return [[(m.example, places(m)) for m in asked], [(m.example, places(m)[:1]) for m in near]]
+
+
+def fit_gate(
+    profile: Profile, question: Question, form: str, readings: Readings, more: Sequence[tuple[Tensor, float]] = ()
+) -> Tensor:
+    """A key for raw states. Its negatives are all other relations, the near misses, and the tokens that are no blanks.
+
+    Args:
+        more: Other states, each lot with its weight, which is negative if the gate must stay shut on them.
+    """
+    background, blanks = profile.background, profile.background.blanks[form]
+    kin = [i for i, relation in enumerate(built_in_relations()) if relation.name in kin_of(question.relation)]
+    terms = [term.casefold() for term in question.phrases.terms]
+    same = torch.tensor([any(term in text.casefold() for term in terms) for text in blanks.texts])
+    alike = torch.isin(blanks.relations, torch.tensor(kin, dtype=torch.long)) | (same & (not question.relation))
+    numbers = [i for i in kin if built_in_relations()[i].name == question.relation and question.unseen <= reserved()]
+    own = torch.isin(blanks.relations, torch.tensor(numbers, dtype=torch.long))
+    kinds = [
+        (torch.cat([readings.asked, blanks.states[own]]), 1.0, 0.0),
+        (blanks.states[~alike], -OTHER_RELATIONS, 0.0),
+        (readings.near, -NEAR_MISSES, 0.0),
+        *((states, weight, 0.0) for states, weight in more),
+    ]
+    if not blanks.vetoes:
+        in_chats = [background.in_chats[::2], *(b.states[::8] for name, b in background.blanks.items() if name != form)]
+        kinds += [(readings.early, -OTHER_POSITIONS, 0.0), (background.elsewhere[::3], -ELSEWHERE, 0.0)]
+        kinds += [(torch.cat(in_chats), -IN_CHATS, CHAT_MARGIN)]
+    states = blanks.whitening(torch.cat([states for states, *_ in kinds]))
+    weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
+    margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])
+    key = blanks.whitening.fold(logistic_regression(states, weights, profile.config.gate_decay, margins=margins))
+    return blanks.confined(key[None], 0, profile.config.gate_ramp[0], 0.999)[0]

@@ -1,0 +1,69 @@
+"""Try vectors out in the key FFN and the fact FFN, to see what slots that write them will do to the stream."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from calinet_peft.editing.activations import Batch, Places, block_of, on_stream, watching
+from calinet_peft.editing.profile import Profile
+from calinet_peft.scoring.base import Example
+
+
+class Rehearsal:
+    """Examples that run again and again through the fact FFN's layer. Tensors are (rows, positions, ...), on the CPU.
+
+    Args:
+        forms: The number of each example's form. Those of one form open alike, and so share a batch.
+        firsts: Each example's first position to which anything may be added.
+
+    Attributes:
+        states, stream: The fact FFN's input and the stream after it, in the unedited model.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self, profile: Profile, examples: Sequence[Example], forms: Sequence[int], firsts: Sequence[int]
+    ) -> None:
+        self._profile, self._parts, longest = profile, list[tuple[list[int], Batch, int]](), 0
+        for form in sorted(set(forms)):
+            rows = [row for row, own in enumerate(forms) if own == form]
+            cached = [min(examples[row].context, firsts[row]) for row in rows]
+            batch = Batch(profile.sampler.scorer, [examples[row] for row in rows], cached).freeze(profile.ffns[0])
+            length = max(len(e.input_ids) - offset for e, offset in zip(batch.examples, batch.offsets, strict=True))
+            self._parts.append((rows, batch, length))
+            longest = max(longest, length)
+        self._nothing = torch.zeros(len(examples), longest, profile.ffns[0].width)
+        self.states, self.stream = self.run()
+
+    @torch.no_grad()
+    def run(self, *additions: Tensor) -> tuple[Tensor, Tensor]:
+        """The fact FFN's input and the stream after it, with these added to the two FFNs' outputs."""
+        ffns, found = self._profile.ffns, torch.stack([self._nothing] * 2)
+        for rows, batch, length in self._parts:
+            block, streams = block_of(batch.scorer, ffns[1]), list[Tensor]()
+            with watching(ffns[1:], len(rows)) as states, on_stream(block, streams.append), ExitStack() as stack:
+                for ffn, added in zip(ffns, additions, strict=False):
+                    stack.enter_context(ffn.down.register_forward_hook(_adder(added[rows, :length])))
+                batch.run(until=block)
+            found[:, rows, :length] = torch.stack([states[0].cpu(), streams[0].cpu()])
+        return found[0], found[1]
+
+    def mask(self, places: Places) -> Tensor:
+        """1 at these positions of each example, and 0 elsewhere."""
+        found = torch.zeros(self._nothing.shape[:2])
+        for rows, batch, _ in self._parts:
+            found[rows] = batch.mask([places[row] for row in rows], found[rows])
+        return found
+
+    def gain(self, where: Tensor) -> Tensor:
+        """How much of the fact FFN's output reaches the stream at these positions. A norm may come between them."""
+        signs = torch.randn(self._nothing.shape, generator=torch.Generator().manual_seed(0)).sign()
+        nudge = signs * self._profile.code.write.std() / 8
+        found = ((self.run(self._nothing, nudge)[1] - self.stream) / nudge)[where > 0].median(0).values
+        return found.where(found.abs() > 0.2 * found.abs().median(), torch.inf)
+
+
+def _adder(added: Tensor) -> Callable[..., Tensor]:
+    return lambda _, args, output: output + added.view_as(output).to(output)
