@@ -1,17 +1,21 @@
 """Choose the device and the precision from the hardware, and reach weights that `device_map` has offloaded."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params, parse_flag_from_env
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from calinet_peft.errors import CaliNetError
 
 logger = logging.getLogger(__name__)
 
+AS_STORED = "auto"  # transformers' word for a checkpoint's own dtype
+_WEIGHTS_AT_ONCE = 2**20  # that are widened to float32
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -32,7 +36,9 @@ def choose_device(name: str | None = None) -> torch.device:
 def choose_dtype(device: torch.device, name: str | None = None) -> torch.dtype | str:
     """The dtype to load weights in: the named one, else the checkpoint's own on CUDA, else float32."""
     if name is None:
-        return "auto" if device.type == "cuda" else torch.float32
+        return AS_STORED if device.type == "cuda" else torch.float32
+    if name == AS_STORED:
+        return name
     if name not in _DTYPES:
         raise CaliNetError(f"The dtype {name!r} is unknown. Choose from {', '.join(_DTYPES)}.")
     return _DTYPES[name]
@@ -70,15 +76,37 @@ def bf16_is_fast(device: torch.device) -> bool:
     return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
 
 
+def _is_emulated(model: torch.nn.Module) -> bool:
+    dtype, device = next(model.parameters()).dtype, device_of(model)
+    return device.type == "cpu" and (dtype == torch.float16 or (dtype == torch.bfloat16 and not bf16_is_fast(device)))
+
+
 def warn_if_slow(model: torch.nn.Module) -> None:
     """Emulated half precision can turn a run of minutes into one of hours."""
-    dtype, device = next(model.parameters()).dtype, device_of(model)
-    if device.type == "cpu" and (dtype == torch.float16 or (dtype == torch.bfloat16 and not bf16_is_fast(device))):
+    if _is_emulated(model):
         logger.warning(
             "The model is in %s, which this processor may run many times slower than float32. If so, leave out "
             "--dtype, or in Python pass `model.float()`.",
-            str(dtype).removeprefix("torch."),
+            str(next(model.parameters()).dtype).removeprefix("torch."),
         )
+
+
+def quick_half(model: torch.nn.Module) -> AbstractContextManager[Any]:
+    """Run a half-precision model at nearly the speed of float32 where it would be emulated, with no copy of it."""
+    return _Float32Products() if _is_emulated(model) else nullcontext()
+
+
+class _Float32Products(TorchFunctionMode):
+    """Linear layers sum in float32 and round their output, as hardware for half precision does."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.nn.functional.linear or kwargs or args[0].dtype == torch.float32:
+            return func(*args, **kwargs or {})
+        states, weight, bias = args[0].float(), args[1], (*args, None)[2]
+        output, step = args[0].new_empty(*states.shape[:-1], len(weight)), max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
+        for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+            output[..., rows] = func(states, weight[rows].float(), None if bias is None else bias[rows].float())
+        return output
 
 
 @contextmanager

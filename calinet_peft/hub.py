@@ -106,6 +106,26 @@ class Source:
                 return None
             raise
 
+    def names(self) -> list[str]:
+        """The paths of the files, down to one folder deep. In offline mode, those that are known."""
+        folder = Path(self.name)
+        if self.commit is not None:
+            with suppress(CachedRepoTreeNotFoundError):
+                tree = get_cached_repo_tree(self.name, revision=self.commit, cache_dir=self.options.get("cache_dir"))
+                return sorted(file.path for file in tree if file.path.count("/") < 2)
+            if not self.options["local_files_only"]:
+                try:
+                    listed = HfApi(token=self.options.get("token")).list_repo_files(self.name, revision=self.commit)
+                except Exception as error:
+                    reason = f"{failure_of(error)}. {_remedy(error)}"
+                    raise CaliNetError(f"The files of {self.name} could not be listed: {reason}") from None
+                return sorted(name for name in listed if name.count("/") < 2)
+            if (config := self.optional_file("config.json")) is None:
+                return []
+            folder = config.parent
+        files = (file for depth in ("*", "*/*") for file in folder.glob(depth) if file.is_file())
+        return sorted(file.relative_to(folder).as_posix() for file in files)
+
     def for_model(self) -> dict[str, Any]:
         """The arguments with which transformers loads a model from here, and from nowhere else.
 

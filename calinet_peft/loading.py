@@ -80,7 +80,7 @@ def load(
     A Hub name may end in @revision. The device "auto" spreads a model over the GPUs, the memory and the disk.
     ELECTRA's discriminator is refused, unless the caller can score a `discriminator`.
     """
-    if isinstance(model, str | os.PathLike):
+    if is_name(model):
         name = os.path.expanduser(model)  # an adapter records a folder in full, so that it loads from anywhere
         name = os.path.abspath(name) if os.path.isdir(name) else name
         return _load_named(name, tokenizer, device, dtype, discriminator)
@@ -100,6 +100,11 @@ def load(
             "it, load it with AutoModelForPreTraining. If you have trained the head since, save and reload the model."
         )
     return Loaded(base, _tokenizer(tokenizer, base), adapted)
+
+
+def is_name(model: Any) -> bool:
+    """Whether a model is given by its Hub name or its path, so that `load` makes one which nobody else holds."""
+    return isinstance(model, str | os.PathLike)
 
 
 def _only_probed(name: str) -> CaliNetError:

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from calinet_peft.api.model_folder import ModelFolder
 from calinet_peft.cli.app import app, runner
-from calinet_peft.cli.options import Device, Dtype, Json, Overwrite, Quiet, Seed
+from calinet_peft.cli.options import Device, Json, Overwrite, Quiet, Seed
 
 
 @app.command(short_help="Save an adapter and its base as one plain model.")
@@ -18,7 +18,7 @@ def merge(
     overwrite: Overwrite = False,
     seed: Seed = 0,
     device: Device = None,
-    dtype: Dtype = None,
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. By default, the checkpoint's own.")] = None,
     quiet: Quiet = False,
 ) -> None:
     """Save an adapter and its base as one verified model, which transformers loads without this package."""

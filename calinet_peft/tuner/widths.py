@@ -18,7 +18,7 @@ from calinet_peft.tuner.exactness import refusal
 from calinet_peft.tuner.ffn import FFN
 from calinet_peft.tuner.neurons import count_neurons, resize, widened_shapes
 
-ALIGNMENT = 64  # fast matrix products and tensor parallelism need round widths
+ALIGNMENT = 256  # llama.cpp's k-quants have blocks of this size, and tensor parallelism needs round widths too
 
 Shapes = dict[str, tuple[int, ...]]
 

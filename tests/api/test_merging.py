@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import weakref
 
 import accelerate
 import pytest
@@ -11,6 +12,7 @@ import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
+from stand_in import serving
 
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, ask, calibrate, merge
@@ -105,6 +107,70 @@ def test_trained_slots_in_half_precision(calibrated, dtype, tmp_path):
     result = merge(calibrated(), tmp_path / "merged", dtype=dtype, progress=False)
     assert (result.facts_said, result.lost) == (2, [])
     assert {t.dtype for t in load_file(tmp_path / "merged" / "model.safetensors").values()} == {getattr(torch, dtype)}
+
+
+def test_the_checkpoints_dtype_is_kept_by_default(adapter, tmp_path):
+    tiny.model("llama").bfloat16().save_pretrained(base := tiny.save("llama", tmp_path / "base"))
+    assert merge(adapter("llama", base=base), tmp_path / "merged", progress=False).settings["dtype"] == "bfloat16"
+    assert {t.dtype for t in load_file(tmp_path / "merged" / "model.safetensors").values()} == {torch.bfloat16}
+
+
+def test_the_first_model_has_left_memory_when_the_second_is_loaded(stored_adapter, monkeypatch, tmp_path):
+    load, weights, alive = merging.load, [], []
+
+    def watched(*args, **options):
+        alive.append(sum(weight() is not None for weight in weights))
+        loaded = load(*args, **options)
+        weights.extend(map(weakref.ref, loaded.base.parameters()))
+        return loaded
+
+    monkeypatch.setattr(merging, "load", watched)
+    merge(stored_adapter, tmp_path / "merged", progress=False)
+    assert alive == [0, 0]
+
+
+CARRIED = ["LICENSE", "USE_POLICY.md", "preprocessor_config.json", "spare.model", "additional_chat_templates/a.jinja"]
+LEFT = ["facts.json", "token.txt", ".env", "modeling.py", "training_args.bin", "params.json", "onnx/tokenizer.json"]
+
+
+@pytest.fixture
+def cluttered_base(tmp_path):
+    base = tiny.save(tiny.CHAT, tmp_path / "base")
+    for name in (*CARRIED, *LEFT, "README.md"):
+        (base / name).parent.mkdir(exist_ok=True)
+        (base / name).write_text(f"The text of {name}")
+    with (base / "tokenizer_config.json").open("a") as file:
+        file.write("\n\n")  # which saving the tokenizer again would not write
+    return base
+
+
+def test_the_bases_own_files_come_along_as_they_are(adapter, cluttered_base, tmp_path):
+    merge(adapter(tiny.CHAT, base=cluttered_base), output := tmp_path / "merged", progress=False)
+    for name in (*CARRIED, "tokenizer_config.json"):
+        assert (output / name).read_bytes() == (cluttered_base / name).read_bytes()
+    assert (output / "README.base.md").read_text() == "The text of README.md"
+    assert not [name for name in (*LEFT, "README.md") if (output / name).exists()]
+
+
+def test_a_tokenizer_that_was_given_is_the_one_saved(adapter, cluttered_base, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(cluttered_base)
+    tokenizer.chat_template = tiny.tokenizer(tiny.CHAT).chat_template + "Well, "
+    merge(adapter(tiny.CHAT, base=cluttered_base), output := tmp_path / "merged", tokenizer=tokenizer, progress=False)
+    assert transformers.AutoTokenizer.from_pretrained(output).chat_template == tokenizer.chat_template
+    assert (output / "spare.model").exists()
+
+
+def test_the_files_of_a_base_on_the_hub_are_fetched(adapter, monkeypatch, tmp_path):
+    (tiny.save("gpt2", tmp_path / "base") / "LICENSE").write_text("Be kind.")
+    with serving(monkeypatch, tmp_path) as hub:
+        hub.publish("owner/base", tmp_path / "base")
+        slots = adapter(base="owner/base")
+        hub.failing["LICENSE"] = 403
+        with pytest.raises(CaliNetError, match="LICENSE could not be fetched"):
+            merge(slots, tmp_path / "merged", progress=False)
+        hub.failing.clear()
+        merge(slots, tmp_path / "merged", progress=False)
+    assert (tmp_path / "merged" / "LICENSE").read_text() == "Be kind."
 
 
 @pytest.mark.parametrize("family", ["flan-t5", "bert", tiny.CHAT])

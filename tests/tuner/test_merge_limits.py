@@ -89,7 +89,8 @@ def test_only_the_stack_with_slots_grows_and_to_a_round_width():
 @pytest.mark.parametrize(
     ("family", "settings", "field", "width"),
     [
-        ("gpt2", {"n_inner": None}, "n_inner", 4 * tiny.WIDTH + 64),
+        ("gpt2", {"n_inner": None}, "n_inner", 4 * tiny.WIDTH + 256),
+        ("llama", {"intermediate_size": 192}, "intermediate_size", 256),
         ("bart", {"max_position_embeddings": tiny.INNER}, "decoder_ffn_dim", 128),
         ("llama", {"mlp_bias": True}, "intermediate_size", 128),
     ],
@@ -106,7 +107,7 @@ def test_a_merged_model_takes_slots_again_and_trains():
     model = tiny.fill_slots(adapted(adapted(tiny.model("t5")).merge_and_unload()), seed=1)
     expected = tiny.logits(model, "t5")
     merged = model.merge_and_unload().requires_grad_()
-    assert merged.config.d_ff == merged.decoder.config.d_ff == 192
+    assert merged.config.d_ff == merged.decoder.config.d_ff == 256
     assert error(tiny.logits(merged, "t5"), expected) < 1e-4
     merged(**tiny.inputs("t5")).logits.sum().backward()
     assert tiny.projections(merged, "t5")[0].weight.grad[128:136].any()

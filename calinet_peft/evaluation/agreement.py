@@ -1,0 +1,109 @@
+"""Record what an adapter says, so that its merged model can be compared with it after the adapter has left memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from calinet_peft.evaluation.mentions import Lexicon
+from calinet_peft.evaluation.replies import answers_with_room, judged, rivals_of
+from calinet_peft.facts.corpus import paragraphs
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.revision import right_answers
+from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring.base import Example, Scorer
+
+KEPT_LOGITS = 256  # at each position. All of them would take more memory than the model, for a large table
+_ORDINARY_TEXTS, _WORDS = 16, 12
+
+
+@dataclass(frozen=True)
+class _Question:
+    fact: Fact
+    prompt: Prompt
+    right: Sequence[str]
+    rivals: Lexicon
+
+
+@dataclass(frozen=True)
+class _Logits:
+    """The highest logits of a batch and their tokens, (labels, kept), and each position's largest size, (labels,)."""
+
+    examples: list[Example]
+    values: Tensor
+    tokens: Tensor
+    sizes: Tensor
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An adapter's logits and answers. It holds no model.
+
+    Attributes:
+        asked: How many questions about its facts it was asked.
+        right: Those that it answered rightly.
+    """
+
+    asked: int
+    right: list[_Question]
+    logits: list[_Logits]
+
+    @classmethod
+    @torch.no_grad()
+    def record(cls, scorer: Scorer, facts: Sequence[Fact], book: Phrasebook) -> "Reference":
+        """Slots are silent on other text, so the facts are where a fault would show."""
+        sayable = (fact for fact in facts if not scorer.tokens.unspellable(fact.object))
+        right, rivals = right_answers(facts, book), rivals_of(facts, book)
+        questions = [_Question(f, p, right[f], rivals[f]) for f in sayable for p in _prompts(scorer, book, f)]
+        openings = (" ".join(text.split()[:_WORDS]) for text in paragraphs()[:_ORDINARY_TEXTS])
+        examples = [scorer.encode(q.prompt, q.fact.object) for q in questions]
+        examples += [scorer.opening(Prompt(f"{opening} ")) for opening in openings]
+        logits = []
+        for batch in scorer.batches(examples, "Reading the adapter"):
+            found = scorer.logits(chosen := [examples[i] for i in batch]).cpu()
+            values, tokens = found.topk(min(KEPT_LOGITS, found.shape[1]))
+            sizes = found.nan_to_num_(neginf=0).abs_().amax(1)  # a model may rule a token out with -inf
+            logits.append(_Logits(chosen, values.float(), tokens, sizes.float()))
+        faults = _faults(scorer, questions, "Asking the adapter")
+        return cls(len(questions), [q for q, fault in zip(questions, faults, strict=True) if not fault], logits)
+
+    @property
+    def prompts(self) -> int:
+        return sum(len(batch.examples) for batch in self.logits)
+
+    @property
+    def said(self) -> list[Fact]:
+        return list(dict.fromkeys(question.fact for question in self.right))
+
+    @torch.no_grad()
+    def error(self, scorer: Scorer) -> float:
+        """The largest difference in a kept logit or in the top one, as a share of the largest at its position."""
+        error = 0.0
+        for batch in self.logits:
+            logits = scorer.logits(batch.examples).cpu()
+            found = torch.cat([logits.amax(1, keepdim=True), logits.gather(1, batch.tokens)], dim=1).float()
+            expected = torch.cat([batch.values[:, :1], batch.values], dim=1)
+            gaps = (found - expected).abs().where(found != expected, 0)
+            error = max(error, (gaps.amax(1) / batch.sizes).max().item())
+        return error
+
+    def lost(self, scorer: Scorer) -> list[Fact]:
+        """The facts that another model gets wrong in a prompt in which the adapter had them right."""
+        faults = _faults(scorer, self.right, "Checking the facts")
+        return list(dict.fromkeys(q.fact for q, fault in zip(self.right, faults, strict=True) if fault))
+
+
+def _prompts(scorer: Scorer, book: Phrasebook, fact: Fact) -> list[Prompt]:
+    """The first wording. A chat model has other slots for questions than for blanks, so it gets the first of each."""
+    firsts: dict[bool, Prompt] = {}
+    for template in book.of(fact).own:
+        firsts.setdefault(scorer.chats and template.question, template.about(fact.subject))
+    return list(firsts.values())
+
+
+def _faults(scorer: Scorer, questions: Sequence[_Question], label: str) -> list[str | None]:
+    prompts, right = [q.prompt for q in questions], [q.right for q in questions]
+    answers = answers_with_room(scorer, prompts, right, label)
+    return [fault for _, fault in judged(scorer, prompts, answers, right, [q.rivals for q in questions])]
