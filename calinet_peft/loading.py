@@ -120,6 +120,11 @@ def _load_named(name: str, tokenizer: Any, device: str | None, dtype: str | None
     placing: dict[str, Any] = {"dtype": choose_dtype(place, dtype)}
     if spread:
         placing |= {"device_map": "auto", "offload_folder": os.path.join(_offloading(), uuid.uuid4().hex)}
+    if name.lower().endswith(".gguf") and Path(name).is_file():
+        raise CaliNetError(
+            f"{name} is a GGUF file, which only a server runs. Start `llama-server -m {name}`, and give its address "
+            "in --endpoint to `test`, `evaluate`, `ask` or `chat`."
+        )
     if Path(name).is_file():
         raise CaliNetError(f"The model {name} is a file. Give a Hub name or a folder, and put it before the facts.")
     source = Source.of(name)

@@ -1,6 +1,7 @@
 """Loading by name: with too little memory, so that some of the model stays on disk, and where it cannot work."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -89,8 +90,11 @@ def test_a_quantised_checkpoint_that_does_not_load_is_called_so(tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.skipif(is_sentencepiece_available(), reason="it is installed")
-def test_a_tokenizer_that_needs_sentencepiece_says_so(tmp_path):
+def test_a_tokenizer_that_needs_sentencepiece_says_so(monkeypatch, tmp_path):
+    if is_sentencepiece_available():  # as it is with the extra `serve`
+        monkeypatch.setattr("calinet_peft.loading.is_sentencepiece_available", lambda: False)
+        missing = Mock(side_effect=ImportError("MarianTokenizer requires the SentencePiece library"))
+        monkeypatch.setattr("calinet_peft.loading.AutoTokenizer.from_pretrained", missing)
     tiny.model("marian").save_pretrained(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "MarianTokenizer"}')
     with pytest.raises(CaliNetError, match="pip install sentencepiece"):

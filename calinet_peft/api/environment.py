@@ -4,6 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from calinet_peft.loading import Loaded
+from calinet_peft.scoring.server import Server
 
 
 def adapter_of(loaded: Loaded) -> dict[str, str]:
@@ -16,6 +17,10 @@ def placing_of(loaded: Loaded) -> dict[str, str]:
 
 def versions() -> dict[str, str]:
     return {name: version(name) for name in ("calinet-peft", "peft", "transformers", "torch")}
+
+
+def served_by(server: Server) -> dict[str, Any]:
+    return {"endpoint": server.url, "versions": {name: version(name) for name in ("calinet-peft", "openai")}}
 
 
 def environment_of(loaded: Loaded) -> dict[str, Any]:

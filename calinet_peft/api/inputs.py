@@ -43,12 +43,13 @@ class Inputs:
 
     def settings(self, loaded: Loaded, **options: Any) -> dict[str, Any]:
         """What it takes to repeat a run."""
+        return {**adapter_of(loaded), **options, **self.tables(), **environment_of(loaded)}
+
+    def tables(self) -> dict[str, Any]:
+        """The tables beside the facts, as plain data."""
         return {
-            **adapter_of(loaded),
-            **options,
             "templates": [relation.to_dict() for relation in rows_to_store(self.templates, self.facts, self.keep)],
             "keep": [fact.to_dict() for fact in self.keep],
-            **environment_of(loaded),
         }
 
 

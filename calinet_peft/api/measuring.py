@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from calinet_peft.api.endpoints import connect
+from calinet_peft.api.environment import served_by
 from calinet_peft.api.fingerprints import job_fingerprint
 from calinet_peft.api.inputs import Inputs
 from calinet_peft.api.record import Record
@@ -15,6 +17,7 @@ from calinet_peft.evaluation.cka import assess_facts, false_rate
 from calinet_peft.evaluation.hunt import hunt
 from calinet_peft.evaluation.removed import removals
 from calinet_peft.evaluation.replies import WHOLE_REPLY, in_context, message_to, whole_answers
+from calinet_peft.evaluation.served import examine
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.reading import FactSource
 from calinet_peft.facts.template import Prompt
@@ -26,8 +29,9 @@ from calinet_peft.progress import showing_progress
 from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
 from calinet_peft.report.notes import notes_on
 from calinet_peft.report.results import Assessment, Evaluation, Reply
-from calinet_peft.scoring import make_scorer
+from calinet_peft.scoring import Answerer, make_scorer
 from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.server import Server
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +90,7 @@ def evaluate(
     templates: TemplateSource | None = None,
     keep: FactSource | None = None,
     seed: int = 0,
+    endpoint: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
     progress: bool = True,
@@ -99,9 +104,16 @@ def evaluate(
     Args:
         keep: Facts that an adapter should have left right.
         seed: Seeds the choice of other prompts and of masked words.
+        endpoint: The address of an OpenAI-compatible server, which then gets the prompts. `model` is its name for the
+            model. Only answers are measured: there is no CKA, no perplexity and no comparison with a base.
 
     The other arguments are those of `assess`.
     """
+    if endpoint is not None:
+        inputs = Inputs.read(facts, templates)
+        local = {"tokenizer": tokenizer, "keep": keep, "device": device, "dtype": dtype}
+        with connect(model, endpoint, **local, distributed=distributed or None) as server, showing_progress(progress):
+            return _evaluate_served(server, inputs)
     with together(distributed), showing_progress(progress and is_main()):
         inputs = Inputs.read(facts, templates, keep)
         loaded = load(model, tokenizer, device, dtype)
@@ -131,6 +143,23 @@ def evaluate(
     )
 
 
+def _evaluate_served(server: Server, inputs: Inputs) -> Evaluation:
+    book = Phrasebook(inputs.templates, server.takes, inputs.facts)
+    found = examine(server, inputs.facts, book)
+    notes = ["A server gives no probabilities, so CKA and perplexities were not measured."]
+    if not server.continues:
+        notes.append("This server takes only chat messages, so only questions were asked.")
+    return Evaluation(
+        model_name=server.name,
+        before=None,
+        after=found.metrics,
+        facts=compare_facts(inputs.facts, None, found),
+        side_effects=[],
+        settings=inputs.tables() | served_by(server),
+        notes=[*notes, *notes_on(inputs.facts, book, None)],
+    )
+
+
 def ask(
     model: Any,
     prompt: str,
@@ -138,6 +167,7 @@ def ask(
     system: str | None = None,
     tokenizer: Any = None,
     max_tokens: int = 12,
+    endpoint: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
     progress: bool = False,
@@ -148,18 +178,27 @@ def ask(
         prompt: A sentence with [Y] for the blank, a sentence start, or a question.
         system: A system prompt for a chat model. With one, the prompt is sent as a message whatever its form.
         max_tokens: The longest answer to allow for. A chat model's reply always gets at least 256.
+        endpoint: As in `evaluate`.
 
     The other arguments are those of `assess`.
     """
     parsed = Prompt(prompt.strip()) if system and prompt.strip() else Prompt.parse(prompt)
     if max_tokens < 1:
         raise CaliNetError(f"`max_tokens` is {max_tokens}. Give 1 or more.")
+    lengths = max_tokens, max(max_tokens, WHOLE_REPLY)
+
+    def put_to(scorer: Answerer) -> Prompt:
+        if system or (parsed.question and scorer.chats):
+            return message_to(scorer, prompt.strip(), (("system", system),) if system else ())
+        return parsed
+
+    if endpoint is not None:
+        with connect(model, endpoint, tokenizer=tokenizer, device=device, dtype=dtype) as server:
+            return Reply(prompt, _answer_to(put_to(server), server.name, server, *lengths), None)
     loaded = load(model, tokenizer, device, dtype)
     with showing_progress(progress), loaded.at_rest():
         scorer = make_scorer(loaded.base, loaded.tokenizer)
-        if system or (parsed.question and scorer.chats):
-            parsed = message_to(scorer, prompt.strip(), (("system", system),) if system else ())
-        base_answer, answer = answers_to(parsed, loaded, scorer, max_tokens, max(max_tokens, WHOLE_REPLY))
+        base_answer, answer = answers_to(put_to(scorer), loaded, scorer, *lengths)
     return Reply(prompt, answer, base_answer)
 
 
@@ -167,9 +206,13 @@ def answers_to(
     prompt: Prompt, loaded: Loaded, scorer: Scorer, max_tokens: int, reply_tokens: int = WHOLE_REPLY
 ) -> tuple[str | None, str]:
     """Without the adapter, and with it."""
+    return without_and_with(loaded, lambda: _answer_to(prompt, loaded.name, scorer, max_tokens, reply_tokens))
+
+
+def _answer_to(prompt: Prompt, name: str, scorer: Answerer, max_tokens: int, reply_tokens: int) -> str:
     if not scorer.supports(prompt):
-        raise CaliNetError(f"{loaded.name} reads from left to right. End the prompt with [Y], or ask a question.")
-    return without_and_with(loaded, lambda: whole_answers(scorer, [prompt], max_tokens, reply_tokens)[0].text)
+        raise CaliNetError(f"{name} reads from left to right. End the prompt with [Y], or ask a question.")
+    return whole_answers(scorer, [prompt], max_tokens, reply_tokens)[0].text
 
 
 def without_and_with(loaded: Loaded, measure: Callable[[], T]) -> tuple[T | None, T]:

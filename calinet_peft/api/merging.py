@@ -2,15 +2,18 @@
 
 import gc
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from calinet_peft.api.base_files import carry_files
+from calinet_peft.api.base_files import BASE_CARD, LICENCES, carry_files, is_among
 from calinet_peft.api.earlier import Earlier, held_by, twin_tuner
 from calinet_peft.api.environment import environment_of
+from calinet_peft.api.gguf_file import GgufFile, is_gguf
 from calinet_peft.api.model_folder import ModelFolder
+from calinet_peft.choices import Quantization, check_choice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.agreement import Reference
 from calinet_peft.facts.fact import Fact
@@ -18,11 +21,15 @@ from calinet_peft.facts.rows import listed
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.hardware import AS_STORED, quick_half
 from calinet_peft.loading import Loaded, is_name, load
-from calinet_peft.progress import showing_progress
+from calinet_peft.progress import progress_bar, showing_progress
 from calinet_peft.report.merged import Merge
 from calinet_peft.report.text import counted
 from calinet_peft.scoring import make_scorer
-from calinet_peft.storage import REPORT, PathLike
+from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.causal import CausalScorer
+from calinet_peft.serving.llama_cpp import TYPES, LlamaCpp
+from calinet_peft.serving.modelfile import instructions, modelfile
+from calinet_peft.storage import CARD, REPORT, PathLike
 from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.identity import commit_of
 
@@ -30,59 +37,55 @@ TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 def merge(
     adapter: Any,
     output: PathLike,
     *,
+    quantize: str | None = None,
     overwrite: bool = False,
     tokenizer: Any = None,
     device: str | None = None,
     dtype: str | None = None,
     progress: bool = True,
 ) -> Merge:
-    """Save an adapter and its base as one model, with the base's other files, that loads without this package.
+    """Save an adapter and its base as one model that runs without this package: a folder, or a GGUF file.
 
     The saved model is loaded back, and compared with the adapter on the adapter's facts and on ordinary text. Only
-    if their logits agree does the folder appear.
+    if they agree does it appear. A GGUF file is asked its facts in a llama-server on loopback, after quantising.
 
     Args:
         adapter: An adapter's folder or Hub name, or a PeftModel, whose active adapters are merged. It stays as it is.
-        output: The folder to make.
+        output: The folder to make, or a file that ends in .gguf, which gets a Modelfile for Ollama beside it.
+        quantize: "q8_0", "q6_k", "q5_k_m" or "q4_k_m", for a GGUF file.
         overwrite: Write into `output` even if it has files, and replace an earlier merge there.
-        dtype: "float32", "bfloat16" or "float16": that of the merged model, for a named adapter. Without it, the
-            model keeps its checkpoint's dtype, and a merge that loses a fact to rounding is refused.
+        dtype: "float32", "bfloat16" or "float16": that of the merged model, for a named adapter. By default, its
+            checkpoint's. Without this or `quantize`, a merge that loses a fact to rounding is refused.
 
     The other arguments are those of `assess`.
     """
-    destination = ModelFolder("merge", output, overwrite)
-    with destination.staged() as folder, showing_progress(progress):
-        draft = _write(adapter, tokenizer, device, dtype, destination, folder)
-        gc.collect()  # modules refer to one another, so only this frees the first copy of the weights
-        parameters, error, lost = _verify(draft, folder)
-        gc.collect()  # the second may map the files that are about to move
-        if lost and dtype is None:
-            raise CaliNetError(
-                f"Rounding in {draft.settings['dtype']} would lose {_named(lost)}, so nothing was saved. Keep the "
-                "adapter attached, or merge its folder with a --dtype: float32 rounds least, and with that option "
-                "lost facts are only listed."
-            )
+    if quantize is not None:
+        check_choice("quantize", quantize, Quantization)
+        if not is_gguf(output):
+            raise CaliNetError(f"--quantize makes a GGUF file, and {output} names a folder. End its name with .gguf.")
+    job = _Job(adapter, tokenizer, device, dtype, quantize, output)
+    with showing_progress(progress):
+        result = _into_gguf(job, overwrite) if is_gguf(output) else _into_folder(job, overwrite)
+    if result.lost:
+        logger.warning("Rounding lost %s in the merge. The result lists them.", counted(len(result.lost), "fact"))
+    return result
 
-    if lost:
-        logger.warning("Rounding lost %s in the merge. The result lists them.", counted(len(lost), "fact"))
-    return Merge(
-        model_name=draft.name,
-        folder=str(output),
-        base_parameters=draft.base_parameters,
-        parameters=parameters,
-        error=error,
-        tolerance=TOLERANCES[draft.settings["dtype"]],
-        prompts=draft.reference.prompts,
-        facts_said=len(draft.reference.said) if draft.reference.asked else None,
-        lost=[fact.to_dict() for fact in lost],
-        settings=draft.settings,
-        notes=draft.notes,
-    )
+
+@dataclass(frozen=True)
+class _Job:
+    adapter: Any
+    tokenizer: Any
+    device: str | None
+    dtype: str | None
+    quantize: str | None
+    output: PathLike
 
 
 @dataclass(frozen=True)
@@ -97,10 +100,46 @@ class _Draft:
     notes: list[str]
 
 
-def _write(
-    adapter: Any, tokenizer: Any, device: str | None, dtype: str | None, destination: ModelFolder, folder: Path
-) -> _Draft:
-    loaded = load(adapter, tokenizer, device, dtype or (AS_STORED if is_name(adapter) else None))
+def _into_folder(job: _Job, overwrite: bool) -> Merge:
+    destination = ModelFolder("merge", job.output, overwrite)
+    with destination.staged() as folder:
+        draft = _write(job, destination, folder)
+        parameters, error, lost = _verify(draft, folder, draft.reference.lost)
+        gc.collect()  # the saved model may map the files that are about to move
+        return _result(job, draft, parameters, error, lost)
+
+
+def _into_gguf(job: _Job, overwrite: bool) -> Merge:
+    destination, programs = GgufFile(job.output, overwrite), LlamaCpp.find(job.quantize is not None)
+    with destination.staged() as (file, instructions_file), progress_bar("Making the GGUF file", 3) as bar:
+        (folder := file.with_name("merged")).mkdir()
+        draft = _write(job, ModelFolder("merge", folder, overwrite), folder)
+        parameters, error, (chats, lines) = _verify(draft, folder, lambda scorer: (scorer.chats, instructions(scorer)))
+        gc.collect()
+        licences = (each for each in sorted(folder.iterdir()) if each.is_file() and is_among(each.name, LICENCES))
+        texts = [each.read_text("utf-8", "replace") for each in licences if each.suffix != ".pdf"]
+        instructions_file.write_text(modelfile(destination.target.name, lines, texts), "utf-8")
+        if (folder / BASE_CARD).exists():  # the converter reads the name of the licence there
+            (folder / BASE_CARD).rename(folder / CARD)
+        bar.update()
+
+        whole = file if job.quantize is None else file.with_name("whole.gguf")
+        programs.convert(folder, whole, draft.settings["dtype"], destination.target.stem)
+        shutil.rmtree(folder)
+        bar.update()
+        if job.quantize is not None:
+            programs.quantise(whole, file, job.quantize)
+        bar.update()
+        with programs.serving(file, chats) as server:
+            result = _result(job, draft, parameters, error, draft.reference.lost(server))
+    return replace(
+        result, gguf_type=job.quantize or TYPES[draft.settings["dtype"]], modelfile=str(destination.modelfile)
+    )
+
+
+def _write(job: _Job, destination: ModelFolder, folder: Path) -> _Draft:
+    is_own = is_name(job.adapter)
+    loaded = load(job.adapter, job.tokenizer, job.device, job.dtype or (AS_STORED if is_own else None))
     devices = {str(parameter.device) for parameter in loaded.base.parameters()}
     if "meta" in devices or getattr(loaded.base, "is_quantized", False):
         raise CaliNetError(
@@ -108,42 +147,65 @@ def _write(
         )
     earlier, settings = _record(loaded), environment_of(loaded)
     if destination.holds(loaded.name):
-        raise CaliNetError(
-            f"{destination.path} is the adapter's base model, which it still needs. Choose another folder."
-        )
+        raise CaliNetError(f"{job.output} is the adapter's base model, which it still needs. Choose another folder.")
     if settings["dtype"] not in TOLERANCES:
         raise CaliNetError(f"{loaded.name} is in {settings['dtype']}. Give a model in {', '.join(TOLERANCES)}.")
 
     with loaded.at_rest():
         scorer = make_scorer(loaded.base, loaded.tokenizer)
+        if is_gguf(job.output) and not isinstance(scorer, CausalScorer):
+            raise CaliNetError(f"Only causal models go to GGUF, and {loaded.name} is none. Merge it into a folder.")
         book = Phrasebook(earlier.templates, scorer.supports, earlier.facts)
         with quick_half(loaded.base):
             reference = Reference.record(scorer, earlier.facts, book)
-        base_parameters = _base_parameters(loaded)
+        base_parameters, adapted = _base_parameters(loaded), loaded.adapted
         # A model that was loaded here is widened in place, so that each FFN's old weights go as its new ones come.
-        tuner = loaded.adapted.base_model if is_name(adapter) and loaded.adapted else twin_tuner(loaded.adapted)
+        tuner = adapted.base_model if is_own and adapted else twin_tuner(adapted)
         destination.fill(folder, tuner.merge_and_unload(), loaded.tokenizer)
-    given = None if tokenizer is None else loaded.tokenizer.name_or_path
+    given = None if job.tokenizer is None else loaded.tokenizer.name_or_path
     notes = carry_files(loaded.base.name_or_path, commit_of(loaded.base), folder, given)
     notes += _notes(earlier, reference, settings["dtype"])
     place = "auto" if len(devices) > 1 else min(devices)
     return _Draft(loaded.name, place, base_parameters, reference, settings, notes)
 
 
-def _verify(draft: _Draft, folder: Path) -> tuple[int, float, list[Fact]]:
-    """The saved model's size, how far its logits are from the adapter's, and the facts that it has lost."""
+def _verify(draft: _Draft, folder: Path, read: Callable[[Scorer], T]) -> tuple[int, float, T]:
+    """The saved model's size, how far its logits are from the adapter's, and what else is to be `read` from it."""
+    gc.collect()  # modules refer to one another, so only this frees the first copy of the weights
     dtype = draft.settings["dtype"]
     saved = load(folder, device=draft.device, dtype=dtype)
     scorer = make_scorer(saved.base, saved.tokenizer)
     with quick_half(saved.base):
-        error, lost = draft.reference.error(scorer), draft.reference.lost(scorer)
-    if error > TOLERANCES[dtype]:
-        remedy = "Keep the adapter attached" if dtype == "float32" else "Merge with --dtype float32"
+        if (error := draft.reference.error(scorer)) > TOLERANCES[dtype]:
+            remedy = "Keep the adapter attached" if dtype == "float32" else "Merge with --dtype float32"
+            raise CaliNetError(
+                f"The merged model's logits differ from the adapter's by {error:.1e}, and the limit in {dtype} is "
+                f"{TOLERANCES[dtype]:.0e}, so nothing was saved. {remedy}."
+            )
+        return saved.base.num_parameters(), error, read(scorer)
+
+
+def _result(job: _Job, draft: _Draft, parameters: int, error: float, lost: Sequence[Fact]) -> Merge:
+    """Facts may be lost only to a precision that the user chose."""
+    if lost and job.dtype is None and job.quantize is None:
         raise CaliNetError(
-            f"The merged model's logits differ from the adapter's by {error:.1e}, and the limit in {dtype} is "
-            f"{TOLERANCES[dtype]:.0e}, so nothing was saved. {remedy}."
+            f"Rounding in {draft.settings['dtype']} would lose {_named(lost)}, so nothing was saved. Keep the adapter "
+            "attached, or merge its folder with a --dtype: float32 rounds least, and with that option lost facts are "
+            "only listed."
         )
-    return saved.base.num_parameters(), error, lost
+    return Merge(
+        model_name=draft.name,
+        folder=str(job.output),
+        base_parameters=draft.base_parameters,
+        parameters=parameters,
+        error=error,
+        tolerance=TOLERANCES[draft.settings["dtype"]],
+        prompts=draft.reference.prompts,
+        facts_said=len(draft.reference.said) if draft.reference.asked else None,
+        lost=[fact.to_dict() for fact in lost],
+        settings=draft.settings,
+        notes=draft.notes,
+    )
 
 
 def _record(loaded: Loaded) -> Earlier:

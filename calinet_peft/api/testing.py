@@ -1,9 +1,10 @@
 """`test`: the user's own regression suite."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
-from calinet_peft.api.environment import adapter_of, environment_of
+from calinet_peft.api.endpoints import base_address, check_apart, connect
+from calinet_peft.api.environment import adapter_of, environment_of, served_by
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.replies import WHOLE_REPLY
 from calinet_peft.evaluation.suite import Suite
@@ -25,6 +26,8 @@ def test(
     max_tokens: int = WHOLE_REPLY,
     sheet: str | None = None,
     split: str | None = None,
+    endpoint: str | None = None,
+    base_endpoint: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
     progress: bool = True,
@@ -37,19 +40,30 @@ def test(
         base: The model that `unchanged` compares with. By default, `model` without its adapter.
         max_tokens: The longest chat reply to allow for.
         sheet, split: As in `read_facts`.
+        endpoint: The address of an OpenAI-compatible server, which then gets the prompts. `model` and `base` are its
+            names for the models.
+        base_endpoint: That of another server, which has `base`.
 
     The other arguments are those of `assess`.
     """
     if max_tokens < 1:
         raise CaliNetError(f"`max_tokens` is {max_tokens}. Give 1 or more.")
     rows = read_cases(cases, sheet, split)
+    compared, address = [case for case in rows if case.unchanged], base_address(base, endpoint, base_endpoint)
+    if endpoint is not None and address is not None:
+        if compared and base is None:
+            raise _no_base(compared[0], "a served model")
+        with ExitStack() as servers, showing_progress(progress):
+            server = servers.enter_context(connect(model, endpoint, tokenizer=tokenizer, device=device, dtype=dtype))
+            suite, replies, told = Suite(rows, server, max_tokens), dict[Case, Answer](), {}
+            if compared:
+                check_apart(server, served_base := servers.enter_context(connect(base, address)))
+                replies = Suite(compared, served_base, max_tokens).replies(unchanged=True)
+                told = {"base": served_base.name, "base_endpoint": served_base.url}
+            return _result(suite, replies, server.name, told | served_by(server))
     loaded = load(model, tokenizer, device, dtype)
-    compared = [case for case in rows if case.unchanged]
     if compared and base is None and loaded.adapted is None:
-        raise CaliNetError(
-            f"{compared[0].origin}: unchanged compares with a base model, and {loaded.name} has no adapter to switch "
-            "off. Name the model that it was made from with --base."
-        )
+        raise _no_base(compared[0], loaded.name)
     with showing_progress(progress), loaded.at_rest():
         suite = Suite(rows, make_scorer(loaded.base, loaded.tokenizer), max_tokens)
         if base is None or not compared:
@@ -68,11 +82,22 @@ def run_suite(suite: Suite, loaded: Loaded, base_replies: dict[Case, Answer] | N
     if base_replies is None:
         with nullcontext() if loaded.adapted is None else loaded.adapted.disable_adapter():
             base_replies = suite.replies(unchanged=True)
+    return _result(suite, base_replies, loaded.name, {**adapter_of(loaded), **told, **environment_of(loaded)})
+
+
+def _no_base(case: Case, name: str) -> CaliNetError:
+    return CaliNetError(
+        f"{case.origin}: unchanged compares with a base model, and {name} has no adapter to switch off. Name the model "
+        "that it was made from with --base."
+    )
+
+
+def _result(suite: Suite, base_replies: dict[Case, Answer], name: str, settings: dict[str, Any]) -> TestRun:
     results, notes = suite.run(base_replies), []
     if count := sum(result.cut_off for result in results):
         notes.append(
             f"In {counted(count, 'test')} the reply had not ended after {suite.max_tokens:,} tokens or when the "
             "context was full, and only that much was checked. `calinet test --max-tokens` allows for more."
         )
-    settings = {**adapter_of(loaded), **told, "max_tokens": suite.max_tokens, **environment_of(loaded)}
-    return TestRun(loaded.name, all(result.passed for result in results), results, settings, notes)
+    passed = all(result.passed for result in results)
+    return TestRun(name, passed, results, {"max_tokens": suite.max_tokens} | settings, notes)

@@ -14,7 +14,7 @@ from rich.text import Text
 from typer import Option
 
 from calinet_peft.cli.app import app, library
-from calinet_peft.cli.options import Base, Device, Dtype, Model, Quiet, ReplyTokens, System
+from calinet_peft.cli.options import Base, BaseEndpoint, Device, Dtype, Endpoint, Model, Quiet, ReplyTokens, System
 from calinet_peft.errors import CaliNetError
 from calinet_peft.report.text import printable, printable_lines
 
@@ -35,6 +35,8 @@ def chat(
     compare: Annotated[bool, Option("--compare", help="Also show the reply without the adapter.")] = False,
     base: Base = None,
     max_tokens: ReplyTokens = 256,
+    endpoint: Endpoint = None,
+    base_endpoint: BaseEndpoint = None,
     device: Device = None,
     dtype: Dtype = None,
     quiet: Quiet = False,
@@ -43,7 +45,7 @@ def chat(
     library(quiet)
     from calinet_peft.api.chatting import speakers
 
-    talking = speakers(model, base, compare, system, max_tokens, device, dtype)
+    talking = speakers(model, base, compare, system, max_tokens, device, dtype, endpoint, base_endpoint)
     for message in _messages(quiet):
         if message == "/reset":
             for speaker in talking:

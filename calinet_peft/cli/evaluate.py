@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from calinet_peft.cli.app import app, runner
-from calinet_peft.cli.options import Device, Dtype, Facts, Json, Keep, Model, Overwrite, Quiet, Seed
+from calinet_peft.cli.options import Device, Dtype, Endpoint, Facts, Json, Keep, Model, Overwrite, Quiet, Seed
 from calinet_peft.cli.report_options import Csv, Html
 from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_beside, read_table, read_wordings
 
@@ -19,6 +19,7 @@ def evaluate(
         Path | None, Option(metavar="FILE", help="A table of wordings to test in, in place of the built-in ones.")
     ] = None,
     keep: Keep = None,
+    endpoint: Endpoint = None,
     subject: Subject = None,
     columns: Columns = None,
     sheet: Sheet = None,
@@ -36,4 +37,5 @@ def evaluate(
     run = runner(json_file, overwrite, device, dtype, quiet, html=html, csv=csv, inputs=(model, facts, templates, keep))
     wordings = read_wordings(templates)
     rows = read_table(facts, subject, columns, sheet, split, wordings)
-    run("evaluate", model, rows, templates=wordings, keep=read_beside(keep, "--keep", wordings), seed=seed)
+    kept = read_beside(keep, "--keep", wordings)
+    run("evaluate", model, rows, templates=wordings, keep=kept, seed=seed, endpoint=endpoint)

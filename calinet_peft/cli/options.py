@@ -38,6 +38,15 @@ Base = Annotated[
     str | None,
     Option(metavar="MODEL", help="The model to compare with, where MODEL has no adapter to switch off."),
 ]
+Endpoint = Annotated[
+    str | None,
+    Option(
+        metavar="URL",
+        help="Send the prompts to this OpenAI-compatible server, whose name for the model is MODEL. "
+        "A key is read from CALINET_API_KEY.",
+    ),
+]
+BaseEndpoint = Annotated[str | None, Option(metavar="URL", help="The server of --base, if it is not --endpoint.")]
 ReplyTokens = Annotated[int, Option(min=1, help="The longest chat reply to allow for.")]
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Also save the result as JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace outputs that exist.")]

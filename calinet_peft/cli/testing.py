@@ -6,7 +6,19 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from calinet_peft.cli.app import app, runner
-from calinet_peft.cli.options import Base, Device, Dtype, Json, Model, Overwrite, Quiet, ReplyTokens, Seed
+from calinet_peft.cli.options import (
+    Base,
+    BaseEndpoint,
+    Device,
+    Dtype,
+    Endpoint,
+    Json,
+    Model,
+    Overwrite,
+    Quiet,
+    ReplyTokens,
+    Seed,
+)
 from calinet_peft.cli.report_options import Html
 from calinet_peft.cli.table_options import Sheet, Split
 from calinet_peft.facts.cases import read_cases
@@ -24,6 +36,8 @@ def run_tests(
     ],
     base: Base = None,
     max_tokens: ReplyTokens = 256,
+    endpoint: Endpoint = None,
+    base_endpoint: BaseEndpoint = None,
     sheet: Sheet = None,
     split: Split = None,
     json_file: Json = None,
@@ -37,5 +51,6 @@ def run_tests(
 ) -> None:
     """Print each failure with its reply. Exit with 0 if all tests pass, 1 if any fails, and 2 on bad input."""
     run = runner(json_file, overwrite, device, dtype, quiet, html=html, junit=junit, inputs=(model, cases, base))
-    if not run("test", model, read_cases(cases, sheet, split), base=base, max_tokens=max_tokens).passed:
+    served = {"endpoint": endpoint, "base_endpoint": base_endpoint}
+    if not run("test", model, read_cases(cases, sheet, split), base=base, max_tokens=max_tokens, **served).passed:
         raise Exit(1)

@@ -13,6 +13,7 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.base import Example, Scorer
 
 KEPT_LOGITS = 256  # at each position. All of them would take more memory than the model, for a large table
@@ -89,7 +90,7 @@ class Reference:
             error = max(error, (gaps.amax(1) / batch.sizes).max().item())
         return error
 
-    def lost(self, scorer: Scorer) -> list[Fact]:
+    def lost(self, scorer: Answerer) -> list[Fact]:
         """The facts that another model gets wrong in a prompt in which the adapter had them right."""
         faults = _faults(scorer, self.right, "Checking the facts")
         return list(dict.fromkeys(q.fact for q, fault in zip(self.right, faults, strict=True) if fault))
@@ -103,7 +104,7 @@ def _prompts(scorer: Scorer, book: Phrasebook, fact: Fact) -> list[Prompt]:
     return list(firsts.values())
 
 
-def _faults(scorer: Scorer, questions: Sequence[_Question], label: str) -> list[str | None]:
+def _faults(scorer: Answerer, questions: Sequence[_Question], label: str) -> list[str | None]:
     prompts, right = [q.prompt for q in questions], [q.right for q in questions]
     answers = answers_with_room(scorer, prompts, right, label)
     return [fault for _, fault in judged(scorer, prompts, answers, right, [q.rivals for q in questions])]

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from calinet_peft.evaluation.mentions import Lexicon, Mention, keys_of, words_of
+from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.base import Scorer
 
 UNSTATED, DENIED, RIVAL = "does not state the answer", "denies the answer", "gives another answer"
 REPEATS, RUNS_ON = "repeats itself", "runs on"
@@ -24,7 +24,7 @@ _STUTTER_WORDS, _LOOP_WORDS, _LOOPS = 8, 6, 3
 
 
 def judge(
-    scorer: Scorer, answer: Answer, right: Sequence[str], prompt: str = "", rivals: Lexicon = NO_RIVALS
+    scorer: Answerer, answer: Answer, right: Sequence[str], prompt: str = "", rivals: Lexicon = NO_RIVALS
 ) -> str | None:
     """What is wrong with any model's answer, or None. A blank must hold one of the `right` answers and no more."""
     if answer.is_reply:

@@ -11,9 +11,10 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.rows import check_text
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import CausalScorer, Messages
+from calinet_peft.scoring.server import Server
 
 WHOLE_REPLY = 256  # tokens. A reply that has not ended by then runs on
 SHORT_ANSWER = 10  # tokens
@@ -32,11 +33,11 @@ _TURNS = (
 )
 
 
-def chats(scorer: Scorer) -> TypeGuard[CausalScorer]:
-    return isinstance(scorer, CausalScorer) and scorer.chats
+def chats(scorer: Answerer) -> TypeGuard[CausalScorer | Server]:
+    return isinstance(scorer, CausalScorer | Server) and scorer.chats
 
 
-def message_to(scorer: Scorer, text: str, earlier: Messages = ()) -> Prompt:
+def message_to(scorer: Answerer, text: str, earlier: Messages = ()) -> Prompt:
     """A user's message as it was typed, in a conversation that the model can take."""
     if not chats(scorer):
         raise CaliNetError(
@@ -50,7 +51,7 @@ def message_to(scorer: Scorer, text: str, earlier: Messages = ()) -> Prompt:
     return prompt
 
 
-def in_context(scorer: Scorer, prompts: Sequence[Sequence[Prompt]]) -> list[list[Prompt]]:
+def in_context(scorer: Answerer, prompts: Sequence[Sequence[Prompt]]) -> list[list[Prompt]]:
     """For a chat model, each fact's last question again: in turn under a system prompt, after a turn, and both."""
 
     def again(i: int, group: Sequence[Prompt]) -> list[Prompt]:
@@ -68,13 +69,13 @@ def described(prompt: Prompt) -> str:
     return f"{prompt} ({', '.join(context)})" if context else str(prompt)
 
 
-def room_for(scorer: Scorer, answers: Iterable[str]) -> int:
+def room_for(scorer: Answerer, answers: Iterable[str]) -> int:
     """One token more than the longest of these answers takes."""
-    return 1 + max(len(scorer.tokens.of(text)) for answer in answers for text in (answer, f" {answer}"))
+    return 1 + max(scorer.length(text) for answer in answers for text in (answer, f" {answer}"))
 
 
 def answers_with_room(
-    scorer: Scorer, prompts: Sequence[Prompt], right: Sequence[Sequence[str]], label: str
+    scorer: Answerer, prompts: Sequence[Prompt], right: Sequence[Sequence[str]], label: str
 ) -> list[Answer]:
     """Each prompt's answer. Short and long ones are asked apart, so that one long object does not slow all the rest.
 
@@ -90,7 +91,7 @@ def answers_with_room(
 
 
 def whole_answers(
-    scorer: Scorer, prompts: Sequence[Prompt], blank_tokens: int, reply_tokens: int = WHOLE_REPLY, label: str = ""
+    scorer: Answerer, prompts: Sequence[Prompt], blank_tokens: int, reply_tokens: int = WHOLE_REPLY, label: str = ""
 ) -> list[Answer]:
     """A chat model's whole replies to the questions, and the answers to all other prompts."""
     if not chats(scorer):
@@ -101,7 +102,7 @@ def whole_answers(
 
 
 def judged(
-    scorer: Scorer,
+    scorer: Answerer,
     prompts: Sequence[Prompt],
     answers: Sequence[Answer],
     right: Sequence[Sequence[str]],

@@ -10,6 +10,7 @@ from calinet_peft.evaluation.replies import WHOLE_REPLY, chats, message_to, whol
 from calinet_peft.facts.cases import Case
 from calinet_peft.facts.refusals import Refusals
 from calinet_peft.facts.template import BLANK, Prompt
+from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Scorer
 
@@ -44,7 +45,7 @@ class CaseResult:
 class Suite:
     """Cases that a model can be asked. Making one refuses any that it cannot, and runs nothing."""
 
-    def __init__(self, cases: Sequence[Case], scorer: Scorer, max_tokens: int = WHOLE_REPLY) -> None:
+    def __init__(self, cases: Sequence[Case], scorer: Answerer, max_tokens: int = WHOLE_REPLY) -> None:
         self.cases, self.scorer, self.max_tokens = cases, scorer, max_tokens
         self._prompts: dict[Case, Prompt] = {}
         with Refusals() as refusals:
@@ -76,14 +77,15 @@ class Suite:
         prompt = Prompt.parse(case.prompt)
         if not self.scorer.supports(prompt):
             raise CaliNetError("The model reads from left to right. End the prompt with [Y], or ask a question.")
-        self.scorer.encode(prompt, " ".join("a" * self._blank_tokens(case)))  # it may be too long
+        if isinstance(self.scorer, Scorer):
+            self.scorer.encode(prompt, " ".join("a" * self._blank_tokens(case)))  # it may be too long
         return prompt
 
     def _blank_tokens(self, case: Case) -> int:
         if chats(self.scorer) and (case.earlier or BLANK not in case.prompt):
             return 0
         spellings = (text for answer in (*case.says, *case.never_says) for text in (answer, f" {answer}"))
-        return max([BLANK_TOKENS, *(1 + len(self.scorer.tokens.of(text)) for text in spellings)])
+        return max([BLANK_TOKENS, *(1 + self.scorer.length(text) for text in spellings)])
 
     def _result(self, case: Case, reply: Answer, base: Answer | None) -> CaseResult:
         failures = []

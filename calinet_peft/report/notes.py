@@ -14,7 +14,7 @@ from calinet_peft.scoring.tokens import Tokens
 LISTED = 8
 
 
-def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens, verified: bool = False) -> list[str]:
+def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens | None, verified: bool = False) -> list[str]:
     """Notes on the facts and their wordings, and on the strength of the verification when there was one."""
     notes = {
         "Generic wordings were used for {}, which the library lacks. Templates of your own will reach further.": (
@@ -33,7 +33,7 @@ def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens, verified: 
             if set(right) - {fact.object, *fact.aliases}
         ),
         "The tokenizer cannot spell all of {}, so the model may confuse it with a similar subject.": (
-            fact.subject for fact in facts if tokens.unspellable(fact.subject)
+            fact.subject for fact in facts if tokens is not None and tokens.unspellable(fact.subject)
         ),
         "The prompt does not name {}, so training could not tell it from other subjects. Spell it as its row does.": (
             fact.subject for fact in facts if SUBJECT not in str(book.of(fact).own[0])

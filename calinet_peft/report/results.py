@@ -8,6 +8,7 @@ from typing import Any, Self
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Metrics
 from calinet_peft.evaluation.cka import FactAssessment
+from calinet_peft.evaluation.served import ServedMetrics
 from calinet_peft.facts.cases import Case, cases_as_text, check_written
 from calinet_peft.facts.revision import Revision
 from calinet_peft.report.base import Loadable, Result
@@ -133,7 +134,7 @@ class Evaluation(_Reported):
 
     model_name: str
     before: Metrics | None
-    after: Metrics
+    after: Metrics | ServedMetrics
     facts: list[FactResult]
     side_effects: list[SideEffect]
     settings: dict[str, Any]

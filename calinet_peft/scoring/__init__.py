@@ -7,6 +7,10 @@ from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import CausalScorer
 from calinet_peft.scoring.masked import MaskedScorer
 from calinet_peft.scoring.seq2seq import seq2seq_scorer
+from calinet_peft.scoring.server import Server
+
+Answerer = Scorer | Server
+"""What can be asked a prompt: a model in this process, or one behind a server."""
 
 
 def make_scorer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Scorer:

@@ -106,6 +106,10 @@ class Scorer(ABC):
         """Whether the model can use a wording with its blank in this place."""
         return True
 
+    def length(self, text: str) -> int:
+        """How many tokens a text takes."""
+        return len(self.tokens.of(text))
+
     @abstractmethod
     def _encode(self, prompt: Prompt, answer: str) -> Example: ...
 

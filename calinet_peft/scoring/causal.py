@@ -53,9 +53,9 @@ class CausalScorer(DecodingScorer):
             stop = self.tokens.following("\n" if answer.endswith(".") else prompt.after.strip()[:1] or ".")[:1]
         elif prompt.lead and not _SENTENCE.fullmatch(answer):
             lead, ids = self.tokens.of(prompt.lead.rstrip()), self.tokens.after(prompt.lead, answer)
-            stop = ([] if answer.endswith((".", "!", "?")) else self.tokens.following(".")) + self._end_of_turn
+            stop = ([] if answer.endswith((".", "!", "?")) else self.tokens.following(".")) + self.end_of_turn
         else:
-            ids, stop = self.tokens.of(answer), self._end_of_turn
+            ids, stop = self.tokens.of(answer), self.end_of_turn
         labels, own = lead + ids + stop, range(len(lead), len(lead) + len(ids))
         return Example(context + labels[:-1], len(context) - 1, labels, own, context=earlier)
 
@@ -87,7 +87,7 @@ class CausalScorer(DecodingScorer):
     def check_chat(self, prompt: Prompt) -> None:
         """Refuse a user's conversation that the model cannot take as it is."""
         try:
-            self._chat((*prompt.earlier, ("user", prompt.before)))
+            self.render((*prompt.earlier, ("user", prompt.before)))
         except TemplateError as error:
             raise CaliNetError(
                 f"The model's chat template refuses this conversation ({error}). Leave out the system prompt, or let "
@@ -193,21 +193,22 @@ class CausalScorer(DecodingScorer):
     def _chat_frame(self, earlier: Messages) -> tuple[str, str]:
         """The template's text on both sides of the last question. Some templates take no system prompt."""
         try:
-            text = self._chat((*earlier, ("user", _PLACEHOLDER)))
+            text = self.render((*earlier, ("user", _PLACEHOLDER)))
         except TemplateError:
-            text = self._chat((*(message for message in earlier if message[0] != "system"), ("user", _PLACEHOLDER)))
+            text = self.render((*(message for message in earlier if message[0] != "system"), ("user", _PLACEHOLDER)))
         head, _, tail = text.partition(_PLACEHOLDER)
         return head, tail
 
-    def _chat(self, messages: Messages) -> str:
+    def render(self, messages: Messages) -> str:
+        """A conversation in the chat template. After a user's message, the reply is opened."""
         turns = [{"role": role, "content": text} for role, text in messages]
         asking = turns[-1]["role"] == "user"
         return self.tokens.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=asking)
 
     @cached_property
-    def _end_of_turn(self) -> list[int]:
+    def end_of_turn(self) -> list[int]:
         """The template's own closing token, which is not always the tokenizer's end of text."""
-        reply = self._chat((("user", "?"), ("assistant", _PLACEHOLDER)))
+        reply = self.render((("user", "?"), ("assistant", _PLACEHOLDER)))
         closing = self.tokens.of_markup(reply.rpartition(_PLACEHOLDER)[2])
         return [token for token in closing if token in self.tokens.special][:1] or self.tokens.following("\n")[:1]
 

@@ -1,0 +1,49 @@
+"""Measure a served model by its answers alone. CKA and perplexities need probabilities, which a server keeps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from calinet_peft.evaluation.cka import FactAssessment
+from calinet_peft.evaluation.exam import Metrics, Said, Snapshot, word_f1
+from calinet_peft.evaluation.replies import answers_with_room, described, in_context, judged, rivals_of
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.revision import right_answers
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring.server import Server
+
+
+@dataclass(frozen=True)
+class ServedMetrics(Metrics):
+    """Without CKA there is no false rate."""
+
+    false_rate: None = None  # type: ignore[assignment]
+
+
+def examine(server: Server, facts: Sequence[Fact], book: Phrasebook) -> Snapshot:
+    """Ask each fact in its first wording and in its test wordings, as a loaded model is asked."""
+    tests = in_context(server, [[template.about(fact.subject) for template in book.of(fact).test] for fact in facts])
+    groups = [[book.of(fact).own[0].about(fact.subject), *group] for fact, group in zip(facts, tests, strict=True)]
+    accepted, rivals = right_answers(facts, book), rivals_of(facts, book)
+    prompts = [prompt for group in groups for prompt in group]
+    about = [fact for fact, group in zip(facts, groups, strict=True) for _ in group]
+    right = [accepted[fact] for fact in about]
+    answers = answers_with_room(server, prompts, right, "Asking the server")
+    found = iter(judged(server, prompts, answers, right, [rivals[fact] for fact in about]))
+
+    assessments, tested, overlaps = [], [], []
+    for fact, group in zip(facts, groups, strict=True):
+        first, *others = (
+            Said(described(prompt), answer.text, fault is None, fault)
+            for prompt, (answer, fault) in zip(group, found, strict=False)
+        )
+        row = (fact.subject, fact.relation, fact.object, first.prompt, book.of(fact).source)
+        assessments.append(FactAssessment(*row, None, None, first.answer, first.fault is None, fault=first.fault))
+        tested.append(others)
+        overlaps += [1.0 if said.correct else word_f1(said.answer, fact.object) for said in others]
+    metrics = ServedMetrics(
+        exact_match=fmean(bool(said.correct) for others in tested for said in others),
+        f1=fmean(overlaps),
+        first_wording_match=fmean(assessment.correct for assessment in assessments),
+    )
+    return Snapshot(metrics, assessments, tested, {}, [])

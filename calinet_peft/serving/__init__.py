@@ -1,0 +1,1 @@
+"""Make a merged model ready for llama.cpp and Ollama."""
