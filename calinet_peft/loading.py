@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,7 +14,7 @@ from typing import Any
 
 import transformers
 from peft import PeftModel
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_fsdp_enabled
 from transformers.models.auto import modeling_auto
@@ -33,6 +34,7 @@ _KINDS = {
     "AutoModelForMaskedLM": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
 }
+_MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 _LOAD_ERRORS = (OSError, ValueError, RuntimeError, SafetensorError)
 _IN_PYTHON = "If you trust it, load it yourself in Python and pass the model and its tokenizer."
 
@@ -131,7 +133,7 @@ def _load_named(name: str, tokenizer: Any, device: str | None, dtype: str | None
     if (adapter := adapter_config(source)) is None:
         base = _language_model(source, discriminator, **placing)
     else:
-        base = _base_of(name, adapter, discriminator, **placing)
+        base = _base_of(name, adapter, discriminator, _is_for_whole(source), **placing)
     base = base if spread else base.to(place)
     if adapter is None:
         return Loaded(base, _tokenizer(tokenizer, base))
@@ -167,19 +169,27 @@ def weights_of(source: Source) -> Path:
     return path
 
 
-def _base_of(name: str, adapter: dict[str, Any], discriminator: bool, **placing: Any) -> PreTrainedModel:
+def _is_for_whole(adapter: Source) -> bool:
+    """Whether an adapter was made on a whole multimodal model, and not on the text model that it holds."""
+    with suppress(CaliNetError, SafetensorError, OSError), safe_open(weights_of(adapter), "pt") as weights:
+        return any(re.search(r"\.(language|text)_model\.", name) for name in weights.keys())  # noqa: SIM118  (no dict)
+    return False  # attaching it names the fault
+
+
+def _base_of(name: str, adapter: dict[str, Any], discriminator: bool, whole: bool, **placing: Any) -> PreTrainedModel:
     if not (base_name := adapter.get("base_model_name_or_path")):
         raise CaliNetError(
             f"The adapter {name} does not name its base model. Attach it in Python, with PeftModel, or set "
             f"base_model_name_or_path in its {ADAPTER_CONFIG}."
         )
     try:
-        return _language_model(Source.of(base_name, adapter.get("revision")), discriminator, **placing)
+        return _language_model(Source.of(base_name, adapter.get("revision")), discriminator, whole, **placing)
     except CaliNetError as error:
         raise CaliNetError(f"The base model of the adapter {name} did not load. {error}") from None
 
 
-def _language_model(source: Source, discriminator: bool, **placing: Any) -> PreTrainedModel:
+def _language_model(source: Source, discriminator: bool, whole: bool = True, **placing: Any) -> PreTrainedModel:
+    """A multimodal checkpoint is loaded `whole`, where AutoModelForCausalLM may leave its vision tower out."""
     if is_fsdp_enabled() and os.environ.get("LOCAL_RANK") != "0":
         raise CaliNetError(
             "accelerate is set up for FSDP, under which this process would load empty weights. Launch with "
@@ -197,6 +207,8 @@ def _language_model(source: Source, discriminator: bool, **placing: Any) -> PreT
     if not kinds:
         raise CaliNetError(f"{name} is a {config.model_type} model, which has no language-model head. Choose another.")
     saved_as = [kind for kind in kinds if _KINDS[kind][config.model_type] in (config.architectures or ())]
+    if whole and not saved_as and _MULTIMODAL.get(config.model_type) in (config.architectures or ()):
+        saved_as = ["AutoModelForImageTextToText"]
     if saved_as_discriminator(config):
         if not discriminator:
             raise _only_probed(name)

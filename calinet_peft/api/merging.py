@@ -1,6 +1,5 @@
 """`merge`: an adapter and its base as one plain model, verified before it is put in place."""
 
-import gc
 import logging
 import shutil
 from collections.abc import Callable, Sequence
@@ -105,7 +104,6 @@ def _into_folder(job: _Job, overwrite: bool) -> Merge:
     with destination.staged() as folder:
         draft = _write(job, destination, folder)
         parameters, error, lost = _verify(draft, folder, draft.reference.lost)
-        gc.collect()  # the saved model may map the files that are about to move
         return _result(job, draft, parameters, error, lost)
 
 
@@ -114,8 +112,9 @@ def _into_gguf(job: _Job, overwrite: bool) -> Merge:
     with destination.staged() as (file, instructions_file), progress_bar("Making the GGUF file", 3) as bar:
         (folder := file.with_name("merged")).mkdir()
         draft = _write(job, ModelFolder("merge", folder, overwrite), folder)
-        parameters, error, (chats, lines) = _verify(draft, folder, lambda scorer: (scorer.chats, instructions(scorer)))
-        gc.collect()
+        parameters, error, (chats, thinks, lines) = _verify(
+            draft, folder, lambda s: (s.chats, s.thinks, instructions(s))
+        )
         licences = (each for each in sorted(folder.iterdir()) if each.is_file() and is_among(each.name, LICENCES))
         texts = [each.read_text("utf-8", "replace") for each in licences if each.suffix != ".pdf"]
         instructions_file.write_text(modelfile(destination.target.name, lines, texts), "utf-8")
@@ -130,7 +129,7 @@ def _into_gguf(job: _Job, overwrite: bool) -> Merge:
         if job.quantize is not None:
             programs.quantise(whole, file, job.quantize)
         bar.update()
-        with programs.serving(file, chats) as server:
+        with programs.serving(file, chats, thinks) as server:
             result = _result(job, draft, parameters, error, draft.reference.lost(server))
     return replace(
         result, gguf_type=job.quantize or TYPES[draft.settings["dtype"]], modelfile=str(destination.modelfile)
@@ -171,7 +170,6 @@ def _write(job: _Job, destination: ModelFolder, folder: Path) -> _Draft:
 
 def _verify(draft: _Draft, folder: Path, read: Callable[[Scorer], T]) -> tuple[int, float, T]:
     """The saved model's size, how far its logits are from the adapter's, and what else is to be `read` from it."""
-    gc.collect()  # modules refer to one another, so only this frees the first copy of the weights
     dtype = draft.settings["dtype"]
     saved = load(folder, device=draft.device, dtype=dtype)
     scorer = make_scorer(saved.base, saved.tokenizer)

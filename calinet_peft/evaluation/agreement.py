@@ -1,7 +1,7 @@
 """Record what an adapter says, so that its merged model can be compared with it after the adapter has left memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -97,11 +97,14 @@ class Reference:
 
 
 def _prompts(scorer: Scorer, book: Phrasebook, fact: Fact) -> list[Prompt]:
-    """The first wording. A chat model has other slots for questions than for blanks, so it gets the first of each."""
+    """The first wording. A chat model has other slots for questions than for blanks, so it gets the first of each.
+
+    One that can think gets the question with thinking off and on.
+    """
     firsts: dict[bool, Prompt] = {}
     for template in book.of(fact).own:
         firsts.setdefault(scorer.chats and template.question, template.about(fact.subject))
-    return list(firsts.values())
+    return [*firsts.values(), *(replace(p, thinking=True) for p in firsts.values() if p.question and scorer.thinks)]
 
 
 def _faults(scorer: Answerer, questions: Sequence[_Question], label: str) -> list[str | None]:

@@ -13,7 +13,8 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.causal import CausalScorer, Messages
+from calinet_peft.scoring.causal import CausalScorer
+from calinet_peft.scoring.chat_template import Messages
 from calinet_peft.scoring.server import Server
 
 WHOLE_REPLY = 256  # tokens. A reply that has not ended by then runs on
@@ -46,18 +47,23 @@ def message_to(scorer: Answerer, text: str, earlier: Messages = ()) -> Prompt:
         )
     for said in (text, *(said for _, said in earlier)):
         check_text(said, "message")
-    prompt = Prompt(text, ".", question=True, earlier=earlier)
+    prompt = Prompt(text, ".", question=True, earlier=earlier, as_typed=True)
     scorer.check_chat(prompt)
     return prompt
 
 
 def in_context(scorer: Answerer, prompts: Sequence[Sequence[Prompt]]) -> list[list[Prompt]]:
-    """For a chat model, each fact's last question again: in turn under a system prompt, after a turn, and both."""
+    """For a chat model, each fact's last question again: in turn under a system prompt, after a turn, and both.
+
+    A model that can think is asked all these with thinking off, and then that question once more with it on.
+    """
 
     def again(i: int, group: Sequence[Prompt]) -> list[Prompt]:
         system = (("system", _SYSTEMS[i // 3 % len(_SYSTEMS)]),)
         turn = tuple(zip(("user", "assistant"), _TURNS[i % len(_TURNS)], strict=True))
-        return [replace(p, earlier=(system, turn, system + turn)[i % 3]) for p in group if p.question][-1:]
+        last = [prompt for prompt in group if prompt.question][-1:]
+        thinking = [replace(prompt, thinking=True) for prompt in last if scorer.thinks]
+        return [*(replace(prompt, earlier=(system, turn, system + turn)[i % 3]) for prompt in last), *thinking]
 
     return [[*group, *(again(i, group) if scorer.chats else ())] for i, group in enumerate(prompts)]
 
@@ -66,6 +72,7 @@ def described(prompt: Prompt) -> str:
     """A prompt for people to read, with a word on what came before it."""
     roles = {role for role, _ in prompt.earlier}
     context = [told for role, told in (("system", "under a system prompt"), ("user", "after a turn")) if role in roles]
+    context += ["after thinking"] * prompt.thinking
     return f"{prompt} ({', '.join(context)})" if context else str(prompt)
 
 

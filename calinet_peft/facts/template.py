@@ -22,6 +22,8 @@ class Prompt:
         question: `before` is a question, and the blank is the reply to it.
         lead: The words with which a chat model's reply to the question leads up to the answer.
         earlier: The messages before the question in a chat, each a role and a text.
+        thinking: A chat model that can think before it replies does so.
+        as_typed: It is a user's own message, so the chat template decides on thinking, and gives the real date.
     """
 
     before: str
@@ -29,6 +31,8 @@ class Prompt:
     question: bool = False
     lead: str = field(default="", compare=False)
     earlier: tuple[tuple[str, str], ...] = ()
+    thinking: bool = field(default=False, repr=False)
+    as_typed: bool = field(default=False, repr=False)
 
     @classmethod
     def parse(cls, text: str) -> "Prompt":
@@ -55,7 +59,7 @@ class Prompt:
     def about(self, subject: str) -> "Prompt":
         """Fill in [X]."""
         before, after, lead = (text.replace(SUBJECT, subject) for text in (self.before, self.after, self.lead))
-        return Prompt(before, after, self.question, lead, self.earlier)
+        return Prompt(before, after, self.question, lead, self.earlier, self.thinking, self.as_typed)
 
     def following(self, text: str) -> "Prompt":
         """The same prompt, after some other text."""

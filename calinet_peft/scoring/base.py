@@ -93,7 +93,8 @@ class Scorer(ABC):
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model = model
         self.tokens = Tokens(tokenizer)
-        positions = getattr(model.config, "max_position_embeddings", None)
+        config = getattr(model.config, "text_config", None) or model.config  # a multimodal model keeps it there
+        self.positions = positions = getattr(config, "max_position_embeddings", None)
         self.max_length = min(MAX_PROMPT_TOKENS, positions - 2) if positions else MAX_PROMPT_TOKENS  # RoBERTa skips 2
         self._watcher: Callable[[Positions], None] | None = None
 
@@ -101,6 +102,11 @@ class Scorer(ABC):
     def device(self) -> torch.device:
         """Where the model's inputs go, and its logits come back."""
         return device_of(self.model)
+
+    @property
+    def thinks(self) -> bool:
+        """Whether its chat template lets it think before it replies."""
+        return False
 
     def supports(self, prompt: Prompt) -> bool:
         """Whether the model can use a wording with its blank in this place."""
@@ -248,11 +254,15 @@ class Scorer(ABC):
         ids = torch.tensor([padded(row, self.tokens.padding) for row in rows], device=self.device)
         return ids, torch.tensor([padded([True] * len(row), False) for row in rows], device=ids.device)
 
+    def _limit(self, prompt: Prompt) -> int:
+        """The most tokens that a prompt may take with its answer."""
+        return self.max_length
+
     def _check_length(self, prompt: Prompt, length: int) -> None:
-        if length > self.max_length:
+        if length > self.max_length and length > self._limit(prompt):
             raise CaliNetError(
                 f"The prompt {str(prompt)[:60]!r}… takes {length} tokens with its answer, and the limit for this "
-                f"model is {self.max_length}. Shorten it."
+                f"model is {self._limit(prompt)}. Shorten it."
             )
 
 

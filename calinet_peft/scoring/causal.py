@@ -6,7 +6,7 @@ import random
 import re
 import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -20,13 +20,13 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.processes import shared
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Example, Positions
+from calinet_peft.scoring.chat_template import PLACEHOLDER, ChatTemplate, Messages, is_thinking, with_thought
 from calinet_peft.scoring.decoding import CACHE, DecodingScorer, is_plain
+from calinet_peft.scoring.thinking import CLOSES, THINKING_TOKENS, after_thinking
 
 REPLY_TOKENS = 20  # room for the words of a reply around its answer
-_PLACEHOLDER, _SPELLED = "CALINETQUESTION", "CALINETMESSAGE"
+_SPELLED = "CALINETMESSAGE"
 _SENTENCE = re.compile(r"(?:\S+\s+){3,}\S*(?<!\b[A-Z])(?<!\b(?:Co|Jr|Sr))(?<!\b(?:Inc|Ltd))[.!?]")
-
-Messages = tuple[tuple[str, str], ...]
 
 
 class CausalScorer(DecodingScorer):
@@ -38,7 +38,11 @@ class CausalScorer(DecodingScorer):
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(model, tokenizer)
         self.chats = bool(tokenizer.chat_template)
-        self._frame = lru_cache(256)(self._chat_frame)
+        self.template = ChatTemplate(tokenizer)
+
+    @property
+    def thinks(self) -> bool:
+        return self.chats and self.template.thinks
 
     def supports(self, prompt: Prompt) -> bool:
         return prompt.ends_in_blank and bool(prompt.before.strip())
@@ -47,7 +51,7 @@ class CausalScorer(DecodingScorer):
         return range(example.start, example.start + 1)
 
     def _encode(self, prompt: Prompt, answer: str) -> Example:
-        (context, earlier), lead = self._context(prompt), []
+        (context, earlier), lead = self._context(prompt, thought=True), []
         if not self._is_chat(prompt):
             ids = self.tokens.after(prompt.before, answer)
             stop = self.tokens.following("\n" if answer.endswith(".") else prompt.after.strip()[:1] or ".")[:1]
@@ -67,27 +71,31 @@ class CausalScorer(DecodingScorer):
 
     def _answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str) -> list[Answer]:
         answers: dict[int, Answer] = {}
-        for chat in {self._is_chat(prompt) for prompt in prompts}:
-            places = [i for i, prompt in enumerate(prompts) if self._is_chat(prompt) == chat]
+        if thinking := [i for i, prompt in enumerate(prompts) if self._is_chat(prompt) and self._may_think(prompt)]:
+            replies = self.reply([prompts[i] for i in thinking], REPLY_TOKENS + max_tokens, label)
+            answers.update(zip(thinking, replies, strict=True))
+        others = [i for i in range(len(prompts)) if i not in answers]
+        for chat in {self._is_chat(prompts[i]) for i in others}:
+            places = [i for i in others if self._is_chat(prompts[i]) == chat]
             contexts = [self._context(prompts[i])[0] for i in places]
             for i, context in zip(places, contexts, strict=True):
                 self._check_length(prompts[i], len(context) + max_tokens)
             lead = max(REPLY_TOKENS, *(len(self.tokens.of(prompts[i].lead)) for i in places)) if chat else 0
-            steps = min(lead + max_tokens, self.max_length - max(map(len, contexts))) + 1
+            room = min(self._limit(prompts[i]) - len(context) for i, context in zip(places, contexts, strict=True))
+            steps = min(lead + max_tokens, room) + 1
             for i, ids in zip(places, self._decode(contexts, steps, self._ends, label), strict=True):
-                cut_off = chat and not self._ends(ids)
-                answers[i] = Answer(self._run_on_text(ids), runs_on=not chat, is_reply=chat, cut_off=cut_off)
+                text, cut_off = self._run_on_text(ids), chat and not self._ends(ids)
+                answers[i] = Answer(after_thinking(text) if chat else text, not chat, is_reply=chat, cut_off=cut_off)
         return [answers[i] for i in range(len(prompts))]
 
     def room(self, prompt: Prompt) -> int:
         """How many tokens a chat reply can have before the model's context is full."""
-        positions = getattr(self.model.config, "max_position_embeddings", None) or sys.maxsize
-        return positions - len(self._context(prompt)[0])
+        return (self.positions or sys.maxsize) - len(self._context(prompt)[0])
 
     def check_chat(self, prompt: Prompt) -> None:
         """Refuse a user's conversation that the model cannot take as it is."""
         try:
-            self.render((*prompt.earlier, ("user", prompt.before)))
+            self.template.render((*prompt.earlier, ("user", prompt.before)))
         except TemplateError as error:
             raise CaliNetError(
                 f"The model's chat template refuses this conversation ({error}). Leave out the system prompt, or let "
@@ -100,22 +108,28 @@ class CausalScorer(DecodingScorer):
     def reply(
         self, prompts: Sequence[Prompt], max_tokens: int, label: str = "", stream: Callable[[str], None] | None = None
     ) -> list[Answer]:
-        """A chat model's replies, each to the end of its turn. `stream` gets one prompt's text as it grows."""
+        """A chat model's replies, each to the end of its turn, and without the thinking before it.
+
+        `stream` gets one prompt's text as it grows.
+        """
+
+        def text(prompt: Prompt, ids: list[int]) -> str:
+            return after_thinking(self.tokens.text(ids), is_thinking(self._frame(prompt)[1]))
 
         def finished(ids: list[int]) -> bool:
             if stream is not None:
-                stream(self.tokens.text(ids))
+                stream(text(prompts[0], ids))
             return self._ends(ids)
 
         def replies(share: Sequence[Prompt]) -> list[Answer]:
-            limits = [min(max_tokens, self.room(prompt)) for prompt in share]
+            limits = [min(max_tokens + THINKING_TOKENS * self._may_think(p), self.room(p)) for p in share]
             written: dict[int, list[int]] = {}
             for limit in dict.fromkeys(limits):
                 places = [i for i, own in enumerate(limits) if own == limit]
                 contexts = [self._context(share[i])[0] for i in places]
                 written.update(zip(places, self._decode(contexts, limit, finished, label), strict=True))
-            rows = (written[i] for i in range(len(share)))
-            return [Answer(self.tokens.text(ids), is_reply=True, cut_off=not self._ends(ids)) for ids in rows]
+            rows = ((prompt, written[i]) for i, prompt in enumerate(share))
+            return [Answer(text(prompt, ids), is_reply=True, cut_off=not self._ends(ids)) for prompt, ids in rows]
 
         return shared(replies, prompts)
 
@@ -172,14 +186,21 @@ class CausalScorer(DecodingScorer):
     def _is_chat(self, prompt: Prompt) -> bool:
         return prompt.question and self.chats
 
-    def _context(self, prompt: Prompt) -> tuple[list[int], int]:
-        """The tokens before the answer, and how many of them come before the prompt's own text."""
+    def _context(self, prompt: Prompt, thought: bool = False) -> tuple[list[int], int]:
+        """The tokens before the answer, and how many of them come before the prompt's own text.
+
+        With `thought`, a stock thought stands where the model would write its own.
+        """
         text = prompt.before.rstrip()
         if not self._is_chat(prompt):
             return self.tokens.opening + self.tokens.of(text), 0
         # A message that looks like special tokens is spelled out, and the template gets a placeholder for it.
         spelled = [said for _, said in prompt.earlier if self.tokens.has_markup(said)]
-        head, tail = self._frame(tuple((role, _SPELLED if said in spelled else said) for role, said in prompt.earlier))
+        head, tail = self._frame(
+            prompt, tuple((r, _SPELLED if said in spelled else said) for r, said in prompt.earlier)
+        )
+        if thought and self._may_think(prompt):
+            tail = with_thought(tail, text)
         first, *others = head.split(_SPELLED)
         earlier = self.tokens.of_markup(first)
         for said, markup in zip(spelled, others, strict=False):
@@ -190,26 +211,26 @@ class CausalScorer(DecodingScorer):
             ids = self.tokens.of_markup(head + text + tail)
         return ids, len(_common_start([ids, earlier]))
 
-    def _chat_frame(self, earlier: Messages) -> tuple[str, str]:
-        """The template's text on both sides of the last question. Some templates take no system prompt."""
-        try:
-            text = self.render((*earlier, ("user", _PLACEHOLDER)))
-        except TemplateError:
-            text = self.render((*(message for message in earlier if message[0] != "system"), ("user", _PLACEHOLDER)))
-        head, _, tail = text.partition(_PLACEHOLDER)
-        return head, tail
+    def _frame(self, prompt: Prompt, earlier: Messages | None = None) -> tuple[str, str]:
+        """The template's text on both sides of the question."""
+        thinking = None if prompt.as_typed else prompt.thinking
+        return self.template.frame(prompt.earlier if earlier is None else earlier, thinking)
 
-    def render(self, messages: Messages) -> str:
-        """A conversation in the chat template. After a user's message, the reply is opened."""
-        turns = [{"role": role, "content": text} for role, text in messages]
-        asking = turns[-1]["role"] == "user"
-        return self.tokens.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=asking)
+    def _may_think(self, prompt: Prompt) -> bool:
+        return self.thinks and (prompt.thinking or prompt.as_typed) and CLOSES not in self._frame(prompt)[1]
+
+    def _limit(self, prompt: Prompt) -> int:
+        """The template's own text, such as a long system prompt, does not count against ours."""
+        if not self._is_chat(prompt):
+            return self.max_length
+        own = len(self.tokens.of_markup("".join(self._frame(prompt, ()))))
+        return min(self.max_length + own, (self.positions or sys.maxsize) - 2)
 
     @cached_property
     def end_of_turn(self) -> list[int]:
         """The template's own closing token, which is not always the tokenizer's end of text."""
-        reply = self.render((("user", "?"), ("assistant", _PLACEHOLDER)))
-        closing = self.tokens.of_markup(reply.rpartition(_PLACEHOLDER)[2])
+        reply = self.template.render((("user", "?"), ("assistant", PLACEHOLDER)))
+        closing = self.tokens.of_markup(reply.rpartition(PLACEHOLDER)[2])
         return [token for token in closing if token in self.tokens.special][:1] or self.tokens.following("\n")[:1]
 
 

@@ -41,11 +41,20 @@ class Server:
         model: A name that the server lists.
         key: By default, the one in the environment.
         chats: Whether questions go to it as chat messages.
+        thinks: Whether to switch its thinking on and off, which not every server allows. If not, the server decides.
         retries: Whether a request that fails in a way that may pass is sent again.
     """
 
-    def __init__(self, url: str, model: str, key: str | None = None, chats: bool = True, retries: bool = True) -> None:
-        self.url, self.chats, self._thinks = _base_url(url), chats, False
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        key: str | None = None,
+        chats: bool = True,
+        thinks: bool = False,
+        retries: bool = True,
+    ) -> None:
+        self.url, self.chats, self.thinks, self._has_thought = _base_url(url), chats, thinks, False
         self._key = (key or os.environ.get(KEY, "")).strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise CaliNetError(f"{KEY} holds characters that no key has. Set it to the key alone.")
@@ -131,26 +140,29 @@ class Server:
 
     def _chat(self, prompt: Prompt, max_tokens: int, stream: Callable[[str], None] | None) -> Answer:
         """Once the model has been seen to think, every reply gets room for that."""
-        had_room, text, ending = self._thinks, "", None
+        had_room, text, ending = prompt.thinking or self._has_thought, "", None
         for part, finish in self._parts(prompt, max_tokens + THINKING_TOKENS * had_room, stream is not None):
             text, ending = text + part, finish or ending
             if stream is not None:
                 stream(after_thinking(text))
         reply = after_thinking(text)
-        self._thinks |= reply.strip() != text.strip()
-        if ending == "length" and self._thinks and not had_room:
+        self._has_thought |= reply.strip() != text.strip()
+        if ending == "length" and self._has_thought and not had_room:
             return self._chat(prompt, max_tokens, stream)
         return Answer(reply, is_reply=True, cut_off=ending == "length")
 
     def _parts(self, prompt: Prompt, max_tokens: int, streamed: bool) -> Iterator[tuple[str, str | None]]:
         """The pieces of a reply, each with the reason why it is the last, if it is."""
         turns = [{"role": role, "content": text} for role, text in (*prompt.earlier, ("user", prompt.before.rstrip()))]
+        options = self._greedy(max_tokens)
+        if self.thinks:
+            options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": prompt.thinking}}
         with self._asking():
-            response = self._client.chat.completions.create(messages=turns, stream=streamed, **self._greedy(max_tokens))
+            response = self._client.chat.completions.create(messages=turns, stream=streamed, **options)
             try:
                 for choice in (c for chunk in response for c in chunk.choices) if streamed else [response.choices[0]]:
                     said = choice.delta if streamed else choice.message
-                    self._thinks |= any(getattr(said, name, None) for name in ("reasoning_content", "reasoning"))
+                    self._has_thought |= any(getattr(said, name, None) for name in ("reasoning_content", "reasoning"))
                     yield said.content or "", choice.finish_reason
             finally:
                 if streamed:

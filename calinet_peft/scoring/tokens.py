@@ -4,6 +4,8 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
+from calinet_peft.scoring.thinking import CLOSES, OPENS
+
 MOST_RECENT = 50_000  # texts whose tokens are kept: answers and the ends of wordings come again and again
 
 
@@ -13,7 +15,7 @@ class Tokens:
     Attributes:
         opening: The special tokens that the tokenizer puts before a text.
         closing: Those that it puts after one.
-        special: Every special token but the unknown one.
+        special: Every special token but the unknown one, and those around a model's thinking.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -25,6 +27,7 @@ class Tokens:
         self._special_text = re.compile("|".join(map(re.escape, names)) or "(?!)")
         if tokenizer.unk_token_id != tokenizer.eos_token_id:  # GPT-2 has one token for both
             self.special.discard(tokenizer.unk_token_id)
+        self.special -= {i for i, token in tokenizer.added_tokens_decoder.items() if token.content in (OPENS, CLOSES)}
         self.padding = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else 0
 
         bare, wrapped = self.of("a"), tokenizer("a")["input_ids"]

@@ -67,7 +67,7 @@ class LlamaCpp:
         _run("quantiser", [*self.quantiser, str(source), str(file), kind], file.parent, {}, remedy)
 
     @contextmanager
-    def serving(self, file: Path, chats: bool) -> Iterator[Server]:
+    def serving(self, file: Path, chats: bool, thinks: bool = False) -> Iterator[Server]:
         """Serve a file on loopback, to this process alone, for the length of the block."""
         with socket.create_server((_HOST, 0)) as probe:
             port = probe.getsockname()[1]
@@ -85,7 +85,7 @@ class LlamaCpp:
                         "server", log, "It could not load the file. Update llama.cpp, or merge into a folder."
                     )
                 time.sleep(0.05)
-            with Server(f"http://{_HOST}:{port}", name, key, chats, retries=False) as server:
+            with Server(f"http://{_HOST}:{port}", name, key, chats, thinks, retries=False) as server:
                 yield server
 
 

@@ -36,7 +36,7 @@ def modelfile(file_name: str, settings: Sequence[str], licences: Sequence[str]) 
 
 def _template(scorer: CausalScorer) -> str:
     def around(*roles: str) -> list[str]:
-        text = scorer.render(tuple((role, _MESSAGE) for role in roles))
+        text = scorer.template.render(tuple((role, _MESSAGE) for role in roles))
         opening = scorer.tokens.tokenizer.decode(scorer.tokens.opening)  # which Ollama's tokenizer adds too
         return [
             f"{{{{ {json.dumps(piece, ensure_ascii=False)} }}}}" for piece in text.removeprefix(opening).split(_MESSAGE)

@@ -99,8 +99,12 @@ def plan_widening(model: nn.Module, ffns: Sequence[FFN]) -> Widening:
 
 
 def _candidates(fields: dict[str, Any], old: int, new: int) -> Iterator[dict[str, Any]]:
-    """The config with one field changed that may hold the width, or twice it, or leave it to a default."""
-    for name in sorted(fields, key=lambda name: not re.search("ff|inter|inner|mlp", str(name))):  # likeliest first
+    """The config with one field changed that may hold the width, or twice it, or leave it to a default.
+
+    Last come those that also turn off a switch by which the width is derived from the field, as in LFM2.
+    """
+    likely = [name for name in fields if re.search("ff|inter|inner|mlp", str(name))]
+    for name in sorted(fields, key=lambda name: name not in likely):
         value = fields[name]
         if isinstance(value, dict):
             yield from (fields | {name: inner} for inner in _candidates(value, old, new))
@@ -108,6 +112,8 @@ def _candidates(fields: dict[str, Any], old: int, new: int) -> Iterator[dict[str
             yield fields | {name: new * value // old}
         elif value is None and not str(name).endswith("_id"):
             yield fields | {name: new}
+    for switch in (name for name in likely if fields[name] is True):
+        yield from (fields | {name: new, switch: False} for name in likely if type(fields[name]) is int)
 
 
 def _build(model: Any, fields: dict[str, Any]) -> nn.Module | None:
@@ -127,5 +133,5 @@ def _follow(target: Any, before: Any, after: Any) -> None:
         earlier = vars(before).get(name)
         if isinstance(value, PreTrainedConfig) and name in vars(target):
             _follow(vars(target)[name], earlier, value)
-        elif type(value) is int and value != earlier:
+        elif type(value) in (int, bool) and value != earlier:
             setattr(target, name, value)

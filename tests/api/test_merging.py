@@ -1,5 +1,6 @@
 """`merge` and `calinet merge`."""
 
+import gc
 import json
 import os
 import shutil
@@ -115,7 +116,9 @@ def test_the_checkpoints_dtype_is_kept_by_default(adapter, tmp_path):
     assert {t.dtype for t in load_file(tmp_path / "merged" / "model.safetensors").values()} == {torch.bfloat16}
 
 
-def test_the_first_model_has_left_memory_when_the_second_is_loaded(stored_adapter, monkeypatch, tmp_path):
+def test_the_first_model_has_left_memory_when_the_second_is_loaded(stored_adapter, monkeypatch, request, tmp_path):
+    gc.disable()  # a cycle of references would hold the weights until some later collection
+    request.addfinalizer(gc.enable)
     load, weights, alive = merging.load, [], []
 
     def watched(*args, **options):
@@ -127,6 +130,7 @@ def test_the_first_model_has_left_memory_when_the_second_is_loaded(stored_adapte
     monkeypatch.setattr(merging, "load", watched)
     merge(stored_adapter, tmp_path / "merged", progress=False)
     assert alive == [0, 0]
+    assert not any(weight() is not None for weight in weights)
 
 
 CARRIED = ["LICENSE", "USE_POLICY.md", "preprocessor_config.json", "spare.model", "additional_chat_templates/a.jinja"]

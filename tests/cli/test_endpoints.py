@@ -9,6 +9,8 @@ import pytest
 
 import calinet_peft
 from calinet_peft import CaliNetError, Evaluation, ask, evaluate
+from calinet_peft.facts.template import Prompt
+from calinet_peft.scoring.server import Server
 
 CAPITAL = "What is the capital of Zorvia?"
 FACTS = [("Zorvia", "capital", "Port Royal"), ("Quilla Bex", "native language", "Welsh")]
@@ -115,6 +117,15 @@ def test_chat_streams_and_remembers(server, calinet, monkeypatch):
 def test_a_model_that_thinks_gets_room_for_it(server, calinet):
     server.thought = ["<think>", *["Oslo? "] * 300, "</think>"]
     assert calinet("ask", "fixed", CAPITAL, "--endpoint", f"{server.url}/v1/").out == "Port Royal.\n"
+
+
+def test_thinking_is_switched_only_on_a_server_that_is_known_to_allow_it(server):
+    prompts = [Prompt(CAPITAL, question=True, thinking=thinking) for thinking in (False, True)]
+    for thinks in (False, True):
+        with Server(server.url, "fixed", thinks=thinks) as served:
+            served.reply(prompts, 8)
+    switches = [body.get("chat_template_kwargs") for body in bodies(server)]
+    assert switches == [None, None, {"enable_thinking": False}, {"enable_thinking": True}]
 
 
 def test_only_our_own_key_is_sent_and_no_proxy_is_taken(server, monkeypatch):
