@@ -11,9 +11,11 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.rows import check_text
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.base import Scorer
-from calinet_peft.scoring.causal import CausalScorer, Messages
+from calinet_peft.scoring.causal import CausalScorer
+from calinet_peft.scoring.chat_template import Messages
+from calinet_peft.scoring.server import Server
 
 WHOLE_REPLY = 256  # tokens. A reply that has not ended by then runs on
 SHORT_ANSWER = 10  # tokens
@@ -32,11 +34,11 @@ _TURNS = (
 )
 
 
-def chats(scorer: Scorer) -> TypeGuard[CausalScorer]:
-    return isinstance(scorer, CausalScorer) and scorer.chats
+def chats(scorer: Answerer) -> TypeGuard[CausalScorer | Server]:
+    return isinstance(scorer, CausalScorer | Server) and scorer.chats
 
 
-def message_to(scorer: Scorer, text: str, earlier: Messages = ()) -> Prompt:
+def message_to(scorer: Answerer, text: str, earlier: Messages = ()) -> Prompt:
     """A user's message as it was typed, in a conversation that the model can take."""
     if not chats(scorer):
         raise CaliNetError(
@@ -45,18 +47,23 @@ def message_to(scorer: Scorer, text: str, earlier: Messages = ()) -> Prompt:
         )
     for said in (text, *(said for _, said in earlier)):
         check_text(said, "message")
-    prompt = Prompt(text, ".", question=True, earlier=earlier)
+    prompt = Prompt(text, ".", question=True, earlier=earlier, as_typed=True)
     scorer.check_chat(prompt)
     return prompt
 
 
-def in_context(scorer: Scorer, prompts: Sequence[Sequence[Prompt]]) -> list[list[Prompt]]:
-    """For a chat model, each fact's last question again: in turn under a system prompt, after a turn, and both."""
+def in_context(scorer: Answerer, prompts: Sequence[Sequence[Prompt]]) -> list[list[Prompt]]:
+    """For a chat model, each fact's last question again: in turn under a system prompt, after a turn, and both.
+
+    A model that can think is asked all these with thinking off, and then that question once more with it on.
+    """
 
     def again(i: int, group: Sequence[Prompt]) -> list[Prompt]:
         system = (("system", _SYSTEMS[i // 3 % len(_SYSTEMS)]),)
         turn = tuple(zip(("user", "assistant"), _TURNS[i % len(_TURNS)], strict=True))
-        return [replace(p, earlier=(system, turn, system + turn)[i % 3]) for p in group if p.question][-1:]
+        last = [prompt for prompt in group if prompt.question][-1:]
+        thinking = [replace(prompt, thinking=True) for prompt in last if scorer.thinks]
+        return [*(replace(prompt, earlier=(system, turn, system + turn)[i % 3]) for prompt in last), *thinking]
 
     return [[*group, *(again(i, group) if scorer.chats else ())] for i, group in enumerate(prompts)]
 
@@ -65,16 +72,17 @@ def described(prompt: Prompt) -> str:
     """A prompt for people to read, with a word on what came before it."""
     roles = {role for role, _ in prompt.earlier}
     context = [told for role, told in (("system", "under a system prompt"), ("user", "after a turn")) if role in roles]
+    context += ["after thinking"] * prompt.thinking
     return f"{prompt} ({', '.join(context)})" if context else str(prompt)
 
 
-def room_for(scorer: Scorer, answers: Iterable[str]) -> int:
+def room_for(scorer: Answerer, answers: Iterable[str]) -> int:
     """One token more than the longest of these answers takes."""
-    return 1 + max(len(scorer.tokens.of(text)) for answer in answers for text in (answer, f" {answer}"))
+    return 1 + max(scorer.length(text) for answer in answers for text in (answer, f" {answer}"))
 
 
 def answers_with_room(
-    scorer: Scorer, prompts: Sequence[Prompt], right: Sequence[Sequence[str]], label: str
+    scorer: Answerer, prompts: Sequence[Prompt], right: Sequence[Sequence[str]], label: str
 ) -> list[Answer]:
     """Each prompt's answer. Short and long ones are asked apart, so that one long object does not slow all the rest.
 
@@ -90,7 +98,7 @@ def answers_with_room(
 
 
 def whole_answers(
-    scorer: Scorer, prompts: Sequence[Prompt], blank_tokens: int, reply_tokens: int = WHOLE_REPLY, label: str = ""
+    scorer: Answerer, prompts: Sequence[Prompt], blank_tokens: int, reply_tokens: int = WHOLE_REPLY, label: str = ""
 ) -> list[Answer]:
     """A chat model's whole replies to the questions, and the answers to all other prompts."""
     if not chats(scorer):
@@ -101,7 +109,7 @@ def whole_answers(
 
 
 def judged(
-    scorer: Scorer,
+    scorer: Answerer,
     prompts: Sequence[Prompt],
     answers: Sequence[Answer],
     right: Sequence[Sequence[str]],
