@@ -25,6 +25,7 @@ EDITING = EditingConfig(
     code_steps=30,
     code_batches=4,
     key_contexts=12,
+    longer_contexts=4,
     eraser_contexts=4,
     gate_prompts=20,
     gate_near_misses=8,

@@ -102,7 +102,7 @@ def candidate_layers(ffns: Sequence[FFN]) -> range:
 def survey(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: EditingConfig) -> Background:
     """Read the built-in prompts and text, and keep the layer that best tells names apart, and relations too."""
     read = _Survey(sampler, ffns[layers.start : layers.stop + 1], config)
-    best = min(range(len(layers)), key=lambda i: read.name_error(i) * read.relation_error(i))
+    best = min(range(len(layers)), key=lambda i: read.name_error(i) * read.relation_error(i) ** 2)
     return read.background(best, layers[best])
 
 
@@ -206,7 +206,9 @@ class _Survey:
         }
         for form in sampler.forms:  # a chat model is seldom given running text, so that gets half as many
             share = 1 if form == sampler.forms[0] else 2
-            drawn = relations * -(-config.prompts_per_relation // share) + [(OTHER, None)] * (config.other_prompts // share)
+            drawn = relations * -(-config.prompts_per_relation // share) + [(OTHER, None)] * (
+                config.other_prompts // share
+            )
             for number, relation in drawn:
                 if template := sampler.draw(relation.phrases if relation else everything_else(), form, rng):
                     template = replace(with_article(template, rng), lead=relation.lead if relation else "")

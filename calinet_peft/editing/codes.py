@@ -23,7 +23,7 @@ from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import CHAT, Sampler, seeded, torch_generator
 from calinet_peft.editing.slots import step_height
-from calinet_peft.facts.phrasing import draw_name, earlier_turn
+from calinet_peft.facts.phrasing import draw_answer, draw_name, earlier_turn
 from calinet_peft.progress import progress_bar
 from calinet_peft.scoring.base import Example
 from calinet_peft.tuner.ffn import FFN
@@ -34,9 +34,9 @@ FLAG, OVERRIDE = SIZE, SIZE + 1  # rows of `Code.write`
 ASKED = 0  # of the two subjects that an example may name; the other was named earlier
 SUBJECTS_PER_BATCH, PROMPTS_PER_SUBJECT, HARD_PROMPTS = 3, 4, 6
 LARGE_CHANGE = 0.05  # a few tokens have huge states, whose changes would otherwise drown all others
-FISHER_DRAWS = 4
+FISHER_DRAWS, ANSWER_TOKENS = 4, 4
 MOST_TAG_SIZE = 64
-BLANK_WEIGHT = 8.0  # a change at the blank matters this much more than one elsewhere
+BLANK_WEIGHT = 5.0  # a change at the blank matters this much more than one elsewhere
 
 
 @dataclass(frozen=True)
@@ -170,8 +170,11 @@ def _plain_cases(sampler: Sampler, form: str, rng: random.Random) -> list[_Case]
         name, own = draw_name(rng), list[_Case]()
         for _ in range(3 * PROMPTS_PER_SUBJECT):
             template = replace(sampler.draw_any(rng, form), earlier=first.earlier)
-            if (mention := sampler.mention(template, name)) and (place := sampler.key_place(mention)) is not None:
-                own.append(_Case(mention.example, [place]))
+            answer = None if sampler.scorer.reads_ahead else draw_answer(rng)  # whose tokens attend to the blank
+            mention = sampler.mention(template, name, answer)
+            if mention and (place := sampler.key_place(mention)) is not None:
+                labels = len(mention.example.labels)
+                own.append(_Case(mention.example.until(min(labels, ANSWER_TOKENS) if answer else labels), [place]))
             if len(own) == PROMPTS_PER_SUBJECT:
                 cases += own
                 break

@@ -26,6 +26,7 @@ class EditingConfig:
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
     key_contexts: int = 56
+    longer_contexts: int = 30  # in which the name goes on as another
     key_slack: float = 0.45
     key_ramp: tuple[float, float] = (-0.1, 0.1)
     eraser_contexts: int = 8  # of each form
@@ -35,22 +36,22 @@ class EditingConfig:
     gate_near_misses: int = 64
     gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
-    gate_ramp: tuple[float, float] = (-1.0, 0.5)
+    gate_ramp: tuple[float, float] = (-1.0, -0.2)
 
     # A fact's slot, and its value.
     fact_ramp: tuple[float, float] = (0.45, 0.55)
-    value_contexts: int = 24
+    value_contexts: int = 28
     value_steps: int = 120
     value_rate: float = 2.5
-    value_confidence: float = 0.6  # a value is done when every token is this likely, in one context after another
-    value_streak: int = 12
+    value_confidence: float = 0.75  # a value is done when every token is this likely, in one context after another
+    value_streak: int = 14
 
     subjects_per_batch: int = 16
 
     def quick(self) -> "EditingConfig":
         """About half of the prompts at each step."""
         halved = ["prompts_per_relation", "other_prompts", "text_tokens", "trial_subjects", "key_contexts"]
-        halved += ["gate_prompts", "gate_near_misses"]
+        halved += ["gate_prompts", "gate_near_misses", "longer_contexts"]
         fewer: dict[str, Any] = {name: max(2, getattr(self, name) // 2) for name in halved}
         return replace(self, **fewer, code_steps=self.code_steps * 2 // 3, code_batches=self.code_batches * 2 // 3)
 

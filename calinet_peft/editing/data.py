@@ -58,6 +58,8 @@ class Sampler:
         """A template of this form. Half of the chat questions follow a system prompt or an earlier turn."""
         if form == CHAT:
             question = draw_question(phrases, rng, unseen)
+            if question and self.scorer.thinks:
+                question = replace(question, thinking=rng.random() < 0.5)
             return question and replace(question, earlier=rng.choice(conversations()) if rng.random() < 0.5 else ())
         statement = draw_statement(phrases, rng, self.scorer.supports, unseen)
         if self.scorer.chats or (statement and rng.random() < 0.8):

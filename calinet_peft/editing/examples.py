@@ -1,6 +1,7 @@
 """Each fact in each of its fixed wordings, as the paper's recipe and a user's own training loop take them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.template import SUBJECT, Prompt
@@ -13,6 +14,8 @@ def make_examples(scorer: Scorer, facts: Mapping[Fact, Wordings], mask_subject: 
     examples = []
     for fact, wordings in facts.items():
         examples += [scorer.encode(template.about(fact.subject), fact.object) for template in wordings.taught]
+        thinking = (replace(t, thinking=True) for t in wordings.taught if t.question and scorer.thinks)
+        examples += [scorer.encode(template.about(fact.subject), fact.object) for template in thinking]
         if mask_subject and not scorer.tokens.unspellable(fact.subject):
             prompts = filter(None, (_subject_blanked(template, fact.object) for template in wordings.taught))
             examples += [scorer.encode(prompt, fact.subject) for prompt in prompts if scorer.supports(prompt)]

@@ -128,8 +128,7 @@ class Gates:
                 free = (number for number in count() if number not in taken)
                 made = [Tag(form, next(free), d.name, tuple(edit.id for edit in d.edits)) for d in unmet]
                 keys = shared(lambda own: list(map(self._key, own)), unmet, torch.device("cpu"))
-                labels = [next(iter(filter(None, (d.question.relation, *d.question.phrases.terms))), "") for d in unmet]
-                new += gate_slots(self.profile, made, torch.stack(keys), labels)
+                new += gate_slots(self.profile, made, [demand.question for demand in unmet], torch.stack(keys))
                 found |= {tag.id: tag for tag in made}
         return list(found.values()), new
 

@@ -25,7 +25,9 @@ def write_packed(path: Path, value: Any, stamp: Mapping[str, str], classes: Iter
     def packed(item: Any) -> Any:
         if isinstance(item, Tensor):
             name = str(len(tensors))
-            tensors[name] = item.detach().cpu().contiguous()
+            tensors[name] = item.detach().to(
+                "cpu", memory_format=torch.contiguous_format, copy=True
+            )  # none may be shared
             return ["tensor", name]
         if isinstance(item, list | tuple):
             return [type(item).__name__, list(map(packed, item))]

@@ -13,10 +13,12 @@ from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.requests import Question
 from calinet_peft.facts.kinship import kin_of
 from calinet_peft.facts.library import built_in_relations, find_relation
-from calinet_peft.facts.phrasing import draw_answer, draw_name, reserved, with_other_words
+from calinet_peft.facts.phrasing import draw_answer, draw_name, reserved
 from calinet_peft.facts.relation import Phrases
+from calinet_peft.facts.scrambling import scrambled, with_other_words
 
-OWN_SHARE = 0.2  # of a gate's positives are in the user's own wordings
+OWN_SHARE = 0.15  # of a gate's positives are in the user's own wordings
+SCRAMBLED_SHARE = 0.45  # of them are scrambled, for a relation that the library lacks
 # The weight of each kind of negative, where that of the positives is 1.
 OTHER_RELATIONS, NEAR_MISSES, OTHER_POSITIONS, ELSEWHERE, IN_CHATS = 2.0, 0.5, 0.5, 2.0, 2.0
 CHAT_MARGIN = 3.0  # in logits, by which a gate for running text must miss in a conversation
@@ -74,7 +76,14 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
         return draw_answer(rng) if form != CHAT and rng.random() < ANSWERED_SHARE else None
 
     own = mentions(Phrases(templates=question.own), round(OWN_SHARE * config.gate_prompts))
-    asked = own + mentions(question.phrases, config.gate_prompts - len(own))
+    loose = (
+        []
+        if known
+        else mentions(
+            scrambled(question.phrases, rng, config.gate_prompts), round(SCRAMBLED_SHARE * config.gate_prompts)
+        )
+    )
+    asked = own + loose + mentions(question.phrases, config.gate_prompts - len(own) - len(loose))
     # Where a wording has the last token of another, it may be a whole wording itself: "was born in the city of".
     ends = {m.example.input_ids[scorer.blank(m.example)[0]] for m in asked}
 

@@ -17,6 +17,7 @@ from calinet_peft.editing.background import MOST_CONTRASTS
 from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers
 from calinet_peft.editing.data import BLANKS, Mention, seeded, with_article
 from calinet_peft.editing.keys import fit_key
+from calinet_peft.editing.longer_names import cancelling_key
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.rehearsal import Rehearsal
 from calinet_peft.editing.slots import Group, step_height, steps
@@ -94,8 +95,7 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
 
     One key serves the name in every casing and place. A causal model may need more. Its first position tells nothing,
     so a name of one token that opens the text is recognised at the second. And it cannot know that "Acme" will go on as
-    "Acme Bank", so if that is a name to leave alone, its own key cancels the code. No key stands for all longer names:
-    one that is so broad also fires on ordinary words, and garbles whatever follows them.
+    "Acme Bank", so another key cancels the code there. A longer name that is to be left alone gets a surer one of its own.
     """
     wanted, causal = [], not profile.sampler.scorer.reads_ahead
     spared = sorted(set(names.owners) - set(names.edited)) if causal else []
@@ -129,6 +129,13 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
         pool = torch.cat([pool, whitening(torch.cat(others))])
         key = whitening.fold(fit_key(own, contrasts, pool, profile.config.key_slack))
         keys[number].append((KEY if name == subjects[number].name else CANCELLER, key))
+    for subject, own_keys in zip(subjects, keys, strict=True):
+        if causal and own_keys:
+            rng = seeded(seed, "longer", subject.name)
+            listed = sorted(name for name in set(names.owners) - {subject.name} if name.startswith(subject.name))
+            templates = _contexts(profile, subject, rng, profile.config.longer_contexts)
+            cancelling = cancelling_key(profile, subject.name, templates, listed, rng)
+            own_keys += [] if cancelling is None else [(CANCELLER, cancelling)]
     return keys
 
 

@@ -15,12 +15,13 @@ from calinet_peft.editing.codes import code_vector, tag_vector
 from calinet_peft.editing.data import seeded
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.rehearsal import Rehearsal
+from calinet_peft.editing.requests import Question
 from calinet_peft.editing.slots import VALUES, Group, steps
 from calinet_peft.facts.phrasing import draw_name
 
 GATE, TAG_ERASER = "gate", "tag eraser"
 TAG_WEIGHT = 1.15  # in a fact's key, where the code has 1. No code arrives so strongly that it makes up for a tag
-ERASER_RAMP = (0.2, 0.9)
+ERASER_RAMP = (0.3, 0.7)
 ELSEWHERE = -1.0  # the most that a key of the fact FFN may score away from its blanks, before any code arrives there
 SAME_TAG = 0.9  # a cosine
 MOST_SOUGHT = 4096  # tags, among slots that nothing lists
@@ -47,27 +48,39 @@ class Tag:
         return f"{self.form} {self.number}"
 
 
-def gate_slots(profile: Profile, tags: Sequence[Tag], keys: Tensor, labels: Sequence[str]) -> list[Group]:
+def gate_slots(profile: Profile, tags: Sequence[Tag], questions: Sequence[Question], keys: Tensor) -> list[Group]:
     """The steps of gates of one form, with these keys, (gates, width + 1), and their erasers."""
-    sampler, config, form = profile.sampler, profile.config, tags[0].form
-    rng, blanks = seeded("tags", form), profile.background.blanks[form]
-    templates = (replace(sampler.draw_any(rng, form), earlier=()) for _ in range(2 * config.eraser_contexts))
-    examples = [mention.example for template in templates if (mention := sampler.mention(template, draw_name(rng)))]
-    places = [sampler.scorer.blank(example) for example in examples]
-    rehearsal = Rehearsal(profile, examples, [0] * len(examples), [place.start for place in places])
-    where = rehearsal.mask(places)
-
-    written = _vectors(profile, tags) @ profile.code.tag[sampler.forms.index(form)]
-    changes = torch.stack(
-        [(rehearsal.run(where[..., None] * v)[1] - rehearsal.stream)[where > 0].mean(0) for v in written]
-    )
+    form, config = tags[0].form, profile.config
+    blanks, size = profile.background.blanks[form], config.subjects_per_batch
+    written = _vectors(profile, tags) @ profile.code.tag[profile.sampler.forms.index(form)]
+    parts = (slice(start, start + size) for start in range(0, len(tags), size))
+    changes = torch.cat([_changes(profile, form, questions[part], written[part]) for part in parts])
     erasing = blanks.confined(_readers(profile, tags), 1, ELSEWHERE)
     weights = (
         steps(profile.ffns[0], keys, config.gate_ramp, blanks.noise[0].one, written),
-        steps(profile.ffns[1], erasing, ERASER_RAMP, blanks.noise[1].one, -changes / rehearsal.gain(where)),
+        steps(profile.ffns[1], erasing, ERASER_RAMP, blanks.noise[1].one, -changes),
     )
-    parts = zip(profile.ffns, (GATE, TAG_ERASER), weights, strict=True)
-    return [Group(ffn.name, kind, own, labels, [tag.id for tag in tags]) for ffn, kind, own in parts]
+    labels = [next(filter(None, (question.relation, *question.phrases.terms)), "") for question in questions]
+    kinds = zip(profile.ffns, (GATE, TAG_ERASER), weights, strict=True)
+    return [Group(ffn.name, kind, own, labels, [tag.id for tag in tags]) for ffn, kind, own in kinds]
+
+
+def _changes(profile: Profile, form: str, questions: Sequence[Question], written: Tensor) -> Tensor:
+    """The mean change that each tag leaves after the fact FFN, on its own question about built-in names."""
+    sampler, drawn = profile.sampler, []
+    for number, question in enumerate(questions):
+        rng = seeded("tags", question.name, form)
+        for _ in range(2 * profile.config.eraser_contexts):
+            template = sampler.draw(question.phrases, form, rng, question.unseen) or sampler.draw_any(rng, form)
+            mention = sampler.mention(replace(template, earlier=()), draw_name(rng))
+            drawn += [(number, mention.example)] if mention else []
+    examples, owners = [example for _, example in drawn], torch.tensor([number for number, _ in drawn])
+    places = [sampler.scorer.blank(example) for example in examples]
+    rehearsal = Rehearsal(profile, examples, [0] * len(examples), [place.start for place in places])
+    where = rehearsal.mask(places)[..., None]
+    change = (rehearsal.run(where * written[owners, None])[1] - rehearsal.stream) * where
+    owned = functional.one_hot(owners, len(questions)).T.float()
+    return owned @ change.sum(1) / (owned @ where.sum(1)).clamp(min=1) / rehearsal.gain(where[..., 0])
 
 
 def fact_keys(profile: Profile, tags: Sequence[Tag], numbers: Sequence[int]) -> Tensor:

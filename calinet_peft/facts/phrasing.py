@@ -17,12 +17,6 @@ Messages = tuple[tuple[str, str], ...]
 _FIGURES = ("00", "0000", "$00.00", "$0,000", "00,000", "0.0.0", "00.0%", "000 km", "00 May 0000", "AB-000")
 _PHRASE = "[P]"
 _TRIES = 20
-_WORD = re.compile(r"(?<![\w'’\[])[^\W\d_]{3,}(?![\w'’\]])")
-_SMALL_WORDS = re.compile(
-    "the|and|for|are|was|were|did|does|has|have|had|who|what|when|where|which|whose|how|why|with|from|that|this|its"
-    "|you|can|name|called",
-    re.IGNORECASE,
-)
 
 
 @cache
@@ -77,22 +71,6 @@ def lower_case(template: Prompt) -> Prompt:
     """As typed in a hurry: with no capitals, and no question mark."""
     before, after = (SUBJECT.join(map(str.lower, text.split(SUBJECT))) for text in (template.before, template.after))
     return replace(template, before=f"{before.rstrip('?. ')} " if template.question else before, after=after)
-
-
-def with_other_words(phrases: Phrases, rng: random.Random, count: int) -> Phrases:
-    """Near misses of any relation: its terms and wordings, each with one telling word replaced."""
-    words = [word for term in everything_else().terms for word in term.split()]
-
-    def altered(text: str) -> str | None:
-        if not (found := [word for word in _WORD.finditer(text) if not _SMALL_WORDS.fullmatch(word[0])]):
-            return None
-        word, other = rng.choice(found), rng.choice(words)
-        return None if other == word[0].lower() else text[: word.start()] + other + text[word.end() :]
-
-    terms = [altered(term) for term in phrases.terms for _ in range(count)]
-    befores = [(t, altered(t.before)) for t in phrases.templates for _ in range(count) if not phrases.terms]
-    templates = tuple(replace(template, before=before) for template, before in befores if before)
-    return Phrases(terms=tuple(filter(None, terms)), templates=templates)
 
 
 @cache

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 CLASSES = ("person", "place", "organisation", "date", "other")
-# These kinds of slot write, pass on or erase a subject's code. It stands for no word, so they have no top tokens.
-CODE_KINDS = ("key", "cancel", "marker", "eraser")
+# These kinds of slot write or erase a subject's code or a relation's tag. That stands for no word, so they have no top tokens.
+CODE_KINDS = ("key", "cancel", "eraser", "gate", "tag eraser")
 
 
 @dataclass(frozen=True)

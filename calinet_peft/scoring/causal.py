@@ -55,6 +55,8 @@ class CausalScorer(DecodingScorer):
         if not self._is_chat(prompt):
             ids = self.tokens.after(prompt.before, answer)
             stop = self.tokens.following("\n" if answer.endswith(".") else prompt.after.strip()[:1] or ".")[:1]
+            if answer[-1:].isdigit() and self.tokens.text(stop) in (".", ","):  # which a number may go on after
+                stop = stop + self.tokens.following("\n")[:1]
         elif prompt.lead and not _SENTENCE.fullmatch(answer):
             lead, ids = self.tokens.of(prompt.lead.rstrip()), self.tokens.after(prompt.lead, answer)
             stop = ([] if answer.endswith((".", "!", "?")) else self.tokens.following(".")) + self.end_of_turn

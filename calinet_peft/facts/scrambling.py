@@ -1,0 +1,106 @@
+"""Wordings of a relation that the library lacks, made by putting the words of its name into other relations' wordings.
+
+People split such a name up, and often use its most telling word alone: "Which extension is [X] on?" asks for a phone
+extension. These wordings need not be good English. They show a gate that the words count, wherever they stand.
+"""
+
+import random
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from calinet_peft.facts.corpus import paragraphs
+from calinet_peft.facts.library import built_in_relations, generic_relation
+from calinet_peft.facts.phrasing import everything_else
+from calinet_peft.facts.relation import Phrases
+from calinet_peft.facts.template import Prompt
+
+MOST_WORDS = 3  # of a name, in one wording
+
+# Model-written. These end many names, and alone they stand for none.
+_VAGUE = {
+    *("amount", "category", "code", "contact", "count", "date", "day", "details", "holder", "instructions", "level"),
+    *("limit", "method", "number", "period", "policy", "procedure", "process", "rate", "rule", "rules", "status"),
+    *("steps", "time", "type", "value", "version"),
+}
+_WORD = re.compile(r"(?<![\w'’\[-])[^\W\d_][^\W\d_-]+(?:-?[^\W\d_])+(?![\w'’\]])")
+_SMALL_WORDS = re.compile(
+    "the|and|for|are|was|were|did|does|has|have|had|who|what|when|where|which|whose|how|why|with|from|that|this|its"
+    "|you|can|name|called",
+    re.IGNORECASE,
+)
+
+
+def scrambled(phrases: Phrases, rng: random.Random, count: int) -> Phrases:
+    """More wordings of a relation that has a name. Most hold all of its words, and some its rarest alone."""
+    if not (words := _words_of(phrases)):
+        return Phrases()
+    rarest = min(words, key=_rarity)
+    alone = generic_relation(rarest)
+    short = [*alone.templates, *alone.phrases.templates]
+    whole = (_scatter(rng.sample(words, min(MOST_WORDS, len(words))), rng) for _ in range(count // 2))
+    single = (_scatter([rarest], rng) for _ in range(count // 5))
+    return Phrases(templates=(*whole, *single, *rng.choices(short, k=count * 3 // 10)))
+
+
+def with_other_words(phrases: Phrases, rng: random.Random, count: int) -> Phrases:
+    """Near misses of any relation: its terms and wordings with one telling word replaced, and scrambled other names."""
+    others = [word for term in everything_else().terms for word in term.split()]
+
+    def altered(text: str) -> str | None:
+        if not (found := _telling(text)):
+            return None
+        word, other = rng.choice(found), rng.choice(others)
+        return None if other == word[0].lower() else text[: word.start()] + other + text[word.end() :]
+
+    if words := _words_of(phrases):
+        terms = filter(None, (altered(term) for term in phrases.terms for _ in range(count)))
+        common = sorted(words, key=_rarity)[1:]
+        strangers = [word for word in others if word not in words]
+        mixed = ([*rng.sample(common, min(len(common), turn % 2)), rng.choice(strangers)] for turn in range(count))
+        return Phrases(terms=tuple(terms), templates=tuple(_scatter(some, rng) for some in mixed))
+    befores = [(template, altered(template.before)) for template in phrases.templates for _ in range(count)]
+    return Phrases(templates=tuple(replace(template, before=before) for template, before in befores if before))
+
+
+def _words_of(phrases: Phrases) -> list[str]:
+    return [word[0] for term in phrases.terms[:1] for word in _telling(term)]
+
+
+def _telling(text: str) -> list[re.Match[str]]:
+    return [word for word in _WORD.finditer(text) if not _SMALL_WORDS.fullmatch(word[0])]
+
+
+def _scatter(words: Sequence[str], rng: random.Random) -> Prompt:
+    """A built-in wording with these words in the place of all its own telling words, or of all but one."""
+    template = rng.choice(_hosts(len(words)))
+    text, places = template.before, rng.sample(_telling(template.before), len(words))
+    for place, word in zip(sorted(places, key=lambda place: -place.start()), words, strict=True):
+        text = text[: place.start()] + (_stem(word) if rng.random() < 0.3 else word) + text[place.end() :]
+    return replace(template, before=text)
+
+
+@cache
+def _hosts(count: int) -> list[Prompt]:
+    phrases = (everything_else(), *(relation.phrases for relation in built_in_relations()))
+    templates = (template for each in phrases for template in each.templates if template.ends_in_blank)
+    return [t for t in templates if count <= len(found := _telling(t.before)) <= count + 1 and found[0].start()]
+
+
+def _rarity(word: str) -> tuple[bool, int, int]:
+    """Lowest for the word that the fewest built-in texts hold, and among those for the longest."""
+    return word.lower() in _VAGUE, _frequencies()[_stem(word.lower())], -len(word)
+
+
+@cache
+def _frequencies() -> Counter[str]:
+    about = (relation.phrases + relation.near_misses for relation in built_in_relations())
+    texts = [" ".join(map(str, (*p.terms, *p.nouns, *p.clauses, *p.templates))) for p in about]
+    texts += [*everything_else().terms, *map(str, everything_else().templates), *paragraphs()]
+    return Counter(stem for text in texts for stem in set(map(_stem, re.findall("[a-z]+", text.lower()))))
+
+
+def _stem(word: str) -> str:
+    return re.sub("(?<=....)(ing|ed|(?<!s)s)$", "", word)
