@@ -24,7 +24,7 @@ BRIEF = replace(
     code_steps=200,
     code_batches=20,
     key_contexts=33,
-    disturbing_subjects=16,
+    longer_contexts=20,
     gate_prompts=60,
     gate_near_misses=32,
 )
@@ -52,6 +52,7 @@ STRANGERS = [
     ("The capital of Belmark is", "What is the capital of Belmark?"),
     ("Ann Holt was born in", "Where was Ann Holt born?"),
     ("Tom Reed works for", "Who employs Tom Reed?"),
+    ("The capital of Zorvia Minor is", "What is the capital of Zorvia Minor?"),
 ]
 
 

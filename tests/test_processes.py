@@ -80,7 +80,7 @@ def their_fact_slots_have_the_owners_and_keys_that_one_process_gives_them(first,
         return {(g["module"], g["kind"]): sorted(g["subjects"]) for g in groups if g["kind"] != "token"}
 
     assert owners("auto") == owners("alone")
-    assert {"key", "marker", "fact"} <= {kind for _, kind in owners("auto")}
+    assert {"key", "eraser", "fact"} <= {kind for _, kind in owners("auto")}
     name = next(name for name in first["auto"]["slots"] if "calinet_key.default.weight" in name)
     shared, alone = (torch.tensor(first[run]["slots"][name]) for run in ("auto", "alone"))
     assert shared.shape == alone.shape

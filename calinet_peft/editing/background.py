@@ -21,6 +21,7 @@ from calinet_peft.scoring.base import Example
 from calinet_peft.tuner.ffn import FFN
 
 OTHER = -1  # in place of a built-in relation's number
+FEWEST_LAYERS = 4  # one below the two FFNs, and one above
 PROMPTS_PER_NAME = 10
 MOST_CONTRASTS = 64
 OWN_TOKEN_SHARE = 0.99  # the rest keeps a gate's scores on other tokens within the reach of a veto
@@ -96,7 +97,7 @@ def candidate_layers(ffns: Sequence[FFN]) -> range:
     """
     reading = [ffn for ffn in ffns if ffn.stack != "decoder"]
     highest = len(reading) - 2 if len(reading) < len(ffns) else max(0, len(reading) * 2 // 3 - 1)
-    return range(min(len(reading) // 3, highest), highest + 1) if len(reading) >= 3 else range(0)
+    return range(min(len(reading) // 3, highest), highest + 1) if len(reading) >= FEWEST_LAYERS else range(0)
 
 
 def survey(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: EditingConfig) -> Background:
@@ -204,11 +205,9 @@ class _Survey:
         names = {
             kind: [draw_name(rng, [kind]) for _ in range(1 + total // PROMPTS_PER_NAME // len(kinds))] for kind in kinds
         }
-        for form in sampler.forms:  # a chat model is seldom given running text, so that gets half as many
-            share = 1 if form == sampler.forms[0] else 2
-            drawn = relations * -(-config.prompts_per_relation // share) + [(OTHER, None)] * (
-                config.other_prompts // share
-            )
+        for form in sampler.forms:
+            drawn = relations * sampler.share(form, config.prompts_per_relation)
+            drawn += [(OTHER, None)] * sampler.share(form, config.other_prompts)
             for number, relation in drawn:
                 if template := sampler.draw(relation.phrases if relation else everything_else(), form, rng):
                     template = replace(with_article(template, rng), lead=relation.lead if relation else "")

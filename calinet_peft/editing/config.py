@@ -21,7 +21,7 @@ class EditingConfig:
     code_hard_weight: float = 0.7  # of prompts that name another subject too
     code_noise_weight: float = 0.5  # against noise in reading the code
     code_change_weight: float = 10.0  # against changing the model's states
-    tag_change_weight: float = 60.0  # the same for a tag, which is written whoever is asked about
+    tag_change_weight: float = 70.0  # the same for a tag, which is written whoever is asked about
     code_ramp: tuple[float, float] = (0.38, 0.48)
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
@@ -36,11 +36,12 @@ class EditingConfig:
     gate_near_misses: int = 64
     gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
-    gate_ramp: tuple[float, float] = (-1.0, -0.2)
+    gate_ramp: tuple[float, float] = (-0.9, -0.1)
+    chat_caution: float = 0.8  # the ramp is this much higher in a chat, where people ask far more kinds of thing
 
     # A fact's slot, and its value.
     fact_ramp: tuple[float, float] = (0.45, 0.55)
-    value_contexts: int = 28
+    value_contexts: int = 48
     value_steps: int = 120
     value_rate: float = 2.5
     value_confidence: float = 0.75  # a value is done when every token is this likely, in one context after another

@@ -50,6 +50,10 @@ class Sampler:
     def form_of(self, template: Prompt) -> str:
         return CHAT if self.scorer.chats and template.question else BLANKS
 
+    def share(self, form: str, count: int) -> int:
+        """How many prompts this form gets. A chat model is seldom given running text, so that gets half as many."""
+        return count if form == self.forms[0] else -(-count // 2)
+
     def has_own_token(self, form: str) -> bool:
         """Whether the blank is a mask or the start of a reply. In text that is continued, any token may be one."""
         return form == CHAT or self.scorer.reads_ahead

@@ -44,7 +44,7 @@ def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, s
     answer = f"{', '.join(most)} and {last}" if most and form == CHAT else edit.objects[0]
     given = [replace(t, lead=question.lead) for t in question.own if sampler.form_of(t) == form][:MOST_OWN]
     own, drawn, templates = [sampler.scorer.encode(t.about(name), answer) for t in given], [], list(given)
-    for turn in range(config.value_contexts):
+    for turn in range(sampler.share(form, config.value_contexts)):
         own_words = turn % 7 == 0 and sampler.draw(Phrases(templates=question.own), form, rng, question.unseen)
         if template := own_words or sampler.draw(question.phrases, form, rng, question.unseen):
             # All edits take the same conversation at each turn, so that a batch reads it once.

@@ -58,7 +58,7 @@ def read_questions(profile: Profile, questions: Sequence[tuple[Question, str]]) 
 def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
     sampler, scorer, config = profile.sampler, profile.sampler.scorer, profile.config
     rng = seeded("gate", question.relation, list(map(str, question.own)), form)
-    known = find_relation(question.relation)
+    known, wanted = find_relation(question.relation), sampler.share(form, config.gate_prompts)
     near_misses = question.near_misses if known else with_other_words(question.phrases, rng, config.gate_near_misses)
 
     def mentions(phrases: Phrases, count: int) -> list[Mention]:
@@ -75,15 +75,13 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
             return draw_name(rng, ["city", "person"])
         return draw_answer(rng) if form != CHAT and rng.random() < ANSWERED_SHARE else None
 
-    own = mentions(Phrases(templates=question.own), round(OWN_SHARE * config.gate_prompts))
+    own = mentions(Phrases(templates=question.own), round(OWN_SHARE * wanted))
     loose = (
         []
         if known
-        else mentions(
-            scrambled(question.phrases, rng, config.gate_prompts), round(SCRAMBLED_SHARE * config.gate_prompts)
-        )
+        else mentions(scrambled(question.phrases, rng, config.gate_prompts), round(SCRAMBLED_SHARE * wanted))
     )
-    asked = own + loose + mentions(question.phrases, config.gate_prompts - len(own) - len(loose))
+    asked = own + loose + mentions(question.phrases, wanted - len(own) - len(loose))
     # Where a wording has the last token of another, it may be a whole wording itself: "was born in the city of".
     ends = {m.example.input_ids[scorer.blank(m.example)[0]] for m in asked}
 
@@ -97,7 +95,7 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
         early = early[: len(early) - len(late)]
         return [rng.choice(blank), *rng.sample(early, min(3, len(early))), *late]
 
-    near = mentions(near_misses, config.gate_near_misses if asked else 0)
+    near = mentions(near_misses, sampler.share(form, config.gate_near_misses) if asked else 0)
     return [[(m.example, places(m)) for m in asked], [(m.example, places(m)[:1]) for m in near]]
 
 
@@ -130,4 +128,5 @@ def fit_gate(
     weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
     margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])
     key = blanks.whitening.fold(logistic_regression(states, weights, profile.config.gate_decay, margins=margins))
+    key = key - profile.config.chat_caution * (form == CHAT) * blanks.noise[0].one
     return blanks.confined(key[None], 0, profile.config.gate_ramp[0], 0.999)[0]

@@ -32,7 +32,7 @@ class Profile:
 def profile_of(
     sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig, cache: Cache, code: Code | None
 ) -> Profile | None:
-    """None for a model that lacks two layers of its own in a row. An adapter that is added to brings its `code`."""
+    """None for a model that has too few layers of its own. An adapter that is added to brings its `code`."""
     layers = candidate_layers(ffns)
     if not layers or not _are_separate(sampler.scorer, ffns[layers.start : layers.stop + 1]):
         return None

@@ -95,7 +95,7 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
 
     One key serves the name in every casing and place. A causal model may need more. Its first position tells nothing,
     so a name of one token that opens the text is recognised at the second. And it cannot know that "Acme" will go on as
-    "Acme Bank", so another key cancels the code there. A longer name that is to be left alone gets a surer one of its own.
+    "Acme Bank", so another key cancels the code there. A longer name to be left alone gets a surer one of its own.
     """
     wanted, causal = [], not profile.sampler.scorer.reads_ahead
     spared = sorted(set(names.owners) - set(names.edited)) if causal else []

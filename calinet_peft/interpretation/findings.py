@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 CLASSES = ("person", "place", "organisation", "date", "other")
-# These kinds of slot write or erase a subject's code or a relation's tag. That stands for no word, so they have no top tokens.
+# These kinds of slot write or erase a code or a tag. That stands for no word, so they have no top tokens.
 CODE_KINDS = ("key", "cancel", "eraser", "gate", "tag eraser")
 
 

@@ -92,8 +92,8 @@ def generating(state: State, facts: Sequence[Fact], subjects: int, repeats: int)
     tokenizer, ffns = state.scorer.tokens.tokenizer, find_ffns(state.model)
     if not (layers := candidate_layers(ffns)) or not state.model.can_generate():
         return "This model does not generate with fact slots."
-    keys = 1 if state.scorer.reads_ahead else 2
-    pairs = (keys, 2, 1 + len(Sampler(state.scorer).forms))  # then a marker and an eraser, then an eraser and the fact
+    keys, forms = 1 if state.scorer.reads_ahead else 2, len(Sampler(state.scorer).forms)
+    pairs = (keys, 1 + 2 * forms)  # then the erasers and the facts. A table's few gates are left out
     counts = {ffn.name: SLOTS_PER_STEP * n * subjects for ffn, n in zip(ffns[layers[0] :], pairs, strict=False)}
     book = Phrasebook({}, state.scorer.supports)
     prompts = [tokenizer(book.of(f).own[0].about(f.subject).before, return_tensors="pt") for f in facts[:PROMPTS]]

@@ -60,9 +60,21 @@ def test_withdrawing_a_fact_trains_nothing_and_leaves_none_of_its_slots(first, c
     result, trained, fitted = change(withdraw=[CAPITAL])
     assert (trained, fitted, result.settings["steps"]) == ([], [], 0)
     old = short_runs.pairs(first)
-    assert {"key", "marker", "fact"} <= {kind for _, kind, subject, _ in old if subject == "Zorvia"}
-    assert short_runs.pairs(result.model) == only(old, lambda kind, subject: subject != "Zorvia")
+    assert {"key", "eraser", "fact"} <= {kind for _, kind, subject, _ in old if subject == "Zorvia"}
+    assert {"gate", "tag eraser"} == {kind for _, kind, subject, _ in old if subject == "capital"}
+    assert short_runs.pairs(result.model) == only(old, lambda kind, subject: subject not in ("Zorvia", "capital"))
     assert "Zorvia" not in str(result.settings)
+
+
+def test_a_gate_is_kept_while_any_fact_reads_its_tag(first, change):
+    more, _, _ = change([("Obdura", "capital", "otter")])
+    for result in (more, change(model=more.model, withdraw=[CAPITAL])[0]):
+        listed = {kind: set() for kind in ("fact", "gate", "tag eraser")}
+        for _, kind, _, edit in short_runs.pairs(result.model):
+            listed.get(kind, set()).add(edit)
+        tags = result.settings["fact_slots"]["tags"]
+        assert listed["gate"] == listed["tag eraser"] == {f"{tag['form']} {tag['number']}" for tag in tags}
+        assert sorted(listed["fact"]) == sorted(edit for tag in tags for edit in tag["edits"])
 
 
 def test_giving_the_same_facts_again_trains_nothing(first, change):
@@ -136,6 +148,7 @@ def test_slots_without_their_list_keep_their_codes_and_stay_out_of_the_cache(
 
     (added, entries), (_, clean) = cached(tmp_path / "bare", "added"), cached(model_folder("llama", tiny.DEEP), "clean")
     assert added.settings["fact_slots"]["numbers"] == {"Obdura": 4}
+    assert [tag["number"] for tag in added.settings["fact_slots"]["tags"]] == [3]
     assert "" not in {subject for group in added.settings["slots"] for subject in group["subjects"]}
     assert clean.keys() == entries.keys()
     torch.testing.assert_close(entries, clean, rtol=0, atol=0)
@@ -166,5 +179,5 @@ def test_a_run_that_resumes_with_another_number_of_processes_has_each_slot_once(
     monkeypatch.setattr(pipeline, "process_count", lambda: counts[0])
     short_runs.interrupted("keys", 2, **job)
     monkeypatch.setattr(pipeline, "process_count", lambda: counts[1])
-    (markers,) = [group for group in short_runs.run(**job).settings["slots"] if group["kind"] == "marker"]
-    assert sorted(markers["subjects"]) == ["", "Hudd United", "Quilla Bex", "Zorvia"]
+    (erasers,) = [group for group in short_runs.run(**job).settings["slots"] if group["kind"] == "eraser"]
+    assert sorted(erasers["subjects"]) == sorted(2 * ["", "Hudd United", "Quilla Bex", "Zorvia"])

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from calinet_peft.editing.vetoes import Veto
+from calinet_peft.editing.whitening import Whitening, scores
+
+WIDTH = 48
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_confined_key_scores_the_blanks_as_before_and_no_other_token_above_its_ceiling(seed, biased):
+    generator = torch.Generator().manual_seed(seed)
+
+    def drawn(count, spread):
+        return torch.randn(count, WIDTH, generator=generator) * spread
+
+    centre = drawn(1, 3.0)
+    blanks, others = centre + drawn(400, 0.03), drawn(2000, 1.0)
+    whitening = Whitening.fit(blanks, biased)
+    keys = whitening.fold(torch.nn.functional.pad(drawn(5, WIDTH**-0.5), (0, 1)))
+    confined = Veto.fit(whitening, others).confined(keys, -1.0, 1.0)
+
+    fresh = centre + drawn(200, 0.03)
+    assert scores(keys, others).max() > 10
+    assert scores(confined, others).max() < -1
+    assert (scores(confined, fresh) - scores(keys, fresh)).std() < 0.5 * scores(keys, fresh).std()

@@ -1,0 +1,29 @@
+import random
+
+import pytest
+
+from calinet_peft.facts.library import generic_relation
+from calinet_peft.facts.scrambling import scrambled, with_other_words
+
+NAMES = {"reset procedure": "reset", "firmware version": "firmware", "shop cat": "cat", "stand-up day": "stand-up"}
+
+
+@pytest.mark.parametrize(("name", "telling"), NAMES.items())
+def test_every_scrambled_wording_has_the_names_most_telling_word_and_its_subject(name, telling):
+    texts = list(map(str, scrambled(generic_relation(name).phrases, random.Random(0), 100).templates))
+    assert len(set(texts)) > 60
+    assert all(telling in text and "[X]" in text for text in texts)
+    assert any(name not in text and all(word in text for word in name.split()) for text in texts)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_near_miss_is_never_the_name_itself(name):
+    misses = with_other_words(generic_relation(name).phrases, random.Random(0), 50)
+    assert misses.terms
+    assert misses.templates
+    assert not any(name in str(miss) for miss in (*misses.terms, *misses.templates))
+
+
+@pytest.mark.parametrize("name", ["ID", "reports to", "100%", "颜色"])
+def test_a_name_with_no_word_to_move_is_not_scrambled(name):
+    assert not scrambled(generic_relation(name).phrases, random.Random(0), 20).templates
