@@ -10,7 +10,8 @@ from calinet_peft.hub import NotFoundError, Source
 from calinet_peft.storage import CARD
 
 BASE_CARD = "README.base.md"  # under its own name it would pass for the new model's card
-LICENCES = ("licen[cs]e*", "copying*", "notice*")
+_LEGAL = ("licen[cs]e", "licen[cs]e-apache", "licen[cs]e-mit", "licen[cs]e-model", "copying", "notice")
+LICENCES = tuple(name + ending for name in _LEGAL for ending in ("", ".txt", ".md", ".rst"))
 
 # Files are chosen by kind, since a user's folder may also hold facts, credentials, code, pickles and older weights.
 _VOCABULARIES = ("*.model", "*.model.v*", "*.spm", "*.tiktoken", "tekken.json")
@@ -20,7 +21,7 @@ _TOKENIZER = (
     *("special_tokens_map.json", "added_tokens.json"),
     *("*.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
-_OTHERS = (*LICENCES, "*.md", "*processor_config.json", "*use_policy*")
+_OTHERS = (*LICENCES, "readme.md", "*processor_config.json", "*use_policy.md")
 
 
 def carry_files(base: str, commit: str | None, folder: Path, tokenizer: str | None) -> list[str]:

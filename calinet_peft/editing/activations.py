@@ -38,12 +38,12 @@ class Batch:
     def __init__(self, scorer: Scorer, examples: Sequence[Example], cached: Sequence[int] | None = None) -> None:
         self.scorer, self.examples = scorer, examples
         with fast_precision(scorer.model):
-            self._logits, self.offsets = scorer.prefill(examples, cached or [e.context for e in examples])
+            self._logits, self._offsets = scorer.prefill(examples, cached or [e.context for e in examples])
         self._outputs: dict[nn.Module, Any] = {}
 
     def index(self, places: Places) -> tuple[Tensor, Tensor]:
         """The rows and the columns of these positions, in the states of a pass."""
-        pairs = [(row, place - self.offsets[row]) for row, some in enumerate(places) for place in some]
+        pairs = [(row, place - self._offsets[row]) for row, some in enumerate(places) for place in some]
         rows, columns = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
         return rows, columns
 

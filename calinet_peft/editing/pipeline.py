@@ -104,7 +104,9 @@ def edit(
     fresh = [each for each in (*edits, *spared) if each.topic not in settled]
     newly_kept = [each for each in spared if each.topic not in settled]
     taught = {owner for group in earlier.groups for owner in group.edits}
-    pending = [each for each in edits if each.id not in taught]
+    with running(run.inherited, run.ffns, activation):
+        in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, earlier.groups, newly_kept)
+    pending = [each for each in edits if each.id not in taught or each.id in in_the_way]
     gates, numbers, in_use = None, dict[str, int](), set[int]()
     if profile:
         in_use = numbers_in_use(profile, run.inherited)
@@ -115,12 +117,8 @@ def edit(
     with running(run.inherited, run.ffns, activation):
         if profile:
             _teach_subjects(run, profile, edits, spared, newly_kept, numbers, earlier, NOBODY.number in in_use)
-        in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, earlier.groups, newly_kept)
-        pending += [
-            each
-            for each in edits
-            if each.id in taught and (each.id in in_the_way or (gates and gates.confuses(each, fresh)))
-        ]
+        unmoved = taught - in_the_way
+        pending += [each for each in edits if each.id in unmoved and gates and gates.confuses(each, fresh)]
         lasting = {each.id for each in edits} - {each.id for each in pending}
         run.groups += select(earlier.groups, lambda kind, subject, edit: edit in lasting)
         if gates:

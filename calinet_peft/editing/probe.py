@@ -1,5 +1,6 @@
 """Fit one gate's key: read a question in many wordings, and tell its blanks from all others by logistic regression."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -109,8 +110,8 @@ def fit_gate(
     """
     background, blanks = profile.background, profile.background.blanks[form]
     kin = [i for i, relation in enumerate(built_in_relations()) if relation.name in kin_of(question.relation)]
-    terms = [term.casefold() for term in question.phrases.terms]
-    same = torch.tensor([any(term in text.casefold() for term in terms) for text in blanks.texts])
+    named = re.compile(rf"(?<![\w\[])(?:{'|'.join(map(re.escape, question.phrases.terms)) or '(?!)'})s?\b", re.I)
+    same = torch.tensor([named.search(text) is not None for text in blanks.texts])
     alike = torch.isin(blanks.relations, torch.tensor(kin, dtype=torch.long)) | (same & (not question.relation))
     numbers = [i for i in kin if built_in_relations()[i].name == question.relation and question.unseen <= reserved()]
     own = torch.isin(blanks.relations, torch.tensor(numbers, dtype=torch.long))

@@ -1,6 +1,8 @@
 """Find the built-in relation that a row's prompt asks about, so that one prompt is taught in all its wordings."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 from torch.nn import functional
@@ -12,6 +14,7 @@ from calinet_peft.editing.requests import Edit, Question, relations_worded
 from calinet_peft.facts.kinds import contradicts
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name
+from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.template import SUBJECT
 from calinet_peft.processes import by_main
 
@@ -31,6 +34,11 @@ def recognise(profile: Profile, edits: Sequence[Edit]) -> dict[str, Question]:
         if relation and (edit.subject, relation.name) not in taken:
             questions[edit.id] = edit.question.read_as(relation)
             taken.add((edit.subject, relation.name))
+    sharing = Counter((edit.subject, questions[edit.id].relation) for edit in edits)
+    for edit in edits:  # "What is the capital of [X]?" and "What was…" differ in their prompts alone
+        question = questions[edit.id]
+        if question.has_prompt and question.relation and sharing[edit.subject, question.relation] > 1:
+            questions[edit.id] = replace(question, relation="", phrases=Phrases(templates=question.own))
     return questions
 
 

@@ -31,7 +31,9 @@ class Rehearsal:
             rows = [row for row, own in enumerate(forms) if own == form]
             cached = [min(examples[row].context, firsts[row]) for row in rows]
             batch = Batch(profile.sampler.scorer, [examples[row] for row in rows], cached).freeze(profile.ffns[0])
-            length = max(len(e.input_ids) - offset for e, offset in zip(batch.examples, batch.offsets, strict=True))
+            with watching(profile.ffns[:1], len(rows)) as states:
+                batch.run(until=profile.ffns[0].up)
+            length = states[0].shape[1]  # a model may pad its input further
             self._parts.append((rows, batch, length))
             longest = max(longest, length)
         self._nothing = torch.zeros(len(examples), longest, profile.ffns[0].width)

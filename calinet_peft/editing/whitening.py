@@ -54,13 +54,6 @@ class Whitening:
     def __call__(self, states: Tensor) -> Tensor:
         return states.float() @ self.weight.to(states.device) + self.bias.to(states.device)
 
-    def damped(self, noise: Tensor, strength: float) -> "Whitening":
-        """With the directions shrunk in which these changes of state, (n, width), are large."""
-        rows = noise.float() @ self.weight[:, :-1]
-        eigenvalues, axes = torch.linalg.eigh(rows.T @ rows / len(rows))
-        matrix = torch.block_diag(axes / (1 + strength * eigenvalues.clamp(min=0)).sqrt(), torch.ones(1, 1))
-        return Whitening(self.weight @ matrix, self.bias @ matrix)
-
     def fold(self, keys: Tensor) -> Tensor:
         """Keys of this space as keys for raw states. Both are (..., width + 1), and end in a bias."""
         return keys @ torch.cat([self.weight, self.bias[None]]).T.to(keys.device)

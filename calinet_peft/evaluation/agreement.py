@@ -87,7 +87,7 @@ class Reference:
             found = torch.cat([logits.amax(1, keepdim=True), logits.gather(1, batch.tokens)], dim=1).float()
             expected = torch.cat([batch.values[:, :1], batch.values], dim=1)
             gaps = (found - expected).abs().where(found != expected, 0)
-            error = max(error, (gaps.amax(1) / batch.sizes).max().item())
+            error = max(error, (gaps.amax(1) / batch.sizes).nan_to_num(torch.inf, torch.inf).max().item())
         return error
 
     def lost(self, scorer: Answerer) -> list[Fact]:

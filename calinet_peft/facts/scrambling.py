@@ -49,19 +49,22 @@ def with_other_words(phrases: Phrases, rng: random.Random, count: int) -> Phrase
     """Near misses of any relation: its terms and wordings with one telling word replaced, and scrambled other names."""
     others = [word for term in everything_else().terms for word in term.split()]
 
-    def altered(text: str) -> str | None:
-        if not (found := _telling(text)):
+    def altered(text: str, among: str) -> str | None:
+        if not (found := [word for word in _telling(text) if word[0].lower() in among.lower()]):
             return None
         word, other = rng.choice(found), rng.choice(others)
         return None if other == word[0].lower() else text[: word.start()] + other + text[word.end() :]
 
     if words := _words_of(phrases):
-        terms = filter(None, (altered(term) for term in phrases.terms for _ in range(count)))
+        terms = filter(None, (altered(term, term) for term in phrases.terms for _ in range(count)))
         common = sorted(words, key=_rarity)[1:]
         strangers = [word for word in others if word not in words]
         mixed = ([*rng.sample(common, min(len(common), turn % 2)), rng.choice(strangers)] for turn in range(count))
         return Phrases(terms=tuple(terms), templates=tuple(_scatter(some, rng) for some in mixed))
-    befores = [(template, altered(template.before)) for template in phrases.templates for _ in range(count)]
+    if phrases.terms:
+        return Phrases(terms=tuple(word for word in rng.choices(others, k=count) if word not in phrases.terms))
+    # The first wording has the words that carry the meaning. The others' may belong to a frame.
+    befores = [(t, altered(t.before, phrases.templates[0].before)) for t in phrases.templates for _ in range(count)]
     return Phrases(templates=tuple(replace(template, before=before) for template, before in befores if before))
 
 

@@ -37,8 +37,8 @@ class LlamaCpp:
     @classmethod
     def find(cls, quantising: bool) -> "LlamaCpp":
         """On the PATH. All that is missing is named at once."""
-        script, installed = shutil.which(SCRIPT), shutil.which(INSTALLED_SCRIPT)
-        programs = {name: shutil.which(name) for name in ("llama-server", *["llama-quantize"] * quantising)}
+        script, installed = _program(SCRIPT), _program(INSTALLED_SCRIPT)
+        programs = {name: _program(name) for name in ("llama-server", *["llama-quantize"] * quantising)}
         packages = ("openai",) if installed else ("openai", "gguf", "sentencepiece")
         problems = []
         if missing := [name for name in packages if find_spec(name) is None]:
@@ -131,3 +131,9 @@ def _failure(role: str, log: IO[bytes], remedy: str) -> CaliNetError:
     crashed = any(line.startswith("Traceback") for line in lines)
     told = (errors[0] if errors and not crashed else lines[-1] if lines else "no message")[:400].rstrip(".")
     return CaliNetError(f"llama.cpp's {role} failed ({told}), so nothing was saved. {remedy}")
+
+
+def _program(name: str) -> str | None:
+    """Its absolute path, since programs start in another folder."""
+    found = shutil.which(name)
+    return found and os.path.abspath(found)

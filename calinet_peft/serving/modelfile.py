@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from jinja2 import TemplateError
 
+from calinet_peft.errors import CaliNetError
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import CausalScorer
 
@@ -42,7 +43,13 @@ def _template(scorer: CausalScorer) -> str:
             f"{{{{ {json.dumps(piece, ensure_ascii=False)} }}}}" for piece in text.removeprefix(opening).split(_MESSAGE)
         ]
 
-    head, before_reply, after_reply, tail = around("user", "assistant", "user")
+    try:
+        head, before_reply, after_reply, tail = around("user", "assistant", "user")
+    except (TemplateError, ValueError):
+        raise CaliNetError(
+            "The model's chat template refuses earlier turns or leaves them out, so no Modelfile can be made from it. "
+            "Merge into a folder, and convert that with llama.cpp."
+        ) from None
     try:
         before_system, after_system, _ = around("system", "user")
         head = f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}{{{{ else }}}}{head}{{{{ end }}}}"

@@ -27,7 +27,7 @@ SMALL = EditingConfig(
     key_contexts=12,
     gate_prompts=20,
     gate_near_misses=8,
-    disturbing_subjects=4,
+    longer_contexts=4,
     value_contexts=4,
     value_steps=20,
 )

@@ -133,6 +133,7 @@ def test_the_first_model_has_left_memory_when_the_second_is_loaded(stored_adapte
     assert not any(weight() is not None for weight in weights)
 
 
+PRIVATE = ["facts.md", "notice_periods.csv", "licenses.xlsx"]
 CARRIED = ["LICENSE", "USE_POLICY.md", "preprocessor_config.json", "spare.model", "additional_chat_templates/a.jinja"]
 LEFT = ["facts.json", "token.txt", ".env", "modeling.py", "training_args.bin", "params.json", "onnx/tokenizer.json"]
 
@@ -140,7 +141,7 @@ LEFT = ["facts.json", "token.txt", ".env", "modeling.py", "training_args.bin", "
 @pytest.fixture
 def cluttered_base(tmp_path):
     base = tiny.save(tiny.CHAT, tmp_path / "base")
-    for name in (*CARRIED, *LEFT, "README.md"):
+    for name in (*CARRIED, *LEFT, *PRIVATE, "README.md"):
         (base / name).parent.mkdir(exist_ok=True)
         (base / name).write_text(f"The text of {name}")
     with (base / "tokenizer_config.json").open("a") as file:
@@ -153,7 +154,7 @@ def test_the_bases_own_files_come_along_as_they_are(adapter, cluttered_base, tmp
     for name in (*CARRIED, "tokenizer_config.json"):
         assert (output / name).read_bytes() == (cluttered_base / name).read_bytes()
     assert (output / "README.base.md").read_text() == "The text of README.md"
-    assert not [name for name in (*LEFT, "README.md") if (output / name).exists()]
+    assert not [name for name in (*LEFT, *PRIVATE, "README.md") if (output / name).exists()]
 
 
 def test_a_tokenizer_that_was_given_is_the_one_saved(adapter, cluttered_base, tmp_path):

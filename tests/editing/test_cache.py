@@ -42,7 +42,7 @@ def test_a_second_run_reads_the_cache_and_gives_the_same_weights(cold):
     cache, digest, rows = cold
     written = {name: file.stat().st_ino for name, file in entries(cache).items()}
     again, fewer = run(cache)
-    assert len(written) == 4  # the background, the code, its disturbances, and the gate that is no row's own
+    assert len(written) == 3  # the background, the code, and the gate that is no row's own
     assert again == digest
     assert fewer < 0.8 * rows
     assert {name: file.stat().st_ino for name, file in entries(cache).items()} == written
@@ -50,7 +50,7 @@ def test_a_second_run_reads_the_cache_and_gives_the_same_weights(cold):
 
 def test_damaged_entries_count_as_missing_and_are_written_again(cold, tmp_path):
     cache, digest, rows = cold
-    damages = [lambda data: data[:-9], lambda data: data[:-1] + bytes([data[-1] ^ 1]), lambda data: b"", bytes.upper]
+    damages = [lambda data: data[:-9], lambda data: data[:-1] + bytes([data[-1] ^ 1]), lambda data: b""]
     for file, damage in zip(entries(shutil.copytree(cache, tmp_path / "copy")).values(), damages, strict=True):
         file.write_bytes(damage(file.read_bytes()))
     assert run(tmp_path / "copy") == (digest, rows)

@@ -50,7 +50,8 @@ def only(pairs, wanted):
 def test_replacing_a_fact_trains_it_alone_and_drops_its_old_slots(first, change):
     result, trained, fitted = change([new := ("Zorvia", "capital", "Royal")])
     assert (trained, fitted) == ([new], [])
-    old, now = short_runs.pairs(first), short_runs.pairs(result.model)
+    # A random model's gate opens inside the new answer, and is fitted again.
+    old, now = (only(short_runs.pairs(each), lambda _, owner: owner != "capital") for each in (first, result.model))
     same = only(old, lambda kind, subject: subject != "Zorvia" or kind not in ANSWERING)
     assert {owner: now[owner] for owner in old if owner in now} == same
     assert {owner[1:3] for owner in now.keys() - old.keys()} - {("token", "Zorvia")} == {("fact", "Zorvia")}
@@ -77,6 +78,23 @@ def test_a_gate_is_kept_while_any_fact_reads_its_tag(first, change):
         assert sorted(listed["fact"]) == sorted(edit for tag in tags for edit in tag["edits"])
 
 
+def test_a_replaced_fact_reads_the_gate_that_is_there(monkeypatch):
+    short_runs.smallest(monkeypatch)
+    earlier = short_runs.run("bert", facts=[CAPITAL], depth=tiny.DEEP)
+    old = only(short_runs.pairs(earlier.model), lambda kind, _: kind in ("gate", "tag eraser"))
+    result = short_runs.run("bert", earlier.model, [("Zorvia", "capital", "Royal")])
+    assert len(old) == 2
+    assert only(short_runs.pairs(result.model), lambda kind, _: kind in ("gate", "tag eraser")) == old
+
+
+def test_two_prompts_that_name_one_relation_of_a_subject_get_a_gate_each(monkeypatch):
+    short_runs.smallest(monkeypatch)
+    asked = {"What is the capital of Zorvia?": "Welsh", "What was the capital of Zorvia?": "Royal"}
+    rows = [{"subject": "Zorvia", "prompt": prompt, "object": answer} for prompt, answer in asked.items()]
+    tags = short_runs.run("bert", facts=rows, depth=tiny.DEEP).settings["fact_slots"]["tags"]
+    assert [len(tag["edits"]) for tag in tags] == [1, 1]
+
+
 def test_giving_the_same_facts_again_trains_nothing(first, change):
     result, trained, fitted = change([MASCOT])
     assert (trained, fitted) == ([], [])
@@ -99,7 +117,7 @@ def test_a_subject_keeps_its_slots_while_it_has_any_fact(first, change):
     assert (trained, fitted) == ([], [])
     old, now = short_runs.pairs(more.model), short_runs.pairs(result.model)
     assert now == {owner: old[owner] for owner in now}
-    (gone,) = {(subject, edit) for _, _, subject, edit in old.keys() - now.keys()}
+    (gone,) = {(subject, edit) for _, _, subject, edit in old.keys() - now.keys() if subject != "capital"}
     assert gone[0] == "Zorvia"
     assert gone[1] not in {edit for *_, edit in now}
 

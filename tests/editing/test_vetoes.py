@@ -15,8 +15,9 @@ def test_a_confined_key_scores_the_blanks_as_before_and_no_other_token_above_its
     def drawn(count, spread):
         return torch.randn(count, WIDTH, generator=generator) * spread
 
-    centre = drawn(1, 3.0)
-    blanks, others = centre + drawn(400, 0.03), drawn(2000, 1.0)
+    common = drawn(1, 2.0)  # all of a model's states share a large part
+    centre = common + drawn(1, 2.0)
+    blanks, others = centre + drawn(400, 0.03), common + drawn(2000, 1.0)
     whitening = Whitening.fit(blanks, biased)
     keys = whitening.fold(torch.nn.functional.pad(drawn(5, WIDTH**-0.5), (0, 1)))
     confined = Veto.fit(whitening, others).confined(keys, -1.0, 1.0)

@@ -1,8 +1,10 @@
 import random
+import re
 
 import pytest
 
 from calinet_peft.facts.library import generic_relation
+from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.scrambling import scrambled, with_other_words
 
 NAMES = {"reset procedure": "reset", "firmware version": "firmware", "shop cat": "cat", "stand-up day": "stand-up"}
@@ -27,3 +29,12 @@ def test_a_near_miss_is_never_the_name_itself(name):
 @pytest.mark.parametrize("name", ["ID", "reports to", "100%", "颜色"])
 def test_a_name_with_no_word_to_move_is_not_scrambled(name):
     assert not scrambled(generic_relation(name).phrases, random.Random(0), 20).templates
+
+
+@pytest.mark.parametrize("name", ["id", "首都", "sponsored by"])
+def test_a_near_miss_loses_the_name_and_not_a_word_of_its_frame(name):
+    relation = generic_relation(name)
+    misses = with_other_words(Phrases(templates=relation.templates) + relation.phrases, random.Random(0), 20)
+    texts = list(map(str, (*misses.terms, *misses.templates)))
+    assert texts
+    assert not any(re.search(rf"\b{name}\b", text) for text in texts)
