@@ -28,13 +28,13 @@ def run(script, monkeypatch, *arguments):
 
 def test_it_reports_each_cost(tmp_path, monkeypatch, capsys):
     write_rows(tmp_path / "facts/P19.jsonl", FACTS)
-    tiny.model("gpt2", num_hidden_layers=3).save_pretrained(tmp_path / "model")
+    tiny.model("gpt2", num_hidden_layers=tiny.DEEP).save_pretrained(tmp_path / "model")
     tiny.tokenizer("gpt2").save_pretrained(tmp_path / "model")
     run("speed.py", monkeypatch, tmp_path, "--model", tmp_path / "model", "--facts", 2, "--repeats", 1)
     printed = capsys.readouterr().out
     assert "calinet --help: " in printed
     assert "assess, 2 facts: " in printed
-    keys_and_values = 12 * 1_000 * (2 * tiny.WIDTH + 1) * 4
+    keys_and_values = 10 * 1_000 * (2 * tiny.WIDTH + 1) * 4
     assert re.search(r"1,000 subjects, one fact each: .* time, (.*) MB", printed)[1] == f"{keys_and_values / 1e6:.1f}"
 
 

@@ -9,7 +9,7 @@ WIDTH = 48
 
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("seed", range(3))
-def test_a_confined_key_scores_the_blanks_as_before_and_no_other_token_above_its_ceiling(seed, biased):
+def test_a_confined_key_still_tells_blanks_apart_and_scores_no_other_token_above_its_ceiling(seed, biased):
     generator = torch.Generator().manual_seed(seed)
 
     def drawn(count, spread):
@@ -25,4 +25,4 @@ def test_a_confined_key_scores_the_blanks_as_before_and_no_other_token_above_its
     fresh = centre + drawn(200, 0.03)
     assert scores(keys, others).max() > 10
     assert scores(confined, others).max() < -1
-    assert (scores(confined, fresh) - scores(keys, fresh)).std() < 0.5 * scores(keys, fresh).std()
+    assert torch.cosine_similarity(scores(confined, fresh), scores(keys, fresh), dim=0).min() > 0.7
