@@ -27,6 +27,7 @@ from calinet_peft.editing.fact_slots import Answers, answers_of, fact_slots
 from calinet_peft.editing.gates import Gates
 from calinet_peft.editing.profile import Profile, profile_of
 from calinet_peft.editing.requests import Edit
+from calinet_peft.editing.sink import silenced
 from calinet_peft.editing.slots import Activation, Group, firing, joined, running, select
 from calinet_peft.editing.subjects import (
     KEY,
@@ -127,8 +128,9 @@ def edit(
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
         run.in_batches("Training values", pending, partial(_teach_facts, run, gates, numbers, names, spared))
     topics = [each.topic for each in (*edits, *spared)]
-    code = profile.code if profile else None
-    return Edited([*run.inherited, *joined(run.groups)], code, numbers, run.tags, topics, run.steps)
+    code, groups = profile.code if profile else None, joined(run.groups)
+    groups = silenced(scorer, profile.ffns, groups) if profile else groups
+    return Edited([*run.inherited, *groups], code, numbers, run.tags, topics, run.steps)
 
 
 class _Run:

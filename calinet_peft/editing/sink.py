@@ -1,0 +1,48 @@
+"""Keep slots silent on a causal model's first token.
+
+All later tokens attend to it, so whatever is added there changes every answer. Its state is unlike any other. In an FFN
+without biases, the key that stands in for one scores about 0 there, so a step has no threshold and is a little open.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.data import seeded
+from calinet_peft.editing.slots import Group
+from calinet_peft.facts.phrasing import short_sentences
+from calinet_peft.scoring.base import Scorer
+from calinet_peft.tuner.ffn import FFN
+
+MULTIPLIER = "calinet_gate.weight"
+RIDGE = 0.01
+DISTINCT = 0.5  # a model has no such first token if a probe for it scores less there
+SHUT, SOUND = 0.005, 0.3  # a multiplier is left alone if it is this near 0 on the first token, or this far above
+
+
+def silenced(scorer: Scorer, ffns: Sequence[FFN], groups: Sequence[Group]) -> list[Group]:
+    """The groups, with their slots in these gated FFNs multiplied by 0 on the first token."""
+    found = list(groups)
+    if scorer.reads_ahead or not ffns[0].gated or ffns[0].biased:
+        return found
+    texts = (scorer.tokens.of(text)[: scorer.max_length // 2] for text in short_sentences())
+    examples = [scorer.passage(ids, seeded("sink")) for ids in texts]
+    places = [range(len(example.input_ids)) for example in examples]
+    is_first = torch.tensor([place == 0 for some in places for place in some])
+    for ffn, states in zip(ffns, read_states(scorer, ffns, examples, places).float(), strict=True):
+        moment, first = states.T @ states, states[is_first].mean(0)
+        ridge = RIDGE * moment.diag().median() * torch.eye(len(moment))
+        probe = torch.linalg.solve(moment + ridge, states[is_first].sum(0))  # about 0 on the other tokens
+        if (level := probe @ first) > DISTINCT:
+            found = [_shut(group, first, probe / level) if group.module == ffn.name else group for group in found]
+    return found
+
+
+def _shut(group: Group, first: Tensor, probe: Tensor) -> Group:
+    rows = group.weights[MULTIPLIER]
+    levels = (rows @ first)[:, None]
+    shut = rows.where((levels.abs() < SHUT) | (levels > SOUND), rows - levels * probe)
+    return replace(group, weights={**group.weights, MULTIPLIER: shut})
