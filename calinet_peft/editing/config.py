@@ -44,6 +44,7 @@ class EditingConfig:
     value_contexts: int = 48
     value_steps: int = 120
     value_rate: float = 2.5
+    shared_value_rate: float = 0.7  # for a value at several masks. A larger one drowns what tells the masks apart
     value_confidence: float = 0.75  # a value is done when every token is this likely, in one context after another
     value_streak: int = 14
 

@@ -65,6 +65,7 @@ def _fit(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingCon
     values, mean, square = (torch.zeros(len(targets), ffn.width, device=device) for _ in range(3))
     streaks, step = torch.zeros(len(targets), dtype=torch.long, device=device), 0
     longest = streaks.clone()
+    rates = [config.shared_value_rate if len(target.places[0]) > 1 else config.value_rate for target in targets]
 
     while step < config.value_steps and (training := (streaks < config.value_streak).nonzero()[:, 0].tolist()):
         turn = step % max(len(target.examples) for target in targets)
@@ -81,7 +82,7 @@ def _fit(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingCon
         step, longest = step + 1, longest.maximum(streaks)
         mean, square = mean.lerp(gradient, 1 - MOMENTUM), square.lerp(gradient**2, 1 - SQUARE_MOMENTUM)
         direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)
-        rate = config.value_rate / (1 + step / 30)
+        rate = torch.tensor(rates, device=device)[:, None] / (1 + step / 30)
         values = values.detach() - rate * direction * (streaks < config.value_streak)[:, None]
     check_finite(values)
     return Values(values.cpu() * scale, (2 * longest >= config.value_streak).tolist(), step)
