@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from calinet_peft.errors import CaliNetError
+from calinet_peft.quantisation import BYTES_PER_WEIGHT
 
 logger = logging.getLogger(__name__)
 
@@ -34,13 +35,16 @@ def choose_device(name: str | None = None) -> torch.device:
 
 
 def choose_dtype(device: torch.device, name: str | None = None) -> torch.dtype | str:
-    """The dtype to load weights in: the named one, else the checkpoint's own on CUDA, else float32."""
-    if name is None:
+    """The dtype to load weights in: the named one, else the checkpoint's own on CUDA, else float32.
+
+    With a quantised type, this is the dtype of the other weights, and of the states.
+    """
+    if name is None or name in BYTES_PER_WEIGHT:
         return AS_STORED if device.type == "cuda" else torch.float32
     if name == AS_STORED:
         return name
     if name not in _DTYPES:
-        raise CaliNetError(f"The dtype {name!r} is unknown. Choose from {', '.join(_DTYPES)}.")
+        raise CaliNetError(f"The dtype {name!r} is unknown. Choose from {', '.join([*_DTYPES, *BYTES_PER_WEIGHT])}.")
     return _DTYPES[name]
 
 
@@ -128,7 +132,7 @@ def unrounded(module: torch.nn.Module) -> Iterator[None]:
 
     def exact(states: torch.Tensor) -> torch.Tensor:
         with torch.autocast(states.device.type, enabled=False):
-            return forward(states.to(weight.dtype))
+            return forward(states.to(weight.dtype) if weight.is_floating_point() else states)
 
     vars(module)["forward"] = exact
     try:

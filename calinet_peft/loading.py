@@ -1,6 +1,7 @@
 """Load a model by Hub name, from a folder, or as an adapter on its base."""
 
 import atexit
+import copy
 import json
 import os
 import re
@@ -12,17 +13,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_fsdp_enabled
 from transformers.models.auto import modeling_auto
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import is_sentencepiece_available
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.hardware import choose_device, choose_dtype
+from calinet_peft.hardware import AS_STORED, choose_device, choose_dtype
 from calinet_peft.hub import NotFoundError, Source, no_model
+from calinet_peft.memory import SMALLER, check_room, in_bytes, is_exhaustion
+from calinet_peft.quantisation import BYTES_PER_WEIGHT, check_installed, quantisation_config, quantisation_of
 from calinet_peft.scoring.discriminator import is_discriminator, saved_as_discriminator
 from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, scratch
 from calinet_peft.tuner.config import CaliNetType
@@ -74,18 +79,79 @@ class Loaded:
                 parameter.requires_grad = was_trainable
 
 
+@dataclass(frozen=True)
+class _Placing:
+    """Where a named model goes, and in what precision. One that is `spread` goes wherever there is room."""
+
+    device: torch.device
+    spread: bool
+    dtype: torch.dtype | str
+    quantisation: str | None
+    check_memory: bool
+
+    @classmethod
+    def of(cls, device: str | None, dtype: str | None, check_memory: bool) -> "_Placing":
+        place = choose_device(None if device == "auto" else device)
+        if quantisation := dtype if dtype in BYTES_PER_WEIGHT else None:
+            check_installed(quantisation)
+        return cls(place, device == "auto", choose_dtype(place, dtype), quantisation, check_memory)
+
+    def arguments(self, name: str, config: Any) -> dict[str, Any]:
+        """For `from_pretrained`. Quantised weights are made on their device, and cannot be moved there later."""
+        stored, arguments = quantisation_of(config), dict[str, Any](dtype=self.dtype)
+        if self.spread:
+            arguments |= {"device_map": "auto", "offload_folder": os.path.join(_offloading(), uuid.uuid4().hex)}
+        elif stored or self.quantisation:
+            arguments["device_map"] = {"": self.device}
+        if stored and self.quantisation not in (None, stored):
+            raise CaliNetError(f"{name} is quantised already, in {stored}. Leave out --dtype {self.quantisation}.")
+        if self.quantisation and not stored:
+            arguments["quantization_config"] = quantisation_config(self.quantisation, self._dtype_for(config))
+        return arguments
+
+    def check_room(self, name: str, auto_class: Any, config: Any) -> None:
+        """Stop before any weight is fetched if the device cannot hold them, as counted in a model without any."""
+        if not self.check_memory or self.spread or quantisation_of(config):
+            return
+        try:
+            with torch.device("meta"):
+                model = auto_class.from_config(copy.deepcopy(config))
+        except (*_LOAD_ERRORS, ImportError):
+            return  # loading it names the fault
+        head = model.get_output_embeddings()
+        layers = (each for each in model.modules() if isinstance(each, torch.nn.Linear | Conv1D) and each is not head)
+        linear, plain = sum(layer.weight.numel() for layer in layers), self._dtype_for(config).itemsize
+        whole = plain * model.num_parameters()
+        sizes = {kind: whole - linear * (plain - each) for kind, each in BYTES_PER_WEIGHT.items()}
+        needed = sizes.get(self.quantisation or "", whole)
+        smaller = " or ".join(f"--dtype {kind} ({in_bytes(size)})" for kind, size in sizes.items() if size < needed)
+        remedy = f"Load it with {smaller}" if smaller else "Choose a smaller model"
+        unquantised = f" in place of --dtype {self.quantisation}" if self.quantisation else ""
+        check_room({self.device: needed}, f"Loading {name}", f"{remedy}, or offload it with --device auto{unquantised}.")
+
+    def _dtype_for(self, config: Any) -> torch.dtype:
+        dtype = config.dtype if self.dtype == AS_STORED else self.dtype
+        return dtype if isinstance(dtype, torch.dtype) else torch.float32
+
+
 def load(
-    model: Any, tokenizer: Any = None, device: str | None = None, dtype: str | None = None, discriminator: bool = False
+    model: Any,
+    tokenizer: Any = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    discriminator: bool = False,
+    check_memory: bool = False,
 ) -> Loaded:
     """Load a name or a path. A model that is loaded already is taken as it is, where it is.
 
     A Hub name may end in @revision. The device "auto" spreads a model over the GPUs, the memory and the disk.
+    The dtypes "int8" and "nf4" quantise it. With `check_memory`, one that its device cannot hold is refused.
     ELECTRA's discriminator is refused, unless the caller can score a `discriminator`.
     """
     if is_name(model):
         name = os.path.expanduser(model)  # an adapter records a folder in full, so that it loads from anywhere
         name = os.path.abspath(name) if os.path.isdir(name) else name
-        return _load_named(name, tokenizer, device, dtype, discriminator)
+        return _load_named(name, tokenizer, _Placing.of(device, dtype, check_memory), discriminator)
     if not isinstance(model, PreTrainedModel | PeftModel):
         raise CaliNetError(f"The model is a {type(model).__name__}. Give a Hub name, a folder or a transformers model.")
     if device is not None or dtype is not None:
@@ -116,12 +182,7 @@ def _only_probed(name: str) -> CaliNetError:
     )
 
 
-def _load_named(name: str, tokenizer: Any, device: str | None, dtype: str | None, discriminator: bool) -> Loaded:
-    spread = device == "auto"
-    place = choose_device(None if spread else device)
-    placing: dict[str, Any] = {"dtype": choose_dtype(place, dtype)}
-    if spread:
-        placing |= {"device_map": "auto", "offload_folder": os.path.join(_offloading(), uuid.uuid4().hex)}
+def _load_named(name: str, tokenizer: Any, placing: _Placing, discriminator: bool) -> Loaded:
     if name.lower().endswith(".gguf") and Path(name).is_file():
         raise CaliNetError(
             f"{name} is a GGUF file, which only a server runs. Start `llama-server -m {name}`, and give its address "
@@ -131,10 +192,10 @@ def _load_named(name: str, tokenizer: Any, device: str | None, dtype: str | None
         raise CaliNetError(f"The model {name} is a file. Give a Hub name or a folder, and put it before the facts.")
     source = Source.of(name)
     if (adapter := adapter_config(source)) is None:
-        base = _language_model(source, discriminator, **placing)
+        base = _language_model(source, discriminator, True, placing)
     else:
-        base = _base_of(name, adapter, discriminator, _is_for_whole(source), **placing)
-    base = base if spread else base.to(place)
+        base = _base_of(name, adapter, discriminator, _is_for_whole(source), placing)
+    base = base if placing.spread or quantisation_of(base.config) else base.to(placing.device)
     if adapter is None:
         return Loaded(base, _tokenizer(tokenizer, base))
     adapted = _attach(base, source, adapter)
@@ -176,19 +237,19 @@ def _is_for_whole(adapter: Source) -> bool:
     return False  # attaching it names the fault
 
 
-def _base_of(name: str, adapter: dict[str, Any], discriminator: bool, whole: bool, **placing: Any) -> PreTrainedModel:
+def _base_of(name: str, adapter: dict[str, Any], discriminator: bool, whole: bool, placing: _Placing) -> PreTrainedModel:
     if not (base_name := adapter.get("base_model_name_or_path")):
         raise CaliNetError(
             f"The adapter {name} does not name its base model. Attach it in Python, with PeftModel, or set "
             f"base_model_name_or_path in its {ADAPTER_CONFIG}."
         )
     try:
-        return _language_model(Source.of(base_name, adapter.get("revision")), discriminator, whole, **placing)
+        return _language_model(Source.of(base_name, adapter.get("revision")), discriminator, whole, placing)
     except CaliNetError as error:
         raise CaliNetError(f"The base model of the adapter {name} did not load. {error}") from None
 
 
-def _language_model(source: Source, discriminator: bool, whole: bool = True, **placing: Any) -> PreTrainedModel:
+def _language_model(source: Source, discriminator: bool, whole: bool, placing: _Placing) -> PreTrainedModel:
     """A multimodal checkpoint is loaded `whole`, where AutoModelForCausalLM may leave its vision tower out."""
     if is_fsdp_enabled() and os.environ.get("LOCAL_RANK") != "0":
         raise CaliNetError(
@@ -213,15 +274,22 @@ def _language_model(source: Source, discriminator: bool, whole: bool = True, **p
         if not discriminator:
             raise _only_probed(name)
         saved_as = ["AutoModelForPreTraining"]
+    auto_class, arguments = getattr(transformers, (saved_as or kinds)[0]), arguments | placing.arguments(name, config)
+    placing.check_room(name, auto_class, config)
     try:
-        model, report = getattr(transformers, (saved_as or kinds)[0]).from_pretrained(
-            **arguments, output_loading_info=True, **placing
-        )
+        model, report = auto_class.from_pretrained(**arguments, output_loading_info=True)
     except (*_LOAD_ERRORS, ImportError) as error:
-        if getattr(config, "quantization_config", None):
+        if is_exhaustion(error):
+            raise CaliNetError(f"{name} does not fit in memory. {SMALLER}") from None
+        if "dispatched on the CPU or the disk" in str(error):
             raise CaliNetError(
-                f"{name} is quantised, and did not load: {_first_line(error)} Choose an unquantised checkpoint, which "
-                "`calibrate` and `merge` need anyway."
+                f"{name} does not fit even when quantised, and quantised layers cannot be offloaded. Give --device "
+                "auto an unquantised checkpoint, without --dtype int8 or nf4."
+            ) from None
+        if quantisation_of(config):
+            raise CaliNetError(
+                f"{name} is quantised, and did not load: {_first_line(error)} Choose an unquantised checkpoint: "
+                "--dtype int8 or --dtype nf4 quantises that as it loads."
             ) from None
         _fetch_weights(source)
         raise CaliNetError(

@@ -44,6 +44,7 @@ from calinet_peft.hardware import warn_if_slow
 from calinet_peft.loading import Loaded, load
 from calinet_peft.processes import check_same_job, is_main, process_count, together
 from calinet_peft.progress import showing_progress
+from calinet_peft.quantisation import differentiable, is_quantised_layer, quantisation_of
 from calinet_peft.report.card import write_card
 from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
 from calinet_peft.report.notes import notes_on
@@ -147,7 +148,7 @@ def calibrate(
         job = _Job(loaded, earlier, inputs, given.facts, revision, config, num_slots, choices, notes)
 
         # The adapter comes off again if anything fails in any process, up to the folder's move into place.
-        with loaded.at_rest(), ExitStack() as undo, together(distributed):
+        with loaded.at_rest(), differentiable(loaded.base), ExitStack() as undo, together(distributed):
             scorer = make_scorer(loaded.base, loaded.tokenizer)
             fingerprint = job.fingerprint() if output is not None or process_count() > 1 else ""
             check_same_job(fingerprint)
@@ -205,6 +206,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     selects |= dict.fromkeys(earlier.taught, "failing")  # what the adapter said, it must go on saying
     chosen = {fact for fact, verdict in verdicts.items() if _needs_calibration(verdict, selects[fact])}
     notes = [*job.notes, *earlier.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
+    notes += [_quantised(kind)] if (kind := quantisation_of(loaded.base.config)) else []
     # A fact that is right is taught too, so that it stays right. Any other stays as it is, unless its topic is taught.
     taught = {fact: wordings[fact] for fact, verdict in verdicts.items() if fact in chosen or verdict.correct}
     spared |= {fact: wordings[fact] for fact in apart_from(list(taught), inputs.facts, book, strict=False)}
@@ -271,8 +273,11 @@ def _train_as_paper(job: _Job, scorer: Scorer, taught: Mapping[Fact, Wordings]) 
 
 
 def _check_model(loaded: Loaded, earlier: Earlier, output: PathLike | None) -> None:
-    if getattr(loaded.base, "is_quantized", False):
-        raise CaliNetError(f"{loaded.name} is quantised, and cannot be calibrated. Load it without quantisation.")
+    if getattr(loaded.base, "is_quantized", False) and not any(map(is_quantised_layer, loaded.base.modules())):
+        raise CaliNetError(
+            f"{loaded.name} is quantised, but not by bitsandbytes, and cannot be calibrated. Give the unquantised "
+            "checkpoint, with --dtype int8 or --dtype nf4 if memory is short."
+        )
     if earlier.notes and output is not None and Path(output, REPORT).expanduser().exists():
         raise CaliNetError(
             f"This adapter's facts are unknown, and writing into {output} would lose those that its {REPORT} lists. "
@@ -293,6 +298,13 @@ def _implied(options: Sequence[str]) -> str:
     return (
         f"This run used the paper's recipe, which protects no other answer, because it was given {', '.join(options)}. "
         "For fact slots, leave out the options that describe the paper's slots."
+    )
+
+
+def _quantised(kind: str) -> str:
+    return (
+        f"The adapter was trained and verified on a base in {kind}. It also loads on the unquantised base, whose "
+        "states differ, so run `calinet evaluate` before you use it there."
     )
 
 

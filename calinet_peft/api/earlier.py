@@ -15,6 +15,7 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.relation import Relation
 from calinet_peft.facts.template_files import read_templates
 from calinet_peft.loading import Loaded
+from calinet_peft.quantisation import is_quantised_layer
 from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.ffn import choose_ffns
 
@@ -32,6 +33,7 @@ class Earlier:
         edited: The same, if they are fact slots. The facts that any others held are taught afresh.
         notes: What the user should know about it.
         said: Those of its facts that it had right in their first wording.
+        quantisation: That of the base on which it was trained.
     """
 
     facts: Sequence[Fact] = ()
@@ -43,6 +45,7 @@ class Earlier:
     notes: Sequence[str] = ()
     said: Sequence[Fact] = ()
     edited: Edited = field(default_factory=Edited)
+    quantisation: str | None = None
 
     @property
     def inherited(self) -> list[Group]:
@@ -83,6 +86,7 @@ def twin_tuner(adapted: Any) -> Any:
     shared: dict[int, Any] = {id(buffer): buffer for buffer in adapted.buffers()}
     # New parameters over the same memory, so that moving or casting one model leaves the other alone.
     shared |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in adapted.parameters()}
+    shared |= {id(layer): layer for layer in adapted.modules() if is_quantised_layer(layer)}  # these never change
     hooks = (getattr(module, "_hf_hook", None) for module in adapted.modules())
     shared |= {id(offloaded): offloaded for offloaded in (getattr(hook, "weights_map", None) for hook in hooks)}
     return copy.deepcopy(adapted.base_model, shared)
@@ -123,4 +127,5 @@ def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> E
         groups=groups,
         said=[fact(row, row["row_prompt"]) for row in report["facts"] if row["first_wording"]["correct"]],
         edited=Edited.from_state(groups, settings[STATE]) if "tags" in settings.get(STATE, ()) else Edited(),
+        quantisation=settings.get("quantization"),
     )

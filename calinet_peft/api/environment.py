@@ -4,6 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from calinet_peft.loading import Loaded
+from calinet_peft.quantisation import quantisation_of
 from calinet_peft.scoring.server import Server
 
 
@@ -12,7 +13,8 @@ def adapter_of(loaded: Loaded) -> dict[str, str]:
 
 
 def placing_of(loaded: Loaded) -> dict[str, str]:
-    return {"device": loaded.base.device.type, "dtype": str(loaded.base.dtype).removeprefix("torch.")}
+    placing = {"device": loaded.base.device.type, "dtype": str(loaded.base.dtype).removeprefix("torch.")}
+    return placing | ({"quantization": kind} if (kind := quantisation_of(loaded.base.config)) else {})
 
 
 def versions() -> dict[str, str]:

@@ -16,6 +16,7 @@ from calinet_peft.editing.shelves import raw
 from calinet_peft.facts.fact import Fact
 from calinet_peft.hardware import resident
 from calinet_peft.loading import Loaded
+from calinet_peft.quantisation import is_quantised_layer, stored_tensors
 
 
 def job_fingerprint(loaded: Loaded, settings: Mapping[str, Any], *tables: Sequence[Fact]) -> str:
@@ -54,7 +55,7 @@ def _weights(model: nn.Module) -> Iterator[Tensor]:
     """An offloaded model is loaded one module at a time."""
     for module in model.modules():
         with resident(module, recurse=False):
-            yield from module.parameters(recurse=False)
+            yield from stored_tensors(module) if is_quantised_layer(module) else module.parameters(recurse=False)
 
 
 @cache

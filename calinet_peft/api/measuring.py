@@ -61,7 +61,7 @@ def assess(
         first_token: Score only the answer's first token, as the paper's authors did.
         contrast: What CKA replaces to make a wrong statement: the "relation", or the "object".
         device: Where to load a named model. By default, the best device present.
-        dtype: "float32", "bfloat16" or "float16", for a named model.
+        dtype: "float32", "bfloat16" or "float16", for a named model; or "int8" or "nf4", to load it in 8 or 4 bits.
         progress: Show progress bars on standard error.
         distributed: Share the work among the processes of `accelerate launch`, which must all make this call. Each
             gets the result. Without it, a call involves no other process.

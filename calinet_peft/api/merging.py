@@ -21,6 +21,7 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.hardware import AS_STORED, quick_half
 from calinet_peft.loading import Loaded, is_name, load
 from calinet_peft.progress import progress_bar, showing_progress
+from calinet_peft.quantisation import BYTES_PER_WEIGHT
 from calinet_peft.report.merged import Merge
 from calinet_peft.report.text import counted
 from calinet_peft.scoring import make_scorer
@@ -28,11 +29,12 @@ from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import CausalScorer
 from calinet_peft.serving.llama_cpp import TYPES, LlamaCpp
 from calinet_peft.serving.modelfile import instructions, modelfile
-from calinet_peft.storage import CARD, REPORT, PathLike
+from calinet_peft.storage import ADAPTER_CONFIG, CARD, REPORT, PathLike
 from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.identity import commit_of
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+_QUANTISE_AFTER = "Quantise the merged model afterwards, as -o FILE.gguf with --quantize does."
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +71,8 @@ def merge(
         check_choice("quantize", quantize, Quantization)
         if not is_gguf(output):
             raise CaliNetError(f"--quantize makes a GGUF file, and {output} names a folder. End its name with .gguf.")
+    if dtype in BYTES_PER_WEIGHT:
+        raise CaliNetError(f"Slots cannot be merged into weights in {dtype}. Leave out --dtype. {_QUANTISE_AFTER}")
     job = _Job(adapter, tokenizer, device, dtype, quantize, output)
     with showing_progress(progress):
         result = _into_gguf(job, overwrite) if is_gguf(output) else _into_folder(job, overwrite)
@@ -140,10 +144,14 @@ def _write(job: _Job, destination: ModelFolder, folder: Path) -> _Draft:
     is_own = is_name(job.adapter)
     loaded = load(job.adapter, job.tokenizer, job.device, job.dtype or (AS_STORED if is_own else None))
     devices = {str(parameter.device) for parameter in loaded.base.parameters()}
-    if "meta" in devices or getattr(loaded.base, "is_quantized", False):
+    if getattr(loaded.base, "is_quantized", False):
         raise CaliNetError(
-            f"{loaded.name} is quantised or partly offloaded. Load it plain and whole, with --device cpu if need be."
+            f"{loaded.name} is quantised, and slots cannot be merged into such weights. Give the folder of the "
+            f"adapter, with an unquantised checkpoint as base_model_name_or_path in its {ADAPTER_CONFIG}. "
+            f"{_QUANTISE_AFTER}"
         )
+    if "meta" in devices:
+        raise CaliNetError(f"{loaded.name} is partly offloaded. Load it whole, with --device cpu if need be.")
     earlier, settings = _record(loaded), environment_of(loaded)
     if destination.holds(loaded.name):
         raise CaliNetError(f"{job.output} is the adapter's base model, which it still needs. Choose another folder.")
@@ -227,7 +235,12 @@ def _notes(earlier: Earlier, reference: Reference, dtype: str) -> list[str]:
     if not earlier.facts:
         return [f"No {REPORT} lists the facts of these slots, so only ordinary text was compared."]
     said = set(reference.said)
-    if dtype != "float32" and (unsaid := [fact for fact in earlier.said if fact not in said]):
+    if (unsaid := [fact for fact in earlier.said if fact not in said]) and earlier.quantisation:
+        return [
+            f"The adapter was trained on a base in {earlier.quantisation}. On the unquantised base it does not say "
+            f"{_named(unsaid)} that {REPORT} lists as right. Calibrate those on the unquantised base, and merge again."
+        ]
+    if unsaid and dtype != "float32":
         return [
             f"In {dtype} even the attached adapter does not say {_named(unsaid)} that {REPORT} lists as right. "
             "--dtype float32 may keep them."

@@ -56,6 +56,10 @@ Device = Annotated[
     Option(help="Such as cpu, cuda or mps; auto spreads a big model. By default, the best one present."),
 ]
 Dtype = Annotated[
-    str | None, Option(help="float32, bfloat16 or float16. By default float32, or the checkpoint's own on CUDA.")
+    str | None,
+    Option(
+        help="float32, bfloat16 or float16; or int8 or nf4, to load in 8 or 4 bits with bitsandbytes. "
+        "By default float32, or the checkpoint's own on CUDA."
+    ),
 ]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress bars.")]

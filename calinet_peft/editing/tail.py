@@ -12,6 +12,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from calinet_peft.quantisation import is_quantised_layer
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
@@ -49,7 +50,7 @@ def find_tail(scorer: Scorer, ffn: FFN, example: Example) -> Tail | None:
     """The tail after this FFN, or None when more than a chain of position-wise modules follows it."""
     head = scorer.model.get_output_embeddings()
     calls, logits = _calls_after(scorer, ffn, example, nudge=0.0)
-    if len(calls) < 2 or calls[-1][0] is not head or not isinstance(head, nn.Linear):
+    if len(calls) < 2 or calls[-1][0] is not head or not isinstance(head, nn.Linear) or is_quantised_layer(head):
         return None
     steps: list[Callable[[Tensor], Tensor]] = []
     for (module, _, output), (_, next_input, _) in pairwise(calls):

@@ -1,0 +1,100 @@
+"""How much memory is free, how much some work takes, and the error for a run that does not fit."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from calinet_peft.errors import CaliNetError
+
+CPU = torch.device("cpu")
+CGROUP = Path("/sys/fs/cgroup")
+# A container's limit, its use, and the part of that use which is cached files, in versions 2 and 1 of control groups.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat", ""),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_"),
+)
+SMALLER = "Load the model in fewer bits with --dtype int8 or --dtype nf4, or spread it with --device auto."
+
+
+def free_memory(device: torch.device) -> int | None:
+    """The bytes that this process can still take on a device, without swapping. None if that is unknown."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    if device.type not in ("cpu", "mps"):  # Apple's GPUs use the system's memory
+        return None
+    free = psutil.virtual_memory().available
+    for limit, used, statistics, prefix in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # there is no such group, or its limit is "max"
+            room = int((CGROUP / limit).read_text()) - int((CGROUP / used).read_text())
+            counts = dict(line.split() for line in (CGROUP / statistics).read_text().splitlines())
+            free = min(free, room + sum(int(counts[f"{prefix}{age}_file"]) for age in ("active", "inactive")))
+    return free
+
+
+def check_room(needed: Mapping[torch.device, float], purpose: str, remedy: str) -> None:
+    """Stop if a device lacks the bytes that are `needed` there."""
+    for device, size in needed.items():
+        if (free := free_memory(device)) is not None and size > free:
+            raise CaliNetError(
+                f"{purpose} needs about {in_bytes(size)} on {device}, and {in_bytes(free)} is free. {remedy} To try "
+                "anyway, pass --no-check-memory (check_memory=False in Python)."
+            )
+
+
+@contextmanager
+def naming_exhaustion() -> Iterator[None]:
+    """Give a remedy if memory runs out all the same."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_exhaustion(error):
+            raise
+        raise CaliNetError(f"The run ran out of memory. {SMALLER}") from error
+
+
+def is_exhaustion(error: BaseException) -> bool:
+    """The allocators of the CPU and of MPS raise a plain RuntimeError."""
+    phrases = ("can't allocate memory", "not enough memory", "backend out of memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(each in str(error) for each in phrases)
+
+
+def in_bytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{max(size, 0) / 1e6:.{0 if size >= 1e7 else 1}f} MB"
+
+
+class Allocations(TorchDispatchMode):
+    """Counts the bytes of the tensors that are made inside the block. torch keeps no such count for a CPU.
+
+    Attributes:
+        held: Those that are still alive, on each device.
+        peak: The most that were alive at once.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held, self.peak = Counter[torch.device](), Counter[torch.device]()
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given = _storages((args, kwargs))  # a view, or a change in place, takes no more
+        for storage in (storage for key, storage in _storages(result).items() if key not in given):
+            size = {storage.device: storage.nbytes()}
+            self.held.update(size)
+            weakref.finalize(storage, self.held.subtract, size)
+        self.peak |= self.held
+        return result
+
+
+def _storages(value: Any) -> dict[int, torch.UntypedStorage]:
+    tensors = (each for each in tree_leaves(value) if isinstance(each, Tensor) and each.layout == torch.strided)
+    return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors if not tensor.is_meta)}
