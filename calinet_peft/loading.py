@@ -127,7 +127,9 @@ class _Placing:
         smaller = " or ".join(f"--dtype {kind} ({in_bytes(size)})" for kind, size in sizes.items() if size < needed)
         remedy = f"Load it with {smaller}" if smaller else "Choose a smaller model"
         unquantised = f" in place of --dtype {self.quantisation}" if self.quantisation else ""
-        check_room({self.device: needed}, f"Loading {name}", f"{remedy}, or offload it with --device auto{unquantised}.")
+        check_room(
+            {self.device: needed}, f"Loading {name}", f"{remedy}, or offload it with --device auto{unquantised}."
+        )
 
     def _dtype_for(self, config: Any) -> torch.dtype:
         dtype = config.dtype if self.dtype == AS_STORED else self.dtype
@@ -237,7 +239,9 @@ def _is_for_whole(adapter: Source) -> bool:
     return False  # attaching it names the fault
 
 
-def _base_of(name: str, adapter: dict[str, Any], discriminator: bool, whole: bool, placing: _Placing) -> PreTrainedModel:
+def _base_of(
+    name: str, adapter: dict[str, Any], discriminator: bool, whole: bool, placing: _Placing
+) -> PreTrainedModel:
     if not (base_name := adapter.get("base_model_name_or_path")):
         raise CaliNetError(
             f"The adapter {name} does not name its base model. Attach it in Python, with PeftModel, or set "

@@ -1,5 +1,8 @@
-"""How much memory is free, how much some work takes, and the error for a run that does not fit."""
+"""How much memory is free, how much some work takes, and where states wait that would crowd an accelerator."""
 
+import ctypes
+import mmap
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +25,7 @@ _CGROUP_FILES = (
     ("memory.max", "memory.current", "memory.stat", ""),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_"),
 )
+_MADV_PAGEOUT = 21  # Linux's number for it, which Python's mmap lacks
 SMALLER = "Load the model in fewer bits with --dtype int8 or --dtype nf4, or spread it with --device auto."
 
 
@@ -70,6 +74,29 @@ def is_exhaustion(error: BaseException) -> bool:
 
 def in_bytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{max(size, 0) / 1e6:.{0 if size >= 1e7 else 1}f} MB"
+
+
+def page_out(tensor: Tensor) -> None:
+    """Let a weight that is mapped from its checkpoint leave memory. It stays valid, and is read again if it is used.
+
+    A checkpoint is mapped whole, so a weight that is dropped would stay resident for as long as any other lives.
+    """
+    storage = tensor.untyped_storage()
+    if sys.platform == "linux" and storage.device == CPU and not storage.resizable():  # torch did not allocate it
+        start = storage.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        size = storage.data_ptr() + storage.nbytes() - start
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_PAGEOUT)  # a hint may fail
+
+
+class Parked:
+    """A tensor that waits in the CPU's memory between the passes that need it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._device = tensor.to(CPU), tensor.device
+
+    def fetch(self, copy: bool = False) -> Tensor:
+        """On the device that it came from."""
+        return self._tensor.to(self._device, copy=copy)
 
 
 class Allocations(TorchDispatchMode):

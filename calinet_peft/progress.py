@@ -1,5 +1,6 @@
 """Progress bars, on standard error."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,6 +18,16 @@ def showing_progress(shown: bool) -> Iterator[None]:
         yield
     finally:
         _shown.reset(token)
+
+
+def progress_is_shown() -> bool:
+    return _shown.get()
+
+
+def progress_note(text: str) -> None:
+    """A line among the bars."""
+    if _shown.get():
+        tqdm.write(text, file=sys.stderr)
 
 
 def progress_bar(label: str, total: int, done: int = 0) -> tqdm:

@@ -1,7 +1,7 @@
 """The main job: assess, train, save, and verify what was saved."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -20,9 +20,11 @@ from calinet_peft.editing import config as editing
 from calinet_peft.editing.adapter import attached
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import remembered, resumable
+from calinet_peft.editing.estimate import Estimate, estimate_fact_slots, estimate_paper_slots
 from calinet_peft.editing.examples import make_examples
 from calinet_peft.editing.paper import paper_slots, train_paper_slots
 from calinet_peft.editing.pipeline import edit
+from calinet_peft.editing.profile import is_profiled
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import VALUES, Group, by_module, makes_steps, running
 from calinet_peft.editing.suitability import check_trainable
@@ -42,8 +44,9 @@ from calinet_peft.facts.template_files import TemplateSource
 from calinet_peft.facts.wordings import Phrasebook, Wordings
 from calinet_peft.hardware import warn_if_slow
 from calinet_peft.loading import Loaded, load
+from calinet_peft.memory import check_room, naming_exhaustion
 from calinet_peft.processes import check_same_job, is_main, process_count, together
-from calinet_peft.progress import showing_progress
+from calinet_peft.progress import progress_is_shown, progress_note, showing_progress
 from calinet_peft.quantisation import differentiable, is_quantised_layer, quantisation_of
 from calinet_peft.report.card import write_card
 from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
@@ -84,6 +87,7 @@ def calibrate(
     seed: int = 0,
     device: str | None = None,
     dtype: str | None = None,
+    check_memory: bool = True,
     progress: bool = True,
     distributed: bool = False,
 ) -> Calibration:
@@ -111,6 +115,7 @@ def calibrate(
         num_slots: Slots for each FFN. By default, chosen from the facts.
         layers, stack, target_modules, activation: As in `CaliNetConfig`. The last FFN alone trains fastest.
         seed: Seeds every random choice.
+        check_memory: Stop before loading, or before training, if the memory that is free would not do.
 
     The other arguments are those of `assess`.
     """
@@ -129,6 +134,7 @@ def calibrate(
     choices = {"seed": seed, "recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject}
     with (
         together(distributed),
+        naming_exhaustion(),
         showing_progress(progress and is_main()),
         Destination.claimed(output, overwrite) as destination,
     ):
@@ -136,7 +142,7 @@ def calibrate(
         unwanted = [] if withdraw is None else read_facts(withdraw, templates=templates)
         cases = [] if test is None else read_cases(test)
         check_size(given.facts)
-        loaded, earlier = take_apart(load(model, tokenizer, device, dtype))
+        loaded, earlier = take_apart(load(model, tokenizer, device, dtype, check_memory=check_memory))
         _check_model(loaded, earlier, destination.output)
         if is_main():
             warn_if_slow(loaded.base)
@@ -145,14 +151,14 @@ def calibrate(
             config, activation=_activation(activation, activation_by_default, recipe, earlier, find_ffns(loaded.base))
         )
         choices |= {name: getattr(config, name) for name in ("activation", *placement)}
-        job = _Job(loaded, earlier, inputs, given.facts, revision, config, num_slots, choices, notes)
+        job = _Job(loaded, earlier, inputs, given.facts, revision, config, num_slots, choices, notes, check_memory)
 
         # The adapter comes off again if anything fails in any process, up to the folder's move into place.
         with loaded.at_rest(), differentiable(loaded.base), ExitStack() as undo, together(distributed):
             scorer = make_scorer(loaded.base, loaded.tokenizer)
             fingerprint = job.fingerprint() if output is not None or process_count() > 1 else ""
             check_same_job(fingerprint)
-            with resumable(destination.work, fingerprint, scorer.device):
+            with resumable(destination.work, fingerprint):
                 result = _run(job, scorer, Suite(cases, scorer), destination, undo)
         remember(result.model.eval().requires_grad_(False), result.to_dict())
         for warning in result.warnings if is_main() else ():
@@ -173,6 +179,7 @@ class _Job:
     num_slots: int | None
     choices: dict[str, Any]
     notes: Sequence[str]
+    check_memory: bool
 
     @cached_property
     def model(self) -> str:
@@ -256,6 +263,9 @@ def _edit(
     failed = {each.id for each in edits if retried.intersection(each.facts)}
     earlier = replace(job.earlier.edited, groups=[*job.earlier.inherited, *job.earlier.edited.pairs_less(failed)])
     activation, cache = partial(slot_activation, config=job.config), Cache(job.model, package_digest())
+    new = {each.id for each in edits}.difference(*(group.edits for group in earlier.groups))
+    if pending := [each for each in edits if each.id in new]:
+        _look_ahead(job, partial(estimate_fact_slots, scorer, pending, config, is_profiled(config, cache)))
     edited = edit(scorer, edits, edits_of(spared), earlier, activation, config, cache, job.choices["seed"])
     return list(edited.groups), {"steps": edited.steps, "cached_states": False, STATE: edited.state()}
 
@@ -267,9 +277,21 @@ def _train_as_paper(job: _Job, scorer: Scorer, taught: Mapping[Fact, Wordings]) 
         make_examples(scorer, taught, job.choices["mask_subject"]),
         job.num_slots or paper_slots(len(taught)),
     )
+    _look_ahead(job, partial(estimate_paper_slots, scorer, ffns, examples))
     with running(job.earlier.inherited, find_ffns(scorer.model), activation):
         groups, steps, cached = train_paper_slots(scorer, ffns, activation, count, examples, job.choices["seed"])
     return [*job.earlier.inherited, *groups], {"steps": steps, "cached_states": cached}
+
+
+def _look_ahead(job: _Job, estimate: Callable[[bool], Estimate]) -> None:
+    """Say what training will take, and stop if it cannot fit. Passes are timed only if somebody is to be told."""
+    if not (job.check_memory or progress_is_shown()):
+        return
+    found = estimate(progress_is_shown())
+    progress_note(f"Expect training to take at least {found}.")
+    if job.check_memory:
+        smaller = "" if quantisation_of(job.loaded.base.config) else ", load the model with --dtype int8 or --dtype nf4"
+        check_room(found.memory, "Beside the model, training", f"Free some memory{smaller}, or choose a smaller model.")
 
 
 def _check_model(loaded: Loaded, earlier: Earlier, output: PathLike | None) -> None:

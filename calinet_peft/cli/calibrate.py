@@ -71,6 +71,7 @@ def calibrate(
     seed: Seed = 0,
     device: Device = None,
     dtype: Dtype = None,
+    check_memory: Annotated[bool, Option(help="Stop early if the model or its training would not fit.")] = True,
     quiet: Quiet = False,
 ) -> None:
     """Assess the facts, train slots for the wrong ones, save and verify them. Given an adapter, add to it."""
@@ -90,7 +91,7 @@ def calibrate(
         **choices,
         **placement,
     }
-    result = run("calibrate", model, rows, output=output, overwrite=overwrite, **options)
+    result = run("calibrate", model, rows, output=output, overwrite=overwrite, check_memory=check_memory, **options)
     if not quiet:
         print(f"Saved the adapter and its report in {printable(str(output))}", file=sys.stderr)
     if result.tests is not None and not result.tests.passed:

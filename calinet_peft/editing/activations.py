@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from calinet_peft.facts.template import Prompt
 from calinet_peft.hardware import fast_precision
+from calinet_peft.memory import Parked
 from calinet_peft.processes import gathered, own_share
 from calinet_peft.progress import progress_bar
 from calinet_peft.scoring.base import Example, Scorer, batches_by_length
@@ -91,7 +92,7 @@ class Batch:
                     stack.enter_context(module.register_forward_hook(note, prepend=True))
             self.run(until=ffn.down)
         # An embedding may serve the decoder too, and a module that ran twice has no one output.
-        kept = {m: out for m, out in outputs.items() if calls[m] == 1 and not isinstance(m, nn.Embedding)}
+        kept = {m: _parked(out) for m, out in outputs.items() if calls[m] == 1 and not isinstance(m, nn.Embedding)}
         for layers in (parent for parent in parents if isinstance(parent, nn.ModuleList)):
             done = [layer for layer in layers if layer in kept]
             kept |= {layer: kept[done[-1]] for layer in done if type(layer) is type(done[-1])}  # only the last is read
@@ -110,14 +111,20 @@ def calls_of(scorer: Scorer, ffn: FFN) -> int:
     return _calls[ffn.up]
 
 
+def _parked(output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return Parked(output)
+    return tuple(map(_parked, output)) if type(output) is tuple else output
+
+
 @contextmanager
 def _replaced(module: nn.Module, output: Any) -> Iterator[None]:
     """Some models add to a module's output in place, so each call gets a copy."""
 
     def copied(value: Any) -> Any:
-        return (
-            value.clone() if isinstance(value, Tensor) else tuple(map(copied, value)) if type(value) is tuple else value
-        )
+        if isinstance(value, Parked):
+            return value.fetch(copy=True)
+        return tuple(map(copied, value)) if type(value) is tuple else value
 
     own = vars(module).get("forward")  # accelerate's hooks live there
     vars(module)["forward"] = lambda *args, **kwargs: copied(output)

@@ -4,12 +4,14 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from platformdirs import user_cache_path
+from safetensors import SafetensorError, safe_open
 
 from calinet_peft.editing.packing import read_packed, write_packed
 from calinet_peft.processes import by_main, is_main
@@ -34,6 +36,12 @@ class Cache:
 
     def read(self, name: object, classes: Iterable[type]) -> Any:
         return by_main(lambda: read_packed(self._path(name), {"maker": self.maker}, classes))
+
+    def has(self, name: object) -> bool:
+        """Whether this process would find an entry, if it is not damaged. Nothing is loaded."""
+        with suppress(OSError, SafetensorError), safe_open(self._path(name), "pt") as file:
+            return (file.metadata() or {}).get("maker") == self.maker
+        return False
 
     def write(self, name: object, value: Any, classes: Iterable[type]) -> None:
         """Whole or not at all, so that runs may share the folder. A run that cannot write goes on."""

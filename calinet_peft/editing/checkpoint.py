@@ -18,6 +18,7 @@ import torch
 
 from calinet_peft.editing.packing import read_packed, write_packed
 from calinet_peft.errors import CaliNetError
+from calinet_peft.memory import CPU
 from calinet_peft.processes import by_main, is_main
 
 T = TypeVar("T")
@@ -37,7 +38,6 @@ class DeadEndError(CaliNetError):
 class _Journal:
     folder: Path | None
     stamp: dict[str, str]
-    device: torch.device
     stages: int = 0
     reading: bool = True
     writing: bool = True
@@ -47,14 +47,14 @@ _journal: ContextVar[_Journal | None] = ContextVar("journal", default=None)
 
 
 @contextmanager
-def resumable(folder: Path | None, fingerprint: str, device: torch.device) -> Iterator[None]:
+def resumable(folder: Path | None, fingerprint: str) -> Iterator[None]:
     """Let the stages inside keep their work in a folder, which goes when the block ends well.
 
     Args:
         folder: None keeps nothing. Of several processes, only the main one has a folder.
         fingerprint: Of all that the work depends on.
     """
-    token = _journal.set(_Journal(folder, {"format_version": str(WORK_VERSION), "run": fingerprint}, device))
+    token = _journal.set(_Journal(folder, {"format_version": str(WORK_VERSION), "run": fingerprint}))
     worth_keeping = True
     try:
         yield
@@ -77,7 +77,7 @@ class Stage:
         classes: The dataclasses in what it saves.
 
     Attributes:
-        saved: What it last saved before the interruption, or None.
+        saved: What it last saved before the interruption, on the CPU; or None.
     """
 
     def __init__(self, name: str, *classes: type) -> None:
@@ -86,7 +86,7 @@ class Stage:
         if (journal := self.journal) is None:
             return
         self.file = f"{journal.stages:05}-{name}.safetensors"
-        self.saved = by_main(lambda: self._read(journal), journal.device)
+        self.saved = by_main(lambda: self._read(journal), CPU)
         if self.saved is not None and journal.stages == 0 and is_main():
             logger.warning("Resuming an interrupted run, from the work in %s.", journal.folder)
         journal.stages += 1

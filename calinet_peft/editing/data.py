@@ -178,8 +178,8 @@ class Sampler:
     @cached_property
     def _embeddings(self) -> Tensor:
         with resident(embeddings := self.scorer.model.get_input_embeddings()):
-            table = embeddings.weight.detach()[: len(self.tokens.tokenizer)].float()
-        return functional.normalize(table - table.mean(0), dim=1)
+            table = embeddings.weight.detach()[: len(self.tokens.tokenizer)].to("cpu", torch.float32, copy=True)
+        return functional.normalize(table.sub_(table.mean(0)), dim=1, out=table)
 
 
 def with_article(template: Prompt, rng: random.Random) -> Prompt:

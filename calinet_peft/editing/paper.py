@@ -17,6 +17,7 @@ from calinet_peft.editing.shelves import Shelf, joined
 from calinet_peft.editing.slots import VALUES, Activation, Group, adding, output_of
 from calinet_peft.editing.tail import Tail, find_tail
 from calinet_peft.hardware import device_of, fast_precision, resident
+from calinet_peft.memory import CPU
 from calinet_peft.processes import add_up, gathered, own_generator, own_share, portion, process_count
 from calinet_peft.progress import progress_bar
 from calinet_peft.scoring.base import Example, Scorer
@@ -32,6 +33,12 @@ OUTPUT_TO_STREAM = 4.0  # a change to an FFN's output must be a few times its si
 def paper_slots(facts: int) -> int:
     """The paper gives 100 facts 64 slots, and 1,000 facts 256."""
     return 64 if facts <= 300 else 256
+
+
+def schedule(examples: Sequence[Example], cached: bool) -> tuple[int, int]:
+    """The rows of a batch, and the number of steps. Cached states have a row for each label."""
+    count, batch = (sum(len(e.labels) for e in examples), CACHED_BATCH) if cached else (len(examples), MODEL_BATCH)
+    return min(count, batch), max(FEWEST_STEPS, EPOCHS * count // batch)
 
 
 def train_paper_slots(
@@ -50,7 +57,7 @@ def _train(
     examples: Sequence[Example],
     generator: torch.Generator,
 ) -> tuple[list[Group], int, bool]:
-    tail = _tail_after(scorer, ffns, examples[0])
+    tail = tail_after(scorer, ffns, examples[0])
     with fast_precision(scorer.model):
         labels, *inputs = remembered("states", lambda: _read(scorer, ffns, tail, examples))
     groups, rates = [], []
@@ -59,14 +66,14 @@ def _train(
         scales = (1 / states.norm(dim=1).mean().item(), _output_size(scorer, ffn, examples) / ffn.width**0.5)
         rates += [{"params": w, "lr": RATE * scales[name == VALUES]} for name, w in groups[-1].weights.items()]
     deltas = [partial(output_of, group.weights, activation(ffn)) for ffn, group in zip(ffns, groups, strict=True)]
-    count, batch = (len(labels), CACHED_BATCH) if tail else (len(examples), MODEL_BATCH)
+    batch, steps = schedule(examples, cached=tail is not None)
 
     def loss(own: torch.Generator) -> Tensor:
-        rows = torch.randperm(count, generator=own)[: portion(min(count, batch))]
+        rows = torch.randperm(len(labels if tail else examples), generator=own)[: portion(batch)]
         if tail is not None:
-            stream = inputs[1][rows] + deltas[0](inputs[0][rows])
+            stream = (inputs[1][rows] + deltas[0](inputs[0][rows])).to(scorer.device)
             with fast_precision(scorer.model):
-                return functional.cross_entropy(tail.logits(stream), labels[rows])
+                return functional.cross_entropy(tail.logits(stream), labels[rows].to(stream.device))
         chosen = [examples[row] for row in rows.tolist()]
         with ExitStack() as stack, fast_precision(scorer.model):
             for ffn, delta in zip(ffns, deltas, strict=True):
@@ -74,15 +81,14 @@ def _train(
             logits = scorer.logits(chosen).float()
         return functional.cross_entropy(logits, torch.tensor([t for e in chosen for t in e.labels]).to(logits.device))
 
-    steps = max(FEWEST_STEPS, EPOCHS * count // batch)
     _descend(loss, LambdaLR(torch.optim.Adam(rates), lambda n: min((n + 1) / 10, 1 - n / steps)), steps, generator)
     for group in groups:
         check_finite(*(tensor.requires_grad_(False) for tensor in group.weights.values()))
     return groups, steps, tail is not None
 
 
-def _tail_after(scorer: Scorer, ffns: Sequence[FFN], example: Example) -> Tail | None:
-    """The tail, if slots in these FFNs can train on cached states. It must lie on the device that holds those."""
+def tail_after(scorer: Scorer, ffns: Sequence[FFN], example: Example) -> Tail | None:
+    """The tail, if slots in these FFNs can train on cached states. It must lie on the model's first device."""
     if len(ffns) > 1 or {device_of(ffns[0].down), device_of(scorer.model.get_output_embeddings())} != {scorer.device}:
         return None
     return find_tail(scorer, ffns[0], example)
@@ -90,23 +96,22 @@ def _tail_after(scorer: Scorer, ffns: Sequence[FFN], example: Example) -> Tail |
 
 @torch.no_grad()
 def _read(scorer: Scorer, ffns: Sequence[FFN], tail: Tail | None, examples: Sequence[Example]) -> list[Tensor]:
-    """With a row for each label: the labels, each FFN's input, and the stream that enters the tail if there is one."""
+    """On the CPU, with a row for each label: the labels, each FFN's input, and the stream that enters any tail."""
     modules = [ffn.up for ffn in ffns] + ([tail.entry] if tail else [])
     columns, examples = [Shelf() for _ in range(1 + len(modules))], own_share(examples)
     with latest_inputs(modules) as latest:
         for batch in scorer.batches(examples, "Reading the facts"):
             chosen = [examples[i] for i in batch]
-            logits = scorer.logits(chosen).float()
+            scorer.logits(chosen)
             rows, places = torch.tensor(
                 [(r, e.start + i) for r, e in enumerate(chosen) for i in range(len(e.labels))]
             ).T
-            columns[0].append(torch.tensor([label for e in chosen for label in e.labels], device=logits.device))
+            columns[0].append(torch.tensor([label for e in chosen for label in e.labels]))
             for module, column in zip(modules, columns[1:], strict=True):
                 states = latest[module].view(len(chosen), -1, latest[module].shape[-1])
-                column.append(
-                    states[rows, places.clamp(max=states.shape[1] - 1)].to(logits)
-                )  # an encoder's may be fewer
-    batches = gathered([column.parts for column in columns], scorer.device)
+                within = places.clamp(max=states.shape[1] - 1)  # an encoder's may be fewer
+                column.append(states[rows, within].to(CPU, torch.float32))
+    batches = gathered([column.parts for column in columns], CPU)
     return [joined(list(chain(*parts))) for parts in zip(*batches, strict=True)]
 
 
@@ -121,7 +126,7 @@ def _output_size(scorer: Scorer, ffn: FFN, examples: Sequence[Example]) -> float
 def _random_start(ffn: FFN, num_slots: int, states: Tensor, generator: torch.Generator) -> Group:
     weights = {VALUES: states.new_zeros(ffn.width, num_slots)}
     for name in ["calinet_key", *["calinet_gate"] * ffn.gated]:
-        noise = torch.randn(num_slots, ffn.width, generator=generator).to(states.device)
+        noise = torch.randn(num_slots, ffn.width, generator=generator)
         weights[f"{name}.weight"] = noise / states.norm(dim=1).mean()
         if ffn.biased:
             weights[f"{name}.bias"] = states.new_zeros(num_slots)

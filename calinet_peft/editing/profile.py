@@ -55,6 +55,11 @@ def profile_of(
     return Profile(sampler, config, both, background, code)
 
 
+def is_profiled(config: EditingConfig, cache: Cache) -> bool:
+    """Whether an earlier run has read the model's background."""
+    return cache.has(("background", config))
+
+
 def _are_separate(scorer: Scorer, ffns: Sequence[FFN]) -> bool:
     """Whether each has a layer to itself, which runs once."""
     blocks = {ffn.block for ffn in ffns if ffn.block != ffn.name}

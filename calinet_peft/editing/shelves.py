@@ -29,9 +29,9 @@ class Shelf:
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """As `torch.cat`. States on an accelerator stay there."""
+    """As `torch.cat`, for rows on the CPU."""
     size = sum(part.nbytes for part in parts)
-    if size <= MOST_IN_MEMORY or parts[0].device.type != "cpu":
+    if size <= MOST_IN_MEMORY:
         return torch.cat(list(parts))
     try:
         with TemporaryFile() as file:  # it has no name, so it goes with its map, however the run ends

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
+from calinet_peft.memory import Parked
 from calinet_peft.processes import shared
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Example, Positions
@@ -171,9 +172,17 @@ class CausalScorer(DecodingScorer):
         for row, (example, head) in enumerate(zip(examples, heads, strict=True)):
             blanks[row, example.start - len(head) :][: len(example.labels)] = True
 
+        parked = {
+            i: (Parked(each.keys), Parked(each.values)) for i, each in enumerate(cache.layers) if each.is_initialized
+        }
+        for layer in cache.layers:
+            layer.keys = layer.values = None
+
         def logits() -> Tensor:
             spare = copy.copy(cache)  # a pass replaces its layers' tensors with longer ones
             spare.layers = list(map(copy.copy, cache.layers))
+            for i, (keys, values) in parked.items():
+                spare.layers[i].keys, spare.layers[i].values = keys.fetch(), values.fetch()
             return self._forward(given | {CACHE: spare}, Positions(blanks, tokens))[0]
 
         return logits, list(counts)

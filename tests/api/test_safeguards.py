@@ -56,10 +56,10 @@ def test_damaged_weights_are_not_taken_for_knowledge():
         run(assess, model)
 
 
-def test_a_quantised_model_is_refused_before_training():
+def test_a_model_that_another_library_quantised_is_refused_before_training():
     model = tiny.model("bert")
     model.is_quantized = True  # as transformers marks one
-    with pytest.raises(CaliNetError, match="quantised"):
+    with pytest.raises(CaliNetError, match="not by bitsandbytes"):
         run(calibrate, model)
 
 

@@ -1,0 +1,198 @@
+"""The memory and the time that training will take, from a few passes of the model at hand.
+
+The hyperparameters and the table say how many passes of each kind there will be, and of how many rows. Drawing
+prompts, fitting keys and gates, and token slots are left out, so an estimate errs on the low side.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from time import perf_counter
+
+import torch
+from torch import Tensor, nn
+
+from calinet_peft.editing import codes, paper
+from calinet_peft.editing.activations import TOKENS_PER_BATCH, Batch, block_of, on_stream
+from calinet_peft.editing.background import candidate_layers
+from calinet_peft.editing.config import EditingConfig
+from calinet_peft.editing.data import Sampler, seeded
+from calinet_peft.editing.requests import Edit
+from calinet_peft.facts.library import built_in_relations
+from calinet_peft.facts.phrasing import draw_name
+from calinet_peft.facts.template import Prompt
+from calinet_peft.hardware import resident
+from calinet_peft.memory import CPU, Allocations, in_bytes
+from calinet_peft.processes import process_count
+from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.tuner.ffn import FFN, find_ffns
+
+MOST_ROWS = 8  # that are measured at once
+SAMPLES = 15  # prompts, of which the one of median length is measured
+STATES_PER_PROMPT = 4  # that the background keeps: its blank, its name and about two others
+WHITENING_MATRICES = 8  # of width x width in float64, that fitting one holds at once
+_UNITS = ((86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds"))
+
+Bytes = Counter[torch.device]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a run needs beside the model. The time is that of the model's passes, and is 0 if they were not timed."""
+
+    memory: Bytes
+    seconds: float
+
+    def __str__(self) -> str:
+        size, unit = next((each for each in _UNITS if self.seconds >= 2 * each[0]), _UNITS[-1])
+        memory = " and ".join(f"{in_bytes(needed)} on {device}" for device, needed in self.memory.items())
+        return f"{max(2, round(self.seconds / size))} {unit}, and {memory} beside the model"
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """Of one pass: its time, the most memory that it took, and what its result holds on to."""
+
+    seconds: float
+    peak: Bytes
+    held: Bytes
+
+
+def estimate_fact_slots(
+    scorer: Scorer, edits: Sequence[Edit], config: EditingConfig, profiled: bool, timed: bool
+) -> Estimate:
+    """For teaching these edits. A model that is `profiled` has its background and its maps in the cache."""
+    sampler, ffns = Sampler(scorer), find_ffns(scorer.model)
+    layers, width, forms = candidate_layers(ffns), ffns[0].width, len(sampler.forms)
+    middle = layers[len(layers) // 2] if layers else len(ffns) - 1
+    key, fact = ffns[middle], ffns[min(middle + 1, len(ffns) - 1)]
+    answer = sorted((each.objects[0] for each in edits), key=scorer.length)[len(edits) // 2]
+    asked, answered = _typical(sampler, None), _typical(sampler, answer)
+
+    def shares(prompts: int) -> int:
+        return sum(sampler.share(form, prompts) for form in sampler.forms)
+
+    def from_blank(examples: list[Example]) -> Batch:
+        return Batch(scorer, examples, [scorer.blank(example).start for example in examples]).freeze(fact)
+
+    def from_question(examples: list[Example]) -> Batch:
+        return Batch(scorer, examples).freeze(key)
+
+    rows = max(1, TOKENS_PER_BATCH // (len(asked.input_ids) - asked.context))
+    read = _cost(lambda examples: lambda: Batch(scorer, examples).run(until=key.up), asked, rows, timed)
+    per_prompt = read.seconds / rows
+    subjects, questions = {each.subject for each in edits}, {each.question.name for each in edits}
+    prompts = len(subjects) * 3 * (config.key_contexts + config.longer_contexts + forms * config.eraser_contexts)
+    prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses)
+
+    rows = min(len(edits), config.subjects_per_batch)
+    context = _cost(lambda examples: partial(from_blank, examples), answered, rows, timed)
+    step = _cost(lambda examples: partial(_step, from_blank(examples), fact), answered, rows, timed)
+    batches, steps = len(edits) / rows, (config.value_streak + config.value_steps) / 2
+    seconds = batches * (
+        shares(min(config.value_contexts, int(steps))) * context.seconds + forms * steps * step.seconds
+    )
+    seconds = (seconds + prompts * per_prompt) / process_count()
+    memory = read.peak | (_times(config.value_contexts, context.held) + (context.peak | step.peak))
+
+    if layers and not profiled:
+        prompts = shares(len(built_in_relations()) * config.prompts_per_relation + config.other_prompts)
+        states = STATES_PER_PROMPT * prompts + config.text_tokens
+        prompts += config.trial_subjects * config.key_contexts + config.text_tokens // len(asked.input_ids)
+        read_by_layer = 2 * (len(layers) + 1) * states * width  # bfloat16. Joining the batches copies them
+        fitting = 8 * width * (states + WHITENING_MATRICES * width)
+        memory |= Counter({CPU: read_by_layer + max(read_by_layer, fitting)})
+
+        rows, block = codes.SUBJECTS_PER_BATCH * codes.PROMPTS_PER_SUBJECT + codes.HARD_PROMPTS, block_of(scorer, fact)
+        context = _cost(lambda examples: partial(from_question, examples), asked, rows, timed)
+        step = _cost(lambda examples: partial(_step, from_question(examples), key, block), asked, rows, timed)
+        memory |= _times(config.code_batches, context.held) + step.peak
+        seconds += prompts * per_prompt / process_count()
+        seconds += 2 * (config.code_batches * context.seconds + config.code_steps * step.seconds)
+    embeddings = 4 * scorer.model.get_input_embeddings().weight.numel()  # a copy in float32 finds similar names
+    return Estimate(memory + Counter({CPU: embeddings}), seconds)
+
+
+def estimate_paper_slots(scorer: Scorer, ffns: Sequence[FFN], examples: Sequence[Example], timed: bool) -> Estimate:
+    """For the paper's recipe. Its cached states go to a file when they are large, so they are not counted."""
+    example = sorted(examples, key=lambda each: len(each.input_ids))[len(examples) // 2]
+    with resident(scorer.model.get_output_embeddings()):
+        tail = paper.tail_after(scorer, ffns, example)
+    rows, steps = paper.schedule(examples, cached=tail is not None)
+    reading = len(next(scorer.batches([example] * len(examples))))
+    read = _cost(lambda batch: partial(scorer.logits, batch), example, reading, timed)
+
+    def on_cached_states(batch: list[Example]) -> None:
+        assert tail is not None
+        with torch.enable_grad(), resident(scorer.model.get_output_embeddings()):
+            stream = torch.ones(len(batch), ffns[0].width, device=scorer.device, requires_grad=True)
+            torch.autograd.grad(tail.logits(stream).logsumexp(1).sum(), stream)
+
+    def through_model(batch: list[Example]) -> None:
+        _step(Batch(scorer, batch, [0] * len(batch)), ffns[0])
+
+    step = _cost(lambda batch: partial(on_cached_states if tail else through_model, batch), example, rows, timed)
+    return Estimate(
+        read.peak | step.peak, (len(examples) / reading * read.seconds + steps * step.seconds) / process_count()
+    )
+
+
+def _typical(sampler: Sampler, answer: str | None) -> Example:
+    rng = seeded("estimate")
+    drawn = (sampler.mention(sampler.draw_any(rng, sampler.forms[0]), draw_name(rng), answer) for _ in range(200))
+    examples = sorted((each.example for each in islice(filter(None, drawn), SAMPLES)), key=lambda e: len(e.input_ids))
+    return examples[len(examples) // 2] if examples else sampler.scorer.opening(Prompt("The cat sat on the ", "."))
+
+
+def _step(batch: Batch, ffn: FFN, until: nn.Module | None = None) -> None:
+    """Forwards to the logits or to the end of a layer, and backwards to this FFN."""
+    nudge, ends = torch.zeros((), requires_grad=True), list[Tensor]()
+    with torch.enable_grad(), ExitStack() as hooks:
+        hooks.enter_context(ffn.down.register_forward_hook(lambda _, args, output: output + nudge))
+        if until is not None:
+            hooks.enter_context(on_stream(until, ends.append))
+        logits = batch.run(until)
+        torch.autograd.grad((ends[-1] if ends else logits.float()).logsumexp(-1).sum(), nudge)
+
+
+def _cost(prepare: Callable[[list[Example]], Callable[[], object]], example: Example, rows: int, timed: bool) -> _Cost:
+    """Of the work that `prepare` makes for a batch of such examples.
+
+    A large batch is extrapolated from two small ones, which tell what a pass costs (such as fetching offloaded weights)
+    from what each row adds.
+    """
+    if rows <= MOST_ROWS:
+        return _measure(prepare([example] * rows), timed)
+    one, many = (_measure(prepare([example] * count), timed) for count in (1, MOST_ROWS))
+    share = (rows - 1) / (MOST_ROWS - 1)
+    return _Cost(
+        one.seconds + share * max(0, many.seconds - one.seconds),
+        one.peak + _times(share, many.peak - one.peak),
+        one.held + _times(share, many.held - one.held),
+    )
+
+
+@torch.no_grad()
+def _measure(work: Callable[[], object], timed: bool) -> _Cost:
+    """Counting allocations is slow, so the clock runs in a second pass, for which the first has warmed up."""
+    with Allocations() as allocations:
+        result = work()
+    held = +allocations.held
+    del result
+    start = _now(allocations.peak)
+    if timed:
+        work()
+    return _Cost((_now(allocations.peak) - start) * timed, allocations.peak, held)
+
+
+def _now(devices: Iterable[torch.device]) -> float:
+    for device in (each for each in devices if each != CPU):
+        torch.accelerator.synchronize(device)
+    return perf_counter()
+
+
+def _times(factor: float, sizes: Bytes) -> Bytes:
+    return Counter({device: int(factor * size) for device, size in sizes.items()})

@@ -1,0 +1,60 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import short_runs
+
+import tiny
+from calinet_peft.editing import estimate
+from calinet_peft.editing.estimate import Estimate, estimate_fact_slots, estimate_paper_slots
+from calinet_peft.editing.paper import train_paper_slots
+from calinet_peft.editing.requests import edits_of
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.memory import CPU, Allocations
+from calinet_peft.scoring import make_scorer
+from calinet_peft.tuner.ffn import find_ffns
+
+
+def estimated(monkeypatch, family="llama", facts=2, profiled=True, config=tiny.EDITING, slowness=1, **settings):
+    """By a clock that ticks for each row that the model reads."""
+    model = tiny.model(family, depth=tiny.DEEP, **settings).requires_grad_(False)
+    scorer, rows = make_scorer(model, tiny.tokenizer(family)), short_runs.rows_read(model)
+    monkeypatch.setattr(estimate, "perf_counter", lambda: slowness * len(rows))
+    table = [Fact(f"Zorvia {number}", "capital", "Welsh") for number in range(facts)]
+    book = Phrasebook({}, scorer.supports, table)
+    return estimate_fact_slots(scorer, edits_of({fact: book.of(fact) for fact in table}), config, profiled, True)
+
+
+def test_time_follows_the_clock_the_table_and_the_cache(monkeypatch):
+    seconds = estimated(monkeypatch).seconds
+    assert estimated(monkeypatch, slowness=3).seconds == pytest.approx(3 * seconds)
+    assert 10 * seconds < estimated(monkeypatch, facts=40).seconds <= 20 * seconds
+    assert estimated(monkeypatch, profiled=False).seconds > 2 * seconds
+
+
+def test_memory_follows_the_model_and_the_hyperparameters(monkeypatch):
+    size = estimated(monkeypatch).memory[CPU]
+    assert estimated(monkeypatch, intermediate_size=8 * tiny.INNER).memory[CPU] > 2 * size
+    assert estimated(monkeypatch, config=replace(tiny.EDITING, value_contexts=500)).memory[CPU] > 2 * size
+
+
+@pytest.mark.parametrize("family", [tiny.CHAT, "bert", "t5"])
+def test_memory_from_small_batches_is_what_a_full_step_takes(family, monkeypatch):
+    monkeypatch.setattr("calinet_peft.editing.paper.FEWEST_STEPS", 1)
+    monkeypatch.setattr("calinet_peft.editing.paper.EPOCHS", 0)
+    scorer = make_scorer(tiny.model(family).requires_grad_(False), tiny.tokenizer(family))
+    ffns, examples = (
+        find_ffns(scorer.model)[:1],
+        [scorer.encode(Prompt("The capital of Zorvia is ", "."), "Welsh")] * 16,
+    )
+    with Allocations() as counted:
+        train_paper_slots(scorer, ffns, lambda ffn: ffn.activation, 1, examples, 0)
+    found = estimate_paper_slots(scorer, ffns, examples, timed=False)
+    assert (found.memory[CPU], found.seconds) == (pytest.approx(counted.peak[CPU], rel=0.25), 0)
+
+
+@pytest.mark.parametrize(("seconds", "text"), [(90, "90 seconds"), (3000, "50 minutes"), (4e5, "5 days")])
+def test_an_estimate_reads_in_round_units(seconds, text):
+    assert str(Estimate(Counter({CPU: 2_340_000_000}), seconds)) == f"{text}, and 2.3 GB on cpu beside the model"
