@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from calinet_peft.memory import page_out
 from calinet_peft.tuner.ffn import FFN
 
 
@@ -44,6 +45,7 @@ def resize(ffn: FFN, kept: int, added: int = 0, slots: Mapping[str, Tensor] | No
                 rows += [own[:kept], own.new_zeros(added, *own.shape[1:]) if new is None else new.to(own)]
             resized.append((tensor, torch.cat(rows).movedim(0, axis).contiguous()))
     for tensor, data in resized:  # only now, so that running out of memory leaves the FFN whole
+        page_out(tensor)
         tensor.grad, tensor.data = None, data
     for projection in projections(ffn):
         if isinstance(projection, Conv1D):
