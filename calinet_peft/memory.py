@@ -57,10 +57,10 @@ def check_room(needed: Mapping[torch.device, float], purpose: str, remedy: str) 
 
 @contextmanager
 def naming_exhaustion() -> Iterator[None]:
-    """Give a remedy if memory runs out all the same."""
+    """Give a remedy if torch runs out of memory all the same."""
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
+    except RuntimeError as error:
         if not is_exhaustion(error):
             raise
         raise CaliNetError(f"The run ran out of memory. {SMALLER}") from error
@@ -69,7 +69,7 @@ def naming_exhaustion() -> Iterator[None]:
 def is_exhaustion(error: BaseException) -> bool:
     """The allocators of the CPU and of MPS raise a plain RuntimeError."""
     phrases = ("can't allocate memory", "not enough memory", "backend out of memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(each in str(error) for each in phrases)
+    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in phrases)
 
 
 def in_bytes(size: float) -> str:

@@ -26,7 +26,7 @@ from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.hardware import resident
 from calinet_peft.memory import CPU, Allocations, in_bytes
-from calinet_peft.processes import process_count
+from calinet_peft.processes import portion, process_count
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN, find_ffns
 
@@ -88,7 +88,7 @@ def estimate_fact_slots(
     prompts = len(subjects) * 3 * (config.key_contexts + config.longer_contexts + forms * config.eraser_contexts)
     prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses)
 
-    rows = min(len(edits), config.subjects_per_batch)
+    rows = min(portion(len(edits)), config.subjects_per_batch)
     context = _cost(lambda examples: partial(from_blank, examples), answered, rows, timed)
     step = _cost(lambda examples: partial(_step, from_blank(examples), fact), answered, rows, timed)
     batches, steps = len(edits) / rows, (config.value_streak + config.value_steps) / 2
@@ -134,10 +134,9 @@ def estimate_paper_slots(scorer: Scorer, ffns: Sequence[FFN], examples: Sequence
     def through_model(batch: list[Example]) -> None:
         _step(Batch(scorer, batch, [0] * len(batch)), ffns[0])
 
-    step = _cost(lambda batch: partial(on_cached_states if tail else through_model, batch), example, rows, timed)
-    return Estimate(
-        read.peak | step.peak, (len(examples) / reading * read.seconds + steps * step.seconds) / process_count()
-    )
+    work = on_cached_states if tail else through_model
+    step = _cost(lambda batch: partial(work, batch), example, portion(rows), timed)
+    return Estimate(read.peak | step.peak, portion(len(examples)) / reading * read.seconds + steps * step.seconds)
 
 
 def _typical(sampler: Sampler, answer: str | None) -> Example:

@@ -34,6 +34,12 @@ def test_time_follows_the_clock_the_table_and_the_cache(monkeypatch):
     assert estimated(monkeypatch, profiled=False).seconds > 2 * seconds
 
 
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, tiny.CHAT])
+def test_every_family_is_measured(family, monkeypatch):
+    found = estimated(monkeypatch, family, profiled=False)
+    assert found.memory[CPU] > 4 * tiny.WIDTH * len(tiny.tokenizer(family))  # more than the copy of its embeddings
+
+
 def test_memory_follows_the_model_and_the_hyperparameters(monkeypatch):
     size = estimated(monkeypatch).memory[CPU]
     assert estimated(monkeypatch, intermediate_size=8 * tiny.INNER).memory[CPU] > 2 * size
