@@ -27,6 +27,18 @@ def background() -> dict[str, Any]:
 
 
 @cache
+def checks() -> dict[str, dict[str, list[str]]]:
+    """Wordings for checks alone, written apart from training's: by built-in relation, and generic ones with [R]."""
+    return _json("checks")
+
+
+@cache
+def well_known() -> dict[str, dict[str, list[str]]]:
+    """True facts that many models know. By built-in relation and subject, the object and then its aliases."""
+    return _json("well_known")
+
+
+@cache
 def sentences() -> list[str]:
     """Ordinary sentences."""
     return (_DATA / "sentences.txt").read_text("utf-8").splitlines()

@@ -1,11 +1,14 @@
 """The built-in relations, and generic wordings for any other. All of them are model-written."""
 
 import json
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from calinet_peft.facts import corpus
 from calinet_peft.facts.relation import Phrases, Relation, relation_key
 from calinet_peft.facts.template import SUBJECT, Prompt, parse_template
 
@@ -74,14 +77,16 @@ def generic_relation(name: str) -> Relation:
             template, before=template.before.replace("[R]", phrase), after=template.after.replace("[R]", phrase)
         )
 
-    frames = _generic_frames()["verb" if is_verb else "noun"]
+    frames = _generic_frames()[form := "verb" if is_verb else "noun"]
     templates, negatives, more = (tuple(map(worded, frames[key])) for key in ("templates", "negatives", "more"))
     nouns, clauses = (tuple(str(worded(f"{text}?"))[:-1] for text in frames[key]) for key in ("nouns", "clauses"))
     phrases = Phrases(() if is_verb else (phrase,), nouns, clauses, more)
-    return Relation(name, templates, negatives, phrases=phrases, lead=templates[0].before)
+    checks = _unframed(map(worded, corpus.checks()["generic"][form]))
+    return Relation(name, templates, negatives, phrases=phrases, checks=checks, lead=templates[0].before)
 
 
 def _relation(row: dict[str, Any], loose: bool) -> Relation:
+    checks = _unframed(map(parse_template, corpus.checks()["relations"].get(row["relation"], ())))
     return Relation(
         name=row["relation"],
         templates=tuple(map(parse_template, row["templates"])),
@@ -92,10 +97,26 @@ def _relation(row: dict[str, Any], loose: bool) -> Relation:
         many=row.get("many", False),
         phrases=phrases_of(row),
         near_misses=phrases_of(row["near_misses"]),
+        checks=checks or generic_relation(row["relation"]).checks,
         lead=parse_template(row["reply"]).before,
         wikidata=row.get("wikidata", ""),
         loose=loose,
     )
+
+
+def _unframed(checks: Iterable[Prompt]) -> tuple[Prompt, ...]:
+    """Training refuses to draw a check, but could still arrive at one by adding a greeting or a closing remark."""
+    openers, closers = _asides()
+    return tuple(t for t in checks if not (text := _spaced(str(t))).startswith(openers) and not text.endswith(closers))
+
+
+@cache
+def _asides() -> list[tuple[str, ...]]:
+    return [tuple(map(_spaced, corpus.frames()[key])) for key in ("openers", "closers")]
+
+
+def _spaced(text: str) -> str:
+    return " ".join(["", *re.findall(r"\w+", text.casefold()), ""])
 
 
 def phrases_of(row: dict[str, Any]) -> Phrases:

@@ -44,6 +44,7 @@ class Relation:
         states_many: Whether a user's row set `many` itself.
         phrases: More ways to say it, which only training uses.
         near_misses: Ways to ask for something close to it, but with another answer.
+        checks: Wordings that verify it, which training never uses.
         lead: How a chat model's reply leads up to the object.
         wikidata: Its Wikidata id. Empty when it has none.
         loose: Whether its names are only near synonyms, as "manager" and "supervisor" are. Rows under two of them
@@ -61,6 +62,7 @@ class Relation:
     states_many: bool = field(default=False, compare=False)
     phrases: Phrases = field(default=Phrases(), compare=False)
     near_misses: Phrases = field(default=Phrases(), compare=False)
+    checks: tuple[Prompt, ...] = field(default=(), compare=False, kw_only=True)
     lead: str = field(default="", compare=False)
     wikidata: str = ""
     loose: bool = False

@@ -1,6 +1,7 @@
 """Decide, for each fact, which wordings teach it, which check it, and which contrast with it."""
 
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -31,7 +32,7 @@ class Wordings:
         relation: One name for the relation, however the table spells it.
         source: Where `own` come from: "library", "generic", "templates" or "prompt".
         own: Every wording from that source. CKA scores the first.
-        unseen: Training never sees these, and they verify it.
+        unseen: Training never sees these, and they verify it. Where we can, they are the relation's `checks`.
         reworded: Whether `unseen` are other wordings, and not just a taught one after a new sentence.
         negatives: What CKA contrasts the first wording with.
         subjects: The kinds of thing that the relation is about, if known.
@@ -57,11 +58,6 @@ class Wordings:
     def taught(self) -> tuple[Prompt, ...]:
         """The wordings that training sees."""
         return tuple(template for template in self.own if template not in self.unseen)
-
-    @property
-    def test(self) -> tuple[Prompt, ...]:
-        """The wordings that an evaluation asks in: all of the user's, or the held-out ones of ours."""
-        return self.unseen if self.source in ("library", "generic") else self.own
 
 
 class Phrasebook:
@@ -123,14 +119,28 @@ class Phrasebook:
         return (given.templates if given else ()) + (known or generic_relation(relation)).templates
 
     def unseen_prompts(self, facts: Sequence[Fact]) -> list[list[Prompt]]:
-        """For each fact, prompts that no row teaches: another row's own prompt may be one of its held-out wordings."""
+        """For each fact, a statement and a question that no row teaches: a row's own prompt may be a check wording.
+
+        Which ones depends on its subject and relation alone, so a fact is asked alike in every run.
+        """
         taught = {letters_of(t.about(fact.subject)) for fact in facts for t in self.of(fact).taught}
 
         def unseen(fact: Fact) -> list[Prompt]:
-            prompts = [template.about(fact.subject) for template in self.of(fact).unseen]
-            return [p for p in prompts if letters_of(p) not in taught] or [prompts[0].following(_NEW_CONTEXT)]
+            wordings = self.of(fact)
+            prompts = [template.about(fact.subject) for template in wordings.unseen]
+            fresh = [p for p in prompts if letters_of(p) not in taught] or [prompts[0].following(_NEW_CONTEXT)]
+            turn = zlib.crc32(ascii((fact.subject, wordings.relation)).encode())
+            forms = ([p for p in fresh if p.question == question] for question in (False, True))
+            return [form[turn % len(form)] for form in forms if form]
 
         return [unseen(fact) for fact in facts]
+
+    def test_prompts(self, facts: Sequence[Fact]) -> list[list[Prompt]]:
+        """For each fact, what an evaluation asks: all of the user's wordings, or else its `unseen_prompts`."""
+        return [
+            unseen if w.source in ("library", "generic") else [template.about(fact.subject) for template in w.own]
+            for fact, w, unseen in zip(facts, map(self.of, facts), self.unseen_prompts(facts), strict=True)
+        ]
 
     def everyday(self) -> list[Wordings]:
         """The wordings of each built-in relation, or the user's in their place."""
@@ -175,11 +185,9 @@ class Phrasebook:
             )
 
         lead = ours.lead if source in ("library", "generic") else _lead_of(own, ours)
-        if source in ("library", "generic"):
-            unseen = _last_of_each_form(own)
-        elif known and (others := tuple(t for t in self._keep(known.templates) if not _among(t, own))):
-            unseen = _last_of_each_form(others)
-        else:
+        # A name that the library lacks may say little, so the user's own wordings of it are trusted over generic ones.
+        unseen = tuple(t for t in self._keep(ours.checks) if (known or source == "generic") and not _among(t, own))
+        if not unseen:
             spare = [t for i, t in enumerate(own) if i and not _among(t, own[:i] + own[i + 1 :])]
             unseen = tuple(spare[-1:]) if len(own) >= _ENOUGH_TO_SPARE_ONE else ()
         return Wordings(
@@ -207,12 +215,6 @@ def _lead_of(own: Sequence[Prompt], ours: Relation) -> str:
     if asked := _WHAT_IS.fullmatch(own[0].before.strip()):
         return f"{asked['topic'][0].upper()}{asked['topic'][1:]} {asked['verb'] or 'is'} "
     return ours.lead if ours.answer else _PLAIN_LEAD
-
-
-def _last_of_each_form(templates: tuple[Prompt, ...]) -> tuple[Prompt, ...]:
-    """The last statement that ends in its blank, and the last question."""
-    statements = [t for t in templates if t.ends_in_blank and not t.question]
-    return (*statements[-1:], *[t for t in templates if t.question][-1:])
 
 
 def _among(template: Prompt, templates: tuple[Prompt, ...]) -> bool:

@@ -65,6 +65,6 @@ def test_an_edited_subject_is_no_anchor_under_its_full_name():
 def test_related_questions_are_probed_though_never_anchored():
     fact = Fact("Jane Roe", "place of birth", "Ulm")
     probes = Bystanders({fact: BOOK.of(fact)}, BOOK.everyday(), 0, held_out=True).probes()
-    death = {t.about(fact.subject) for t in BOOK.of(Fact("Jane Roe", "place of death", "Ulm")).own}
+    death = {t.about(fact.subject) for t in BOOK.of(Fact("Jane Roe", "place of death", "Ulm")).unseen}
     assert death & set(probes["related_questions"])
     assert not death & set(probes["unrelated_questions"])

@@ -1,9 +1,15 @@
+import random
+
 import pytest
 
 from calinet_peft import CaliNetError, Fact
+from calinet_peft.editing.requests import edits_of
+from calinet_peft.facts import corpus, library, phrasing
 from calinet_peft.facts.library import built_in_relations
+from calinet_peft.facts.relation import Phrases
+from calinet_peft.facts.template import parse_template
 from calinet_peft.facts.template_files import read_templates
-from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.facts.wordings import Phrasebook, letters_of
 
 CAPITAL = Fact("Zorvia", "capital", "Port Royal")
 
@@ -21,7 +27,7 @@ def test_every_relation_holds_wordings_out_of_training(causal):
     for name in [*(relation.name for relation in built_in_relations()), "on-call owner", "escalates to"]:
         wordings = book(causal=causal).of(Fact("Zorvia", name, "x"))
         assert wordings.reworded
-        assert wordings.unseen
+        assert {template.question for template in wordings.unseen} == {False, True}
         assert not set(wordings.unseen) & set(wordings.taught)
         assert wordings.own[0] in wordings.taught
         assert not causal or all(t.ends_in_blank for t in (*wordings.own, *wordings.negatives))
@@ -32,10 +38,49 @@ def test_every_relation_holds_wordings_out_of_training(causal):
 def test_the_users_wordings_are_never_both_taught_and_unseen(relation, count):
     given = [f"Wording {n} of [X] is [Y]." for n in range(count)]
     wordings = book({relation: given}).of(Fact("Zorvia", relation, "x"))
-    assert texts(wordings.own) == texts(wordings.test) == given
+    (asked,) = book({relation: given}).test_prompts([Fact("[X]", relation, "x")])
+    assert texts(wordings.own) == texts(asked) == given
     assert wordings.unseen
     assert wordings.taught
     assert not set(wordings.unseen) & set(wordings.taught)
+
+
+def test_checks_come_from_their_own_file_and_each_belongs_to_one_relation():
+    written = corpus.checks()["relations"]
+    assert set(written) <= {relation.name for relation in built_in_relations()}
+    for name, own in written.items():
+        assert [parse_template(text).question for text in own] == [True, True, True, False, False], name
+        assert set(texts(book(causal=True).of(Fact("Zorvia", name, "x")).unseen)) <= set(own)
+    letters = [letters_of(parse_template(text)) for own in written.values() for text in own]
+    assert len(set(letters)) == len(letters)
+
+
+@pytest.mark.parametrize("relation", ["capital", "on-call owner", "escalates to"])
+def test_training_cannot_draw_a_check_even_if_its_own_files_hold_it(relation):
+    fact, rng = Fact("Zorvia", relation, "x"), random.Random(0)
+    (edit,) = edits_of({fact: (wordings := book().of(fact))})
+    phrases, unseen = Phrases(templates=wordings.unseen + wordings.own), edit.question.unseen
+    drawn = [phrasing.draw_question(phrases, rng, unseen) for _ in range(200)]
+    drawn += [phrasing.draw_statement(phrases, rng, bool, unseen) for _ in range(200)]
+    assert all(drawn)
+    assert not [t for t in drawn for check in wordings.unseen if letters_of(check) in letters_of(t)]
+
+
+def test_a_check_that_a_greeting_or_a_closing_remark_could_complete_is_not_used():
+    opener, closer = (corpus.frames()[key][0] for key in ("openers", "closers"))
+    checks = [
+        parse_template(text) for text in (f"{opener.lower()} who is [X]?", f"Who is [X]? {closer}", "Who is [X]?")
+    ]
+    assert library._unframed(checks) == (checks[2],)
+
+
+def test_a_table_is_asked_in_all_the_checks_and_a_fact_in_the_same_two_in_any_table():
+    facts = [Fact(f"Land {n}", "capital", "x") for n in range(30)]
+    asked = book().unseen_prompts(facts)
+    assert all([prompt.question for prompt in prompts] == [False, True] for prompts in asked)
+    used = {str(p).replace(fact.subject, "[X]") for fact, prompts in zip(facts, asked, strict=True) for p in prompts}
+    assert used == set(texts(book().of(CAPITAL).unseen))
+    assert book().test_prompts(facts[7:9]) == asked[7:9]
 
 
 def test_a_library_wording_that_the_user_teaches_is_not_unseen():
@@ -78,7 +123,10 @@ def test_a_wording_that_another_row_teaches_is_not_unseen():
     fact = Fact("Australia", "capital", "Canberra")
     held_out = book.unseen_prompts([fact])[0]
     again = Fact("Australia", "", "Canberra", str(held_out[-1]))
-    assert book.unseen_prompts([fact, again])[0] == held_out[:-1]
+    statement, question = book.unseen_prompts([fact, again])[0]
+    assert statement == held_out[0]
+    assert question.question
+    assert question != held_out[1]
 
 
 def test_a_template_with_a_taught_twin_is_not_held_out():
