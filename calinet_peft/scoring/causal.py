@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from calinet_peft.processes import shared
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Example, Positions
 from calinet_peft.scoring.chat_template import PLACEHOLDER, ChatTemplate, Messages, is_thinking, with_thought
-from calinet_peft.scoring.decoding import CACHE, DecodingScorer, is_plain
+from calinet_peft.scoring.decoding import CACHE, DecodingScorer, common_start, is_plain
 from calinet_peft.scoring.thinking import CLOSES, THINKING_TOKENS, after_thinking
 
 REPLY_TOKENS = 20  # room for the words of a reply around its answer
@@ -141,7 +140,7 @@ class CausalScorer(DecodingScorer):
         if not any(counts) or not self._has_plain_cache:
             return super().prefill(examples, counts)
         heads = [example.input_ids[:count] for example, count in zip(examples, counts, strict=True)]
-        common = _common_start(heads)
+        common = common_start(heads)
         cache: Any = None
         seen = torch.ones(len(heads), len(common), dtype=torch.bool, device=self.device)
 
@@ -220,7 +219,7 @@ class CausalScorer(DecodingScorer):
             ids = earlier + self.tokens.of(text) + self.tokens.of_markup(tail)
         else:
             ids = self.tokens.of_markup(head + text + tail)
-        return ids, len(_common_start([ids, earlier]))
+        return ids, len(common_start([ids, earlier]))
 
     def _frame(self, prompt: Prompt, earlier: Messages | None = None) -> tuple[str, str]:
         """The template's text on both sides of the question."""
@@ -243,7 +242,3 @@ class CausalScorer(DecodingScorer):
         reply = self.template.render((("user", "?"), ("assistant", PLACEHOLDER)))
         closing = self.tokens.of_markup(reply.rpartition(PLACEHOLDER)[2])
         return [token for token in closing if token in self.tokens.special][:1] or self.tokens.following("\n")[:1]
-
-
-def _common_start(rows: Sequence[list[int]]) -> list[int]:
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]

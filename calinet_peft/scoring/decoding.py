@@ -5,8 +5,10 @@ the answers would then not be the model's most likely ones.
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ from calinet_peft.scoring.base import BATCH_TOKENS, Positions, Scorer, batches_b
 # transformers renamed it within the releases that are supported.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 WORTH_DROPPING = 0.75  # finished rows leave a batch, which copies its cache, once no more than this share is going
+WORTH_SHARING = 64  # tokens that reading a batch's common opening once must save, since it takes a pass of its own
+OPENING = 8  # tokens that tell one system prompt from another
 
 
 @dataclass
@@ -42,8 +46,9 @@ class DecodingScorer(Scorer):
         """Continue each of `starts` until it is `finished`, for at most `steps` tokens. An encoder reads `sources`."""
         lengths = [len(start) + steps + (len(sources[i]) if sources else 0) for i, start in enumerate(starts)]
         unpaddable = [len(start) for start in starts] if sources else None  # BART counts positions from the edge
+        groups = unpaddable or _by_opening(starts, lengths)
         written: dict[int, list[int]] = {}
-        for batch in batches_by_length(lengths, label, unpaddable, 2 * BATCH_TOKENS):  # a step has one token a row
+        for batch in batches_by_length(lengths, label, groups, 2 * BATCH_TOKENS):  # a step has one token a row
             batch_sources = [sources[i] for i in batch] if sources else None
             rows = self._decode_batch([starts[i] for i in batch], batch_sources, steps, finished)
             written.update(zip(batch, rows, strict=True))
@@ -67,6 +72,10 @@ class DecodingScorer(Scorer):
             if (encoded := self._recalled(sources)) is not None:
                 inputs |= {"input_ids": None, "encoder_outputs": _Encoded(encoded)}
                 source_mask = None
+        elif common := self._worth_sharing(starts):
+            inputs[CACHE] = self._read_once(common, len(starts))
+            ids, fresh = self._pad([start[len(common) :] for start in starts], left=True)
+            seen = torch.cat([fresh.new_ones(len(starts), len(common)), fresh], dim=1)
 
         written: list[list[int]] = [[] for _ in starts]
         rows, going = list(range(len(starts))), [True] * len(starts)
@@ -102,6 +111,26 @@ class DecodingScorer(Scorer):
                 rows, going = [rows[place] for place in left], [True] * len(left)
         return written
 
+    @property
+    def _has_plain_cache(self) -> bool:
+        """Whether padding may stand between cached tokens and new ones."""
+        return False
+
+    def _worth_sharing(self, starts: Sequence[list[int]]) -> list[int]:
+        """What all these open with, such as a system prompt, if it can be read once. A watcher needs whole rows."""
+        common = common_start([start[:-1] for start in starts])
+        saves = (len(starts) - 1) * len(common) >= WORTH_SHARING
+        return common if saves and self._watcher is None and self._has_plain_cache else []
+
+    def _read_once(self, tokens: list[int], rows: int) -> Any:
+        """The cache of these tokens, for each of the rows."""
+        ids, mask = self._pad([tokens])
+        last = mask.cumsum(1) == len(tokens)  # the head needs some position
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": mask.cumsum(1) - 1, "use_cache": True}
+        cache = self._forward(inputs, Positions(last, mask))[1][CACHE]
+        cache.batch_repeat_interleave(rows)
+        return cache
+
     def _decode_afresh(
         self,
         starts: list[list[int]],
@@ -135,6 +164,19 @@ class DecodingScorer(Scorer):
 
     def _ends(self, ids: list[int]) -> bool:
         return ids[-1] in self.tokens.special
+
+
+def common_start(rows: Sequence[list[int]]) -> list[int]:
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]
+
+
+def _by_opening(starts: Sequence[list[int]], lengths: Sequence[int]) -> list[int]:
+    """A group for each start. Those that open alike get their own, if they can fill a batch alone."""
+    tokens: Counter[tuple[int, ...]] = Counter()
+    for start, length in zip(starts, lengths, strict=True):
+        tokens[tuple(start[:OPENING])] += length
+    groups = {opening: i for i, (opening, count) in enumerate(tokens.items(), 1) if count >= 2 * BATCH_TOKENS}
+    return [groups.get(tuple(start[:OPENING]), 0) for start in starts]
 
 
 def _places(going: Sequence[bool]) -> list[int]:
