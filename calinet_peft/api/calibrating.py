@@ -33,6 +33,7 @@ from calinet_peft.evaluation import Exam, Metrics, Said, Snapshot
 from calinet_peft.evaluation.as_cases import as_cases
 from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.evaluation.hunt import hunt
+from calinet_peft.evaluation.nearby import nearby_facts
 from calinet_peft.evaluation.removed import removals
 from calinet_peft.evaluation.replies import in_context
 from calinet_peft.evaluation.suite import Suite
@@ -50,7 +51,7 @@ from calinet_peft.progress import progress_is_shown, progress_note, showing_prog
 from calinet_peft.quantisation import differentiable, is_quantised_layer, quantisation_of
 from calinet_peft.report.card import write_card
 from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
-from calinet_peft.report.notes import notes_on
+from calinet_peft.report.notes import notes_on, notes_on_checks
 from calinet_peft.report.results import Calibration, Changes
 from calinet_peft.report.warnings import warnings_on
 from calinet_peft.scoring import make_scorer
@@ -205,7 +206,8 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     probes["withdrawn_facts"] = [prompt for prompts in book.unseen_prompts(gone) for prompt in prompts]
     removed = removals(scorer, book, inputs.facts, {"withdrawn": revision.withdrawn, "replaced": revision.replaced})
     prompts = in_context(scorer, book.unseen_prompts(inputs.facts))
-    exam = Exam(inputs.facts, book, prompts, probes, keep_apart, removed=removed)
+    nearby = nearby_facts(wordings, book, choices["seed"], scorer.chats, spared)
+    exam = Exam(inputs.facts, book, prompts, probes, keep_apart, removed=removed, nearby=nearby)
     before = remembered("assessment", lambda: exam.take(scorer), Snapshot, Metrics, FactAssessment, Said)
 
     verdicts = dict(zip(inputs.facts, before.assessments, strict=True))
@@ -239,7 +241,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
             facts=results,
             side_effects=side_effects,
             settings=inputs.settings(loaded, **choices, **run),
-            notes=notes,
+            notes=[*notes, *notes_on_checks(exam, after, scorer.chats)],
             model=adapted,
             tokenizer=loaded.tokenizer,
             changes=Changes.of(revision, results) if earlier.facts else None,

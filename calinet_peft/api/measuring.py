@@ -15,6 +15,7 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam
 from calinet_peft.evaluation.cka import assess_facts, false_rate
 from calinet_peft.evaluation.hunt import hunt
+from calinet_peft.evaluation.nearby import nearby_facts
 from calinet_peft.evaluation.removed import removals
 from calinet_peft.evaluation.replies import WHOLE_REPLY, in_context, message_to, whole_answers
 from calinet_peft.evaluation.served import examine
@@ -27,7 +28,7 @@ from calinet_peft.loading import Loaded, load
 from calinet_peft.processes import check_same_job, is_main, together
 from calinet_peft.progress import showing_progress
 from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
-from calinet_peft.report.notes import notes_on
+from calinet_peft.report.notes import notes_on, notes_on_checks
 from calinet_peft.report.results import Assessment, Evaluation, Reply
 from calinet_peft.scoring import Answerer, make_scorer
 from calinet_peft.scoring.base import Scorer
@@ -98,8 +99,8 @@ def evaluate(
 ) -> Evaluation:
     """Measure a model on some facts; a model with an adapter, both without it and with it.
 
-    A fact is asked in its row's prompt, or in all of its relation's `templates`, or else in the built-in wordings
-    that `calibrate` holds out.
+    A fact is asked in its row's prompt, or in all of its relation's `templates`, or else in the check wordings
+    that `calibrate` uses.
 
     Args:
         keep: Facts that an adapter should have left right.
@@ -126,10 +127,12 @@ def evaluate(
             gone = _gone_from(loaded)
             book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
             wordings = {fact: book.of(fact) for fact in inputs.facts}
-            prompts = [[template.about(fact.subject) for template in wordings[fact].test] for fact in inputs.facts]
-            probes = hunt(wordings, book, seed, {fact: book.of(fact) for fact in inputs.keep}) if loaded.adapted else {}
+            kept = {fact: book.of(fact) for fact in inputs.keep}
+            prompts = in_context(scorer, book.test_prompts(inputs.facts))
+            probes = hunt(wordings, book, seed, kept) if loaded.adapted else {}
+            nearby = nearby_facts(wordings, book, seed, scorer.chats, kept) if loaded.adapted else {}
             removed = removals(scorer, book, inputs.facts, gone)
-            exam = Exam(inputs.facts, book, in_context(scorer, prompts), probes, inputs.keep, True, seed, removed)
+            exam = Exam(inputs.facts, book, prompts, probes, inputs.keep, True, seed, removed, nearby)
             before, after = without_and_with(loaded, lambda: exam.take(scorer))
     return Evaluation(
         model_name=loaded.name,
@@ -138,7 +141,7 @@ def evaluate(
         facts=compare_facts(inputs.facts, before, after),
         side_effects=compare_bystanders(before, after) if before else [],
         settings=settings,
-        notes=_notes(inputs, book, scorer),
+        notes=[*_notes(inputs, book, scorer), *(notes_on_checks(exam, after, scorer.chats) if before else ())],
         removed=compare_removed(removed, before, after) if before else [],
     )
 

@@ -31,6 +31,9 @@ def _cases(exam: Exam, scorer: Scorer, before: Snapshot) -> Iterator[Case]:
     for fact, said in zip(exam.keep, others.pop("known_facts", ()), strict=False):
         if said.correct:
             yield case(exam.first_prompt(fact), "known_facts", right[fact])
+    for (fact, prompt), said in zip(exam.nearby.items(), others.pop("nearby_facts", ()), strict=False):
+        if said.correct:
+            yield case(prompt, "nearby_facts", (fact.object, *fact.aliases))
 
     # A question about a taught subject may be answered in other words than before, but not with its taught answers.
     objects: dict[str, list[str]] = {}

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from calinet_peft.evaluation.cka import FactAssessment, answer_tokens, assess_facts, false_rate, rival_objects
+from calinet_peft.evaluation.judge import judge_reply
 from calinet_peft.evaluation.removed import Removal
 from calinet_peft.evaluation.replies import answers_with_room, described, judged, rivals_of, whole_answers
 from calinet_peft.facts.fact import Fact
@@ -77,6 +78,7 @@ class Exam:
         keep: Facts that should stay right if they were right.
         perplexities: Whether to measure those too.
         removed: Facts that should no longer be said.
+        nearby: Well-known facts that should also stay right, each with its prompt.
     """
 
     facts: Sequence[Fact]
@@ -87,6 +89,7 @@ class Exam:
     perplexities: bool = False
     seed: int = 0
     removed: Sequence[Removal] = ()
+    nearby: Mapping[Fact, Prompt] = field(default_factory=dict)
 
     def take(self, scorer: Scorer) -> Snapshot:
         """Put them to the model as it is now."""
@@ -135,9 +138,21 @@ class Exam:
         prompts = [prompt for group in self.bystanders.values() for prompt in group]
         answers = iter(self._glimpses(scorer, prompts))
         said = {kind: [Said(str(p), next(answers).text) for p in group] for kind, group in self.bystanders.items()}
+        if self.nearby:
+            said["nearby_facts"] = self._nearby(scorer)
         if self.keep:
             kept = [[self.first_prompt(fact)] for fact in self.keep]
             said["known_facts"] = [group[0] for group in self._ask(scorer, self.keep, kept, "Asking known facts")]
+        return said
+
+    def _nearby(self, scorer: Scorer) -> list[Said]:
+        """An answer need only state the object. A model that goes on after it, in whatever words, still knows it."""
+        prompts, right = list(self.nearby.values()), [(fact.object, *fact.aliases) for fact in self.nearby]
+        said = []
+        answers = answers_with_room(scorer, prompts, right, "Asking well-known facts")
+        for prompt, answer, accepted in zip(prompts, answers, right, strict=True):
+            fault = judge_reply(answer.text, accepted, str(prompt))
+            said.append(Said(str(prompt), answer.text, fault is None, fault))
         return said
 
     def _glimpses(self, scorer: Scorer, prompts: Sequence[Prompt]) -> list[Answer]:

@@ -12,7 +12,7 @@ from calinet_peft.facts.wordings import Phrasebook, Wordings, letters_of
 
 NEAR_PROMPTS = 20  # of each kind. They take the place of prompts about strangers, so they cost no time
 # Training makes its own near names from facts/data/background.json, which must not hold these.
-_HEADS, _TAILS = ("Kestrel", "Tamarind", "Marlow", "Juniper"), ("Bakery", "Regatta", "Almanac", "Quarry")
+_HEADS, _TAILS = ("Fenwold", "Tamarind", "Marlow", "Wintergreen"), ("Bakery", "Regatta", "Almanac", "Quarry")
 
 
 def hunt(
@@ -45,7 +45,7 @@ def _in_turn(subjects: Sequence[str]) -> Iterator[str]:
 def _similar_names(
     subjects: Sequence[str], about: Mapping[str, Sequence[Wordings]], taken: set[str], rng: random.Random
 ) -> Iterator[Prompt]:
-    """A fact's held-out wording, about a name that shares a word with its subject."""
+    """A fact's first wording or one of its checks, about a name that shares a word with its subject."""
     people = [name.split() for name in names()["person"] if is_for_checks(name)]
     for subject in _in_turn(subjects):
         wordings, words = rng.choice(about[subject]), subject.split()
@@ -53,7 +53,9 @@ def _similar_names(
         if wordings.subjects[:1] == ("person",):
             head, tail = rng.choice(people)[0], rng.choice(people)[-1]
         variants = [[head, *words[1:]], [*words[:-1], tail]] if len(words) > 1 else [[*words, tail]]
-        name, template = " ".join(rng.choice(variants)), rng.choice(wordings.unseen)
+        # A subject may be a whole question, with the name in its middle.
+        variants += [[*words[:i], head, *words[i + 1 :]] for i in range(1, len(words) - 1) if words[i][0].isupper()]
+        name, template = " ".join(rng.choice(variants)), rng.choice([wordings.own[0], rng.choice(wordings.unseen)])
         if name.casefold() not in taken and SUBJECT in str(template):
             yield template.about(name)
 

@@ -32,6 +32,7 @@ _BYSTANDERS = {
     "unrelated_questions": "About the edited subjects, to unrelated questions",
     "related_questions": "About the edited subjects, to related questions",
     "ordinary_text": "Words in ordinary text",
+    "nearby_facts": "Well-known facts near the edited ones",
     "known_facts": "Facts that were to be kept",
 }
 _COUNTS = [count.name for count in fields(Tally)]
@@ -88,9 +89,10 @@ class Card:
         return name if on_hub(name := self.config.get("base_model_name_or_path")) else None
 
     def _verdict(self) -> str:
-        if not all(f"verdict_{name}" in self.figures for name in _COUNTS):
+        figures = {"verdict_nearby_losses": 0, **self.figures}  # which an older card lacks
+        if not all(f"verdict_{name}" in figures for name in _COUNTS):
             return ""
-        tally = Tally(*(int(self.figures[f"verdict_{name}"]) for name in _COUNTS))
+        tally = Tally(*(int(figures[f"verdict_{name}"]) for name in _COUNTS))
         advice = "The report of its run names each failure, and what to do about it."
         return f"**{tally}** {'They are a sample, so test it on your own questions.' if tally.passed else advice}"
 

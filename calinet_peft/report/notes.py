@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from calinet_peft.evaluation import Exam, Snapshot
+from calinet_peft.evaluation.mentions import Lexicon, keys_of
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.meanings import describe_meanings
@@ -12,6 +14,7 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.tokens import Tokens
 
 LISTED = 8
+SENTENCE_WORDS = 5  # an object of this length may be a whole reply by itself
 
 
 def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens | None, verified: bool = False) -> list[str]:
@@ -42,6 +45,28 @@ def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens | None, ver
     }
     found = [note.format(listed) for note, names in notes.items() if (listed := _listed(names))]
     return [*found, *describe_meanings(facts, book.meanings)]
+
+
+def notes_on_checks(exam: Exam, after: Snapshot, chats: bool) -> list[str]:
+    """How many subjects the search for leaks reached, and whether a chat model has stopped replying in sentences."""
+    notes, subjects = [], {keys_of(fact.subject): fact.subject for fact in exam.facts}
+    names = Lexicon(subjects.values())
+    kinds = ("table_questions", "unrelated_questions", "related_questions")
+    asked = {m.answer for kind in kinds for prompt in exam.bystanders.get(kind, ()) for m in names.find(str(prompt))}
+    if exam.bystanders and len(asked) < len(subjects):
+        notes.append(
+            f"Other questions were asked about a sample of {len(asked):,} of the {len(subjects):,} subjects. "
+            "To check others, run evaluate with another --seed."
+        )
+    bare = [
+        keys_of(said.answer) == keys_of(fact.object)
+        for fact, prompts, answers in zip(exam.facts, exam.prompts, after.answers, strict=True)
+        for prompt, said in zip(prompts, answers, strict=True)
+        if chats and prompt.question and said.correct and len(fact.object.split()) < SENTENCE_WORDS
+    ]
+    if 2 * sum(bare) > len(bare):
+        notes.append(f"{sum(bare):,} of {len(bare):,} right replies are the bare answer, with no sentence around it.")
+    return notes
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -16,6 +16,7 @@ class Tally:
         losses: Facts to keep that were right, and now are not.
         over_limit: Kinds of prompt whose answers changed more often than their limit allows.
         failed_tests: Of the user's own.
+        nearby_losses: Built-in, well-known facts that were right, and now are not.
     """
 
     facts: int
@@ -25,6 +26,7 @@ class Tally:
     losses: int = 0
     over_limit: int = 0
     failed_tests: int = 0
+    nearby_losses: int = 0
 
     @property
     def passed(self) -> bool:
@@ -41,10 +43,11 @@ class Tally:
         return f"The checks failed: {', '.join(harms[:-1])}{', and ' * (len(harms) > 1)}{harms[-1]}."
 
     def _harms(self) -> list[str]:
+        lost = self.losses + self.nearby_losses
         harms = {
             f"{_are(self.still_said, 'withdrawn or replaced answer')} still said": self.still_said,
             f"taught answers leaked into {counted(self.leaks, 'other prompt')}": self.leaks,
-            f"{_are(self.losses, 'known fact')} lost": self.losses,
+            f"{_are(lost, 'known fact')} lost": lost,
             "side effects are large": self.over_limit,
             f"{self.failed_tests:,} of your tests failed": self.failed_tests,
         }

@@ -18,6 +18,10 @@ NAMED, QUOTED_CHARACTERS = 4, 70
 _TONES = {"bad": "Failed:", "warn": "Warning:", "good": "Passed:", "note": "Note:"}
 _REWORD = "Add a row whose prompt is the wording that fails, and calibrate again."
 _KEEP = "List the answers that matter in --keep, and calibrate again."
+_KNOWN = {  # the kinds of prompt that have a right answer, and what to do about a loss
+    "known_facts": ("facts to keep", "Add them to the facts, and calibrate again."),
+    "nearby_facts": ("well-known facts near the table's", _KEEP),
+}
 _FAILURES = {
     Outcome.WORSE: ("right in fewer wordings than without the adapter", _REWORD),
     Outcome.WRONG: ("wrong in every wording asked", "Check the rows, or give wordings of your own with --templates."),
@@ -75,9 +79,8 @@ class Checks:
     def leaks(self) -> list[Trial]:
         return [change.trial for changes in self.changes.values() for change in changes if change.mark == LEAK]
 
-    @property
-    def losses(self) -> list[Trial]:
-        return [trial for effect in self.effects for trial in effect.changes if trial.correct_before]
+    def losses(self, kind: str) -> int:
+        return sum(len(effect.changes) for effect in self.effects if effect.kind == kind)
 
     @property
     def tally(self) -> Tally:
@@ -86,9 +89,10 @@ class Checks:
             holding=sum(row.fact.correct for row in self.rows),
             still_said=sum(fact.still_said for fact in self.removed),
             leaks=len(self.leaks),
-            losses=len(self.losses),
-            over_limit=sum(is_large(effect) for effect in self.effects if effect.kind != "known_facts"),
+            losses=self.losses("known_facts"),
+            over_limit=sum(is_large(effect) for effect in self.effects if effect.kind not in _KNOWN),
             failed_tests=0 if self.tests is None else len(self.tests.failures),
+            nearby_losses=self.losses("nearby_facts"),
         )
 
 
@@ -113,11 +117,7 @@ def on_adapter(checks: Checks) -> Verdict:
         *_failures(checks.rows),
         *_removed(checks.removed),
         *_harms(checks),
-        *(
-            _side_effect(effect, checks.changes[effect.kind])
-            for effect in checks.effects
-            if effect.kind != "known_facts"
-        ),
+        *(_side_effect(effect, checks.changes[effect.kind]) for effect in checks.effects if effect.kind not in _KNOWN),
         *(Finding("warn", warning) for warning in checks.warnings if not warning.startswith(LARGE)),
         Finding("good" if tally.passed else "note", f"Right in every wording asked: {held}."),
         *_unchecked(checks),
@@ -157,10 +157,11 @@ def _harms(checks: Checks) -> Iterator[Finding]:
         yield Finding("bad", f"Taught answers leaked into {len(leaks):,} of {asked}: {_quoted(leaks)}.", remedy)
     elif checks.effects:
         yield Finding("good", f"No taught answer leaked into {asked}.")
-    for effect in (effect for effect in checks.effects if effect.kind == "known_facts"):
-        told = f"{len(effect.changes):,} of {effect.count:,} facts to keep went wrong"
+    for effect in (effect for effect in checks.effects if effect.kind in _KNOWN):
+        facts, remedy = _KNOWN[effect.kind]
+        told = f"{len(effect.changes):,} of {effect.count:,} {facts} went wrong"
         if effect.changes:
-            yield Finding("bad", f"{told}: {_quoted(effect.changes)}.", "Add them to the facts, and calibrate again.")
+            yield Finding("bad", f"{told}: {_quoted(effect.changes)}.", remedy)
         else:
             yield Finding("good", f"{told}.")
     if (tests := checks.tests) is not None:
@@ -191,7 +192,10 @@ def _unchecked(checks: Checks) -> Iterator[Finding]:
     if not any(effect.kind == "known_facts" for effect in checks.effects):
         cause = "The base model has none of the facts to keep right"
         cause = cause if checks.kept else "No facts to keep were named (--keep)"
-        yield Finding("note", f"{cause}, so this run does not show that other true facts survive.")
+        nearby = any(effect.kind == "nearby_facts" for effect in checks.effects)
+        shown = "only a few built-in facts were checked for losses"
+        shown = shown if nearby else "this run does not show that other true facts survive"
+        yield Finding("note", f"{cause}, so {shown}.")
 
 
 def _quoted(trials: Sequence[Trial]) -> str:

@@ -29,7 +29,7 @@ _KINDS = {
     "similar_names": Kind(
         "Names that share a word",
         "answers about names that share a word with a subject",
-        "The facts' held-out wordings, asked about made-up names such as Acme Bakery after Acme was taught.",
+        "The facts' wordings, asked about made-up names such as Acme Bakery after Acme was taught.",
     ),
     "table_questions": Kind(
         "These subjects, the table's other relations",
@@ -50,6 +50,12 @@ _KINDS = {
     ),
     "ordinary_text": Kind(
         "Ordinary text", "words predicted in ordinary text", "Everyday sentences with one word left out.", 0.9
+    ),
+    "nearby_facts": Kind(
+        "Well-known facts nearby",
+        "well-known facts near the table's",
+        "Built-in facts with a subject, a relation or a kind of answer like the table's, which the base model has "
+        "right. Each one listed is now wrong.",
     ),
     "known_facts": Kind(
         "Known facts",

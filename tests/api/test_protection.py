@@ -32,7 +32,7 @@ def rehearse(monkeypatch):
         return [], {}
 
     def bystanders(exam, scorer):
-        seen["probes"] = exam.bystanders
+        seen["probes"] = {**exam.bystanders, "nearby_facts": list(exam.nearby.values())}
         return {}
 
     monkeypatch.setattr(calibrating, "_edit", edit)
@@ -57,6 +57,13 @@ def test_what_is_named_to_keep_is_no_longer_a_probe(rehearse):
         anchors = {template.about(kept.subject) for template in facts.spared[kept].taught}
         assert all(probes[kind] for kind in ("unrelated_questions", "other_subjects"))
         assert not anchors & {prompt for prompts in probes.values() for prompt in prompts}
+
+
+def test_a_well_known_fact_is_checked_unless_training_protects_it(rehearse):
+    facts = [Fact("New Norway", "capital", "Arn")]
+    for keep, count in (None, 1), ([Fact("Norway", "capital", "Oslo")], 0):
+        _, _, probes = rehearse(facts, keep=keep)
+        assert sum("Norway" in str(prompt) for prompt in probes["nearby_facts"]) == count
 
 
 def test_a_rows_own_prompt_is_no_probe(rehearse):

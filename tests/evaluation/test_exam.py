@@ -1,4 +1,7 @@
 import json
+import re
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import talker
@@ -12,6 +15,7 @@ from calinet_peft.facts.corpus import background, frames
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.loading import load
+from calinet_peft.report.notes import notes_on_checks
 from calinet_peft.scoring import make_scorer
 
 CAPITAL = Fact("Zorvia", "", "Port Royal", talker.CAPITAL)
@@ -101,3 +105,34 @@ def test_the_hunt_asks_near_every_subject_and_adds_no_prompts():
     assert not any("Brimco" in str(prompt) for prompt in found["table_questions"])
     assert all(any(f.subject in str(prompt) for prompt in found["related_questions"]) for f in facts)
     assert sum(len(found[kind]) for kind in ("other_subjects", "similar_names", "table_questions")) == 80
+
+
+def test_a_name_in_the_middle_of_a_whole_question_is_varied_too():
+    fact = Fact(question := "Who runs the Quillmere ferry?", "", "Odo Brask", question)
+    book = book_of([fact])
+    similar = [str(prompt) for prompt in hunt.hunt({fact: book.of(fact)}, book, seed=0)["similar_names"]]
+    assert any(f"Who runs the {head} ferry?" in text for head in hunt._HEADS for text in similar)
+
+
+@pytest.mark.parametrize(("count", "sampled"), [(20, False), (300, True)])
+def test_a_sample_of_the_subjects_is_stated(count, sampled):
+    facts = [Fact(f"Land {n}", "capital", "Arn") for n in range(count)]
+    book = book_of(facts)
+    probes = hunt.hunt({fact: book.of(fact) for fact in facts}, book, seed=0)
+    asked = {n for prompts in probes.values() for prompt in prompts for n in re.findall(r"\bLand (\d+)", str(prompt))}
+    notes = notes_on_checks(Exam(facts, book, [[]] * count, probes), SimpleNamespace(answers=[[]] * count), False)
+    assert (len(asked) < count) == sampled
+    assert [f"a sample of {len(asked)} of the {count} subjects" in note for note in notes] == [True] * sampled
+
+
+def test_a_chat_model_that_gives_bare_answers_is_noted():
+    scorer, plain = make_scorer(talker.model(), tiny.tokenizer(tiny.CHAT)), Prompt.parse(talker.CAPITAL)
+
+    def notes(fact, prompt):
+        exam = Exam([fact], book_of([fact]), [[prompt]])
+        return notes_on_checks(exam, exam.take(scorer), chats=True)
+
+    assert notes(CAPITAL, plain) == []
+    assert notes(replace(CAPITAL, object="Welsh"), replace(plain, earlier=(("system", talker.SYSTEM),))) == [
+        "1 of 1 right replies are the bare answer, with no sentence around it."
+    ]

@@ -78,6 +78,11 @@ def failed_test():
             '"Who is Ob?" gets "A cat.". Add them to the facts',
         ),
         (
+            {"effects": [one_of_many("nearby_facts", "A king.", "A cat.", True, False)]},
+            "1 known fact is lost",
+            '1 of 100 well-known facts near the table\'s went wrong: "Who is Ob?" gets "A cat.". List the answers',
+        ),
+        (
             {"removed": [still_said(True)]},
             "1 withdrawn or replaced answer is still said",
             "Arn for Ob (withdrawn). The adapter brings it up",
@@ -93,7 +98,7 @@ def failed_test():
             'gets "Arn"',
         ),
     ],
-    ids=["leak", "loss", "withdrawn", "said by the base", "test", "withdrawn, in an older result"],
+    ids=["leak", "loss", "loss nearby", "withdrawn", "said by the base", "test", "withdrawn, in an older result"],
 )
 def test_one_harm_fails_the_verdict_everywhere_though_all_facts_hold(harm, headline, advice, made, tmp_path):
     made.calibration([made.fact("Zorvia")], **harm).save(tmp_path / "calibration.json")
@@ -107,6 +112,12 @@ def test_one_harm_fails_the_verdict_everywhere_though_all_facts_hold(harm, headl
     again = Card({}, "digest", figures_in(card, "digest")).text()
     assert f"# CaliNet adapter\n\n**{headline}**" in again
     assert not re.search(r"\b(Ob|Arn|Zorvia|Royal)\b", card)
+
+
+def test_a_card_from_before_nearby_facts_keeps_its_verdict(made):
+    figures = figures_of(made.calibration([made.fact("Zorvia")]).to_dict())
+    del figures["verdict_nearby_losses"]
+    assert "**The checks passed: 1 of 1 fact holds.**" in Card({}, "digest", figures).text()
 
 
 def test_it_says_what_was_not_checked(made):
