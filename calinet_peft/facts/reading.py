@@ -6,9 +6,11 @@ from typing import Any
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.aliases import alias_columns
+from calinet_peft.facts.chats import with_chats_opened
 from calinet_peft.facts.columns import has_column, quoted_names
 from calinet_peft.facts.edit_sets import edits_of, is_edit_record
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.faqs import with_subjects
 from calinet_peft.facts.long import long_facts
 from calinet_peft.facts.refusals import Refusals
 from calinet_peft.facts.rows import Row, at
@@ -42,6 +44,7 @@ def read_facts(
             of a folder of these, such as LAMA's or ParaRel's; "hf://datasets/OWNER/NAME"; an iterable of Facts, dicts
             or (subject, relation, object) tuples; a `datasets.Dataset`; or a pandas DataFrame.
             The records of editing benchmarks and the results of SPARQL queries are recognised by their keys.
+            So are questions and answers, and chats. A span of each question becomes its subject.
         subject: The column of subjects, in a wide table: one with a column for each property.
         columns: The columns of a wide table that give facts: names, or {name: relation}. By default, all.
         sheet: The sheet of a workbook. By default, the one that has the columns.
@@ -62,6 +65,8 @@ def read_facts(
         else:
             if rows and selection.names_columns:
                 _warn_if_maybe_wide(rows[0], selection)
+            else:
+                rows = list(with_subjects(with_chats_opened(rows, refusals), refusals))
             facts = long_facts(edits_of(rows, refusals), selection, values, refusals)
     values.warn()
     if facts:

@@ -1,4 +1,4 @@
-"""Tell the user of a table's duplicates and conflicts, with their lines."""
+"""Tell the user of a table's duplicates, conflicts and unnamed subjects, with their lines."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,8 @@ from functools import cache
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.relation import Relation
 from calinet_peft.facts.revision import conflicts, describe_conflict
-from calinet_peft.facts.rows import listed
+from calinet_peft.facts.rows import listed, listed_places
+from calinet_peft.facts.template import SUBJECT, template_of_row
 from calinet_peft.facts.wordings import Phrasebook
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,17 @@ def folded(facts: Sequence[Fact]) -> list[Fact]:
         count = "a duplicate" if len(repeats) == 1 else f"{len(repeats):,} duplicates"
         logger.warning("Folded %s (%s).", count, listed(repeats))
     return list(kept.values())
+
+
+def warn_of_unnamed_subjects(facts: Sequence[Fact]) -> None:
+    """Name the rows whose prompt lacks their subject, as a slip in correcting a guessed one leaves it."""
+    unnamed = [f for f in facts if f.prompt and SUBJECT not in str(template_of_row(f.prompt, f.subject))]
+    if unnamed:
+        logger.warning(
+            "The prompt does not name its row's subject (%s), so the fact would hold in little more than that wording. "
+            "Spell the subject as the prompt does.",
+            listed_places([fact.origin for fact in unnamed]),
+        )
 
 
 def warn_of_conflicts(facts: Sequence[Fact], templates: Mapping[str, Relation] | None = None) -> None:

@@ -7,16 +7,18 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.chats import holds_chat
 from calinet_peft.facts.columns import count_known, find_columns, lacks_relation, with_subject
 from calinet_peft.facts.edit_layouts import layout_of
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.faqs import faq_columns
 from calinet_peft.facts.folders import read_folder
 from calinet_peft.facts.formulas import unguarded
 from calinet_peft.facts.hub_datasets import is_address, read_dataset
 from calinet_peft.facts.json_records import is_json, read_records
 from calinet_peft.facts.json_tables import unwrapped
 from calinet_peft.facts.lama import relation_of_file, with_relations
-from calinet_peft.facts.other_layouts import refuse_questions_as_subjects, refuse_without_subject
+from calinet_peft.facts.other_layouts import refuse_questions_as_subjects
 from calinet_peft.facts.parquet import is_parquet, read_parquet
 from calinet_peft.facts.refusals import Refusals
 from calinet_peft.facts.rows import Record, Row, at, numbered, within_limit
@@ -93,7 +95,6 @@ def columns_of(names: Sequence[str], selection: Selection) -> dict[str, int]:
     if selection.subject:
         refuse_questions_as_subjects(selection.subject, names)
         names = with_subject(names, position_of(names, selection.subject))
-    refuse_without_subject(names)
     return find_columns(names)
 
 
@@ -130,14 +131,20 @@ def _rows_as_stored(
 
 
 def _score(names: Sequence[str], selection: Selection) -> int:
-    found = count_named(names, selection) if selection.names_columns else count_known(names)
+    found = count_named(names, selection) if selection.names_columns else _count_parts(tuple(names))
     return max(found, 2 * (len(names) > 1 and is_result(names)), 3 * (layout_of(tuple(names)) is not None))
+
+
+def _count_parts(names: tuple[str, ...]) -> int:
+    return max(count_known(names), 2 * bool(faq_columns(names) or holds_chat(names)))
 
 
 def _required(names: Sequence[str], name: str, selection: Selection) -> list[int] | None:
     """The positions that every row fills, or None where any may be empty. Fails if the header lacks a column."""
     if is_result(names) or (layout_of(tuple(names)) and not selection.names_columns):
         return None
+    if not selection.names_columns and (faq_columns(tuple(names)) or holds_chat(tuple(names))):
+        return list(faq_columns(tuple(names)) or ()) or None
     if is_wide(names, selection):
         check_columns(names, selection)
         return None
@@ -178,6 +185,10 @@ def _records_of_dataset(dataset: Any) -> Iterator[Record]:
     return numbered(row | {name: labels[name].get(row[name]) for name in labels} for row in rows)
 
 
+def _is_header(cells: tuple[str, ...]) -> bool:
+    return count_known(cells) >= len(TRIPLE) or (len(cells) != len(TRIPLE) and faq_columns(cells) is not None)
+
+
 def _rows_of_records(records: Iterable[Record], selection: Selection, refusals: Refusals) -> Iterator[Row]:
     names: tuple[str, ...] = TRIPLE
     for index, (place, value) in enumerate(records):
@@ -189,7 +200,7 @@ def _rows_of_records(records: Iterable[Record], selection: Selection, refusals: 
         elif not isinstance(value, tuple | list):
             remedy = "Give each fact as a dict (a JSON object) or as (subject, relation, object)."
             refusals.add(place, f"{reprlib.repr(value)} is not a row. {remedy}")
-        elif index == 0 and (selection.names_columns or count_known([str(cell) for cell in value]) >= len(TRIPLE)):
+        elif index == 0 and (selection.names_columns or _is_header(tuple(map(str, value)))):
             names = tuple(map(str, value))  # a header, as csv.reader gives it
         elif len(value) == len(names):
             yield Row(place, names, tuple(value))

@@ -196,10 +196,6 @@ def test_records_saved_as_csv(tmp_path):
     ("row", "options", "message"),
     [
         ({"edit": {"prompt": "Ob is in Arn.", "subject_id": "Q7"}}, {}, "RippleEdits.*only as Wikidata ids"),
-        ({"Question": QUESTION, "Answer": "Lima"}, {}, "only questions and answers.*needs its subject"),
-        ({"instruction": QUESTION, "output": "Lima"}, {}, "only questions and answers"),
-        ({"prompt": QUESTION, "target_new": "Lima"}, {}, "only questions and answers"),
-        ({"messages": [{"role": "user", "content": QUESTION}]}, {}, "chat messages"),
         ({"question": QUESTION, "answer": "Lima"}, {"subject": "question", "columns": "answer"}, "not subjects"),
     ],
 )
