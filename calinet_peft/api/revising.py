@@ -9,11 +9,11 @@ from calinet_peft.api.twins import check_twins, twin_conflicts
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import canonical_name
-from calinet_peft.facts.relation import Relation
+from calinet_peft.facts.relation import Phrases, Relation
 from calinet_peft.facts.revision import Revision, check_conflicts, revise
 from calinet_peft.facts.rows import listed
 from calinet_peft.facts.topics import Topic, topics_of
-from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.facts.wordings import Phrasebook, letters_of
 from calinet_peft.report.comparison import FactResult
 from calinet_peft.report.text import counted
 from calinet_peft.scoring.tokens import Tokens
@@ -93,7 +93,7 @@ def _displaced(facts: Sequence[Fact], keep: Sequence[Fact], book: Phrasebook) ->
 
 
 def _joined_templates(earlier: Mapping[str, Relation], given: Mapping[str, Relation]) -> dict[str, Relation]:
-    """A row changes what it states, be it the wordings or `many`, and leaves the other as it was."""
+    """A row changes what it states, be it the templates, the added wordings or `many`, and leaves the rest."""
     stored = {canonical_name(key): relation for key, relation in earlier.items()}
     renewed = set(map(canonical_name, given))
     templates = {key: relation for key, relation in earlier.items() if canonical_name(key) not in renewed}
@@ -101,5 +101,11 @@ def _joined_templates(earlier: Mapping[str, Relation], given: Mapping[str, Relat
         old = stored.get(canonical_name(key), relation)
         many = relation.many if relation.states_many else old.many
         means = earlier.get(key, relation).means if relation.means is None else relation.means
-        templates[key] = replace(relation if relation.templates else old, name=relation.name, many=many, means=means)
+        worded = relation if relation.templates else old
+        added = relation if relation.adds_wordings else old
+        meant = set(map(letters_of, worded.templates))
+        near = Phrases(templates=tuple(t for t in added.near_misses.templates if letters_of(t) not in meant))
+        wordings = replace(added, templates=worded.templates, negatives=worded.negatives, near_misses=near)
+        stated = worded.states_many or relation.states_many
+        templates[key] = replace(wordings, name=relation.name, many=many, states_many=stated, means=means)
     return templates

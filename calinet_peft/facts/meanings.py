@@ -71,7 +71,7 @@ def rows_to_store(given: Mapping[str, Relation], *tables: Sequence[Fact]) -> lis
     for key, row in given.items():
         if not find_relation(key):
             plain[key] = row
-        elif row.templates or row.negatives or row.states_many:
+        elif row.templates or row.negatives or row.states_many or row.adds_wordings:
             plain[key] = replace(row, means=None)
     stated, afresh = meanings_of(given, *tables), meanings_of(plain, *tables)
     differ = any(stated[key].relation != meaning.relation for key, meaning in afresh.items())

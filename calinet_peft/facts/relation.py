@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
-from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.template import BLANK, Prompt
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Relation:
         loose: Whether its names are only near synonyms, as "manager" and "supervisor" are. Rows under two of them
             are never taken for one fact.
         means: In a user's row, the built-in relation that the name stands for, or "" for none. None leaves it open.
+        written_by: In a user's row, the model that wrote its phrases, near misses and lead.
     """
 
     name: str
@@ -67,13 +68,22 @@ class Relation:
     wikidata: str = ""
     loose: bool = False
     means: str | None = None
+    written_by: str = field(default="", compare=False)
+
+    @property
+    def adds_wordings(self) -> bool:
+        """Whether a user's row has wordings that join ours, and replace none."""
+        return bool(self.phrases.templates or self.near_misses.templates or self.lead)
 
     def to_dict(self) -> dict[str, Any]:
         """The row of a templates file that gives a user's relation again."""
         wordings = {"templates": self.templates, "negatives": self.negatives}
+        wordings |= {"paraphrases": self.phrases.templates, "near_misses": self.near_misses.templates}
         texts = {key: list(map(str, templates)) for key, templates in wordings.items() if templates}
+        reply = {"reply": f"{self.lead}{BLANK}."} if self.lead else {}
+        label = {"model_written_by": self.written_by} if self.written_by else {}
         means = {} if self.means is None else {"means": self.means}
-        return {"relation": self.name, **texts, "many": self.many, **means}
+        return {"relation": self.name, **label, **texts, **reply, "many": self.many, **means}
 
 
 def relation_key(name: str) -> str:

@@ -11,11 +11,12 @@ from calinet_peft.facts.json_records import is_json, read_records
 from calinet_peft.facts.lama import as_template_rows, wording_files
 from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.refusals import Refusals
-from calinet_peft.facts.relation import Relation, relation_key
+from calinet_peft.facts.relation import Phrases, Relation, relation_key
 from calinet_peft.facts.rows import Record, cell_text, numbered, within_limit
 from calinet_peft.facts.template import Prompt, parse_template
 from calinet_peft.facts.template_tables import records_of_csv, records_of_workbook
 from calinet_peft.facts.text import as_text, read_file
+from calinet_peft.facts.wordings import letters_of
 from calinet_peft.facts.workbooks import is_workbook
 
 TemplateSource: TypeAlias = (
@@ -23,8 +24,8 @@ TemplateSource: TypeAlias = (
 )
 """A path ("-" is standard input), rows as a file would hold them, {relation: [templates]}, or what was read."""
 
-_WORDING_KEYS = ("templates", "negatives")
-_KEYS = ("relation", "many", "means", *_WORDING_KEYS)
+_WORDING_KEYS = ("templates", "negatives", "paraphrases", "near_misses")
+_KEYS = ("relation", "many", "means", "reply", "modelwrittenby", *map(column_key, _WORDING_KEYS))
 _EXAMPLE = '{"relation": "capital", "templates": ["The capital of [X] is [Y]."]}'
 
 
@@ -35,6 +36,7 @@ def read_templates(source: TemplateSource) -> dict[str, Relation]:
         source: The path of a JSON Lines or JSON file whose rows hold "relation", "templates" and optionally
             "negatives", "many" and "means"; an iterable of such dicts; or a mapping from each relation to its
             templates. A row that gives "many" or "means" needs no templates. Without "many" it gets the library's.
+            Nor does one with "paraphrases", "near_misses" or a "reply", which join the relation's other wordings.
             A CSV file or a workbook has these as columns. The folder of LAMA or ParaRel gives its published wordings.
 
     Raises:
@@ -64,7 +66,7 @@ def _records(source: TemplateSource) -> Iterable[Record]:
         paths: Sequence[str | os.PathLike[str]] = wording_files(location) if is_folder else [location]
         return [record for path in paths for record in _records_of_file(path)]
     if isinstance(source, Mapping):
-        if "relation" in source and any(key in source for key in ("templates", "many", "means")):
+        if "relation" in source and any(key in source for key in (*_WORDING_KEYS, "many", "means", "reply")):
             return numbered([source])  # one row, not two relations
         return [Record(f"templates[{name!r}]", {"relation": name, "templates": source[name]}) for name in source]
     if isinstance(source, bytes) or hasattr(source, "read") or not isinstance(source, Iterable):
@@ -94,14 +96,40 @@ def _to_relation(row: object) -> Relation:
     templates = _parse_all(fields.get("templates"), "templates")
     many = _parse_many(fields.get("many"))
     means = _parse_means(fields.get("means"))
-    if not templates and many is None and means is None:
+    paraphrases = _parse_all(fields.get("paraphrases"), "paraphrases")
+    near_misses = _parse_all(fields.get("nearmisses"), "near misses")
+    lead = _parse_reply(fields.get("reply"))
+    if both := {letters_of(t) for t in (*templates, *paraphrases)} & set(map(letters_of, near_misses)):
+        text = next(str(t) for t in near_misses if letters_of(t) in both)
+        raise CaliNetError(f"{text!r} is both a wording of {name!r} and a near miss of it. Remove one.")
+    if not (templates or paraphrases or near_misses or lead) and many is None and means is None:
         raise CaliNetError(f"The relation {name!r} has no templates. Give at least one, as in {_EXAMPLE}")
     stated = many is not None
     if many is None:
         known = find_relation(means or name)
         many = known is not None and known.many
     negatives = _parse_all(fields.get("negatives"), "negatives")
-    return Relation(name, templates, negatives, many=many, states_many=stated, means=means)
+    return Relation(
+        name,
+        templates,
+        negatives,
+        many=many,
+        states_many=stated,
+        phrases=Phrases(templates=paraphrases),
+        near_misses=Phrases(templates=near_misses),
+        lead=lead,
+        means=means,
+        written_by=cell_text(fields.get("modelwrittenby"), "key 'model_written_by'"),
+    )
+
+
+def _parse_reply(value: object) -> str:
+    if not (text := cell_text(value, "reply")):
+        return ""
+    reply = parse_template(text)
+    if reply.question or not reply.ends_in_blank:
+        raise CaliNetError(f"The reply {text!r} does not end in its answer. Write a sentence that ends in [Y].")
+    return reply.before
 
 
 def _parse_means(value: object) -> str | None:
@@ -139,9 +167,11 @@ def _known_fields(row: Mapping[Any, object]) -> dict[str, object]:
 def _meant_key(key: str, value: object) -> str | None:
     if key.startswith("neg") and isinstance(value, list | tuple):  # "neg", "negative_templates"
         return "negatives"
+    if key == "nearmiss":
+        return "near_misses"
     if isinstance(value, bool) and is_misspelling(key, "many"):
         return "many"
-    return next((word for word in _WORDING_KEYS if is_misspelling(key, word)), None)
+    return next((word for word in _WORDING_KEYS if is_misspelling(key, column_key(word))), None)
 
 
 def _parse_all(texts: object, key: str) -> tuple[Prompt, ...]:

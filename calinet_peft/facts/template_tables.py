@@ -18,6 +18,8 @@ from calinet_peft.facts.workbooks import read_workbook
 _COLUMN = re.compile(
     r"(?P<relation>relations?)|(?P<many>many)"
     r"|(?P<templates>(?:template|wording|pattern)s?\d*)|(?P<negatives>negative(?:template|wording)?s?\d*)"
+    r"|(?P<paraphrases>paraphrases?\d*)|(?P<near_misses>nearmiss(?:es)?\d*)|(?P<reply>reply)"
+    r"|(?P<model_written_by>modelwrittenby)"
 )
 
 
@@ -46,7 +48,7 @@ def _score(names: Sequence[str]) -> int:
 
 def _check(names: Sequence[str]) -> None:
     keys = list(map(_key, names))
-    if keys.count("relation") != 1 or not {"templates", "many"} & set(keys):
+    if keys.count("relation") != 1 or not {"templates", "many", "paraphrases", "near_misses", "reply"} & set(keys):
         raise CaliNetError(
             "Expected the columns relation and template, and optionally negative and many; "
             f"found {quoted_names(names)}. Correct the column names, or write JSON Lines."
@@ -76,6 +78,8 @@ def _add(relation: dict[str, Any], cells: Iterable[tuple[str, str]]) -> None:
     for key, text in cells:
         if key == "many" and relation.setdefault(key, text.lower()) != text.lower():
             raise CaliNetError(f"'many' is {text!r} here, and {relation[key]!r} above. Keep one.")
-        if key in ("templates", "negatives"):
+        if key in ("reply", "model_written_by") and relation.setdefault(key, text) != text:
+            raise CaliNetError(f"{key!r} is {text!r} here, and {relation[key]!r} above. Keep one.")
+        if key in ("templates", "negatives", "paraphrases", "near_misses"):
             parse_template(text)  # so that an error gives this row
             relation.setdefault(key, []).append(text)

@@ -184,9 +184,11 @@ class Phrasebook:
                 "Give one that ends in [Y], or a question."
             )
 
-        lead = ours.lead if source in ("library", "generic") else _lead_of(own, ours)
+        added = given or Relation(name, ())
+        lead = added.lead or (ours.lead if source in ("library", "generic") else _lead_of(own, ours))
         # A name that the library lacks may say little, so the user's own wordings of it are trusted over generic ones.
         unseen = tuple(t for t in self._keep(ours.checks) if (known or source == "generic") and not _among(t, own))
+        unseen = tuple(t for t in unseen if not _among(t, added.phrases.templates))
         if not unseen:
             spare = [t for i, t in enumerate(own) if i and not _among(t, own[:i] + own[i + 1 :])]
             unseen = tuple(spare[-1:]) if len(own) >= _ENOUGH_TO_SPARE_ONE else ()
@@ -199,8 +201,8 @@ class Phrasebook:
             negatives=negatives,
             subjects=ours.subjects,
             answer=ours.answer,
-            phrases=ours.phrases + Phrases(templates=ours.templates),
-            near_misses=ours.near_misses,
+            phrases=ours.phrases + Phrases(templates=ours.templates) + added.phrases,
+            near_misses=ours.near_misses + added.near_misses,
             lead=lead,
         )
 
