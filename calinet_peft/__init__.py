@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from calinet_peft.api.pruning_sweep import sweep_pruning
     from calinet_peft.api.pushing import push
     from calinet_peft.api.testing import test
+    from calinet_peft.api.writing import extract_facts, write_templates
     from calinet_peft.pruning.reset import IteratedReset
     from calinet_peft.report.explanation import Explanation
     from calinet_peft.report.merged import Merge
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from calinet_peft.report.testing import TestRun
     from calinet_peft.report.upload import Upload
     from calinet_peft.tuner.config import CaliNetConfig
+    from calinet_peft.writer.results import Extraction, WrittenTemplates
 
 __all__ = [
     "Assessment",
@@ -43,6 +45,7 @@ __all__ = [
     "Collator",
     "Evaluation",
     "Explanation",
+    "Extraction",
     "Fact",
     "IteratedReset",
     "Merge",
@@ -53,11 +56,13 @@ __all__ = [
     "Reply",
     "TestRun",
     "Upload",
+    "WrittenTemplates",
     "ask",
     "assess",
     "calibrate",
     "evaluate",
     "explain",
+    "extract_facts",
     "make_dataset",
     "merge",
     "probe",
@@ -66,6 +71,7 @@ __all__ = [
     "read_facts",
     "sweep_pruning",
     "test",
+    "write_templates",
 ]
 _HOMES = {  # of the names that are imported on first use
     "Assessment": "report.results",
@@ -74,6 +80,7 @@ _HOMES = {  # of the names that are imported on first use
     "Collator": "api.own_training",
     "Evaluation": "report.results",
     "Explanation": "report.explanation",
+    "Extraction": "writer.results",
     "IteratedReset": "pruning.reset",
     "Merge": "report.merged",
     "ProbeCallback": "api.probe_callback",
@@ -83,11 +90,13 @@ _HOMES = {  # of the names that are imported on first use
     "Reply": "report.results",
     "TestRun": "report.testing",
     "Upload": "report.upload",
+    "WrittenTemplates": "writer.results",
     "ask": "api.measuring",
     "assess": "api.measuring",
     "calibrate": "api.calibrating",
     "evaluate": "api.measuring",
     "explain": "api.explaining",
+    "extract_facts": "api.writing",
     "make_dataset": "api.own_training",
     "merge": "api.merging",
     "probe": "api.probing",
@@ -95,6 +104,7 @@ _HOMES = {  # of the names that are imported on first use
     "push": "api.pushing",
     "sweep_pruning": "api.pruning_sweep",
     "test": "api.testing",
+    "write_templates": "api.writing",
 }
 
 

@@ -39,6 +39,7 @@ class Outputs:
     plot: Path | None = None
     junit: Path | None = None
     tests: Path | None = None
+    templates: Path | None = None
 
     def check(self, overwrite: bool) -> None:
         """Fail now, before any model loads, if a file could not be saved or would take another's place."""
@@ -54,7 +55,8 @@ class Outputs:
                 del taken[_full(self.json)]  # it gets the very text that it has
         named: dict[Path, str] = {}
         files = {"--json": self.json, "--html": self.html, "--csv": self.csv, "--plot": self.plot}
-        for flag, path in (files | {"--junit": self.junit, "--write-tests": self.tests}).items():
+        files |= {"--junit": self.junit, "--write-tests": self.tests, "--write-templates": self.templates}
+        for flag, path in files.items():
             if path is None:
                 continue
             target = _full(path)
