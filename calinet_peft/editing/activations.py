@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import count
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,7 +14,7 @@ from calinet_peft.hardware import fast_precision
 from calinet_peft.memory import Parked
 from calinet_peft.processes import gathered, own_share
 from calinet_peft.progress import progress_bar
-from calinet_peft.scoring.base import Example, Scorer, batches_by_length
+from calinet_peft.scoring.base import Example, Scorer, batches_by_length, stopping_after
 from calinet_peft.tuner.ffn import FFN
 
 Places = Sequence[Sequence[int]]  # some positions of each example
@@ -25,21 +24,24 @@ TOKENS_PER_BATCH = 1024
 _calls: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
 
-class _HighEnoughError(Exception):
-    """Ends a forward pass."""
-
-
 class Batch:
     """Examples that can run many times.
 
     Args:
         cached: How many leading tokens of each example no pass changes or reads. They run once, if the model allows.
+        highest: A module above which no pass will run.
     """
 
-    def __init__(self, scorer: Scorer, examples: Sequence[Example], cached: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        scorer: Scorer,
+        examples: Sequence[Example],
+        cached: Sequence[int] | None = None,
+        highest: nn.Module | None = None,
+    ) -> None:
         self.scorer, self.examples = scorer, examples
         with fast_precision(scorer.model):
-            self._logits, self._offsets = scorer.prefill(examples, cached or [e.context for e in examples])
+            self._logits, self._offsets = scorer.prefill(examples, cached or [e.context for e in examples], highest)
         self._outputs: dict[nn.Module, Any] = {}
 
     def index(self, places: Places) -> tuple[Tensor, Tensor]:
@@ -56,17 +58,9 @@ class Batch:
 
     def run(self, until: nn.Module | None = None, call: int = 1) -> Tensor:
         """The labels' logits. With `until`, the pass ends after this call of that module, and returns none."""
-        calls = count(1)
-
-        def stop(*_: object) -> None:
-            if next(calls) == call:
-                raise _HighEnoughError
-
-        with ExitStack() as stack, fast_precision(self.scorer.model), suppress(_HighEnoughError):
+        with ExitStack() as stack, fast_precision(self.scorer.model), stopping_after(until, call):
             for module, output in self._outputs.items():
                 stack.enter_context(_replaced(module, output))
-            if until is not None:
-                stack.enter_context(until.register_forward_hook(stop))
             return self._logits()
         return torch.empty(0)
 
@@ -194,16 +188,13 @@ def read_states(
     An FFN that runs several times is read at this `call`, or else at its last.
     """
     cached = [min([example.context, *some]) for example, some in zip(examples, places, strict=True)]
-    heads: dict[tuple[int, ...], int] = {}
-    groups = [heads.setdefault(tuple(e.input_ids[:n]), len(heads)) for e, n in zip(examples, cached, strict=True)]
-    lengths = [len(example.input_ids) - n for example, n in zip(examples, cached, strict=True)]
-    batches = list(batches_by_length(lengths, "", groups, TOKENS_PER_BATCH))
-
+    batches = _batches(examples, cached)
     found: dict[int, Tensor] = {}
     call = call or calls_of(scorer, ffns[-1])
+    highest = ffns[-1].up if call == 1 else None
     with progress_bar(label, len(own_share(batches))) as bar:
         for chosen in own_share(batches):
-            batch = Batch(scorer, [examples[i] for i in chosen], [cached[i] for i in chosen])
+            batch = Batch(scorer, [examples[i] for i in chosen], [cached[i] for i in chosen], highest)
             with watching(ffns, len(chosen)) as states:
                 batch.run(until=ffns[-1].up, call=call)
             index = batch.index([places[i] for i in chosen])
@@ -212,3 +203,17 @@ def read_states(
             bar.update()
     found = {i: rows for part in gathered(found, torch.device("cpu")) for i, rows in part.items()}
     return torch.cat([torch.empty(len(ffns), 0, ffns[0].width).bfloat16(), *(found[i] for i in sorted(found))], dim=1)
+
+
+def _batches(examples: Sequence[Example], cached: Sequence[int]) -> list[list[int]]:
+    """Examples that open alike share a batch. An opening that can fill batches alone gets its own, of like lengths."""
+    heads = [tuple(example.input_ids[:count]) for example, count in zip(examples, cached, strict=True)]
+    lengths = [len(example.input_ids) - count for example, count in zip(examples, cached, strict=True)]
+    tokens: Counter[tuple[int, ...]] = Counter()
+    for head, length in zip(heads, lengths, strict=True):
+        tokens[head] += length
+    groups, filled = dict[tuple[int, ...], int](), 0
+    for number, (head, own) in enumerate(sorted(tokens.items())):
+        alone = own >= TOKENS_PER_BATCH // 2
+        groups[head], filled = (-1 - number, filled) if alone else (filled // (TOKENS_PER_BATCH // 2), filled + own)
+    return list(batches_by_length(lengths, "", [groups[head] for head in heads], TOKENS_PER_BATCH))

@@ -4,13 +4,14 @@ import random
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.errors import CaliNetError
@@ -186,8 +187,10 @@ class Scorer(ABC):
         uncached = {"use_cache": False} if self.model.can_generate() else {}
         return self._forward(inputs | uncached, Positions(self._blanks(examples, tokens), tokens, encoder))[0]
 
-    def prefill(self, examples: Sequence[Example], counts: Sequence[int]) -> tuple[Callable[[], Tensor], list[int]]:
-        """Read up to `counts` tokens of each input now, where the model can cache them.
+    def prefill(
+        self, examples: Sequence[Example], counts: Sequence[int], until: nn.Module | None = None
+    ) -> tuple[Callable[[], Tensor], list[int]]:
+        """Read up to `counts` tokens of each input now, where the model can cache them, and no higher than `until`.
 
         Returns a function that runs the rest to give `logits`, and how many tokens of each input it leaves out.
         """
@@ -221,7 +224,7 @@ class Scorer(ABC):
         blanks = positions.blanks
         narrowed = []
 
-        def narrow(_: torch.nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+        def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
             narrowed.append(True)
             return (args[0][blanks.to(args[0].device)][None],)
 
@@ -264,6 +267,23 @@ class Scorer(ABC):
                 f"The prompt {str(prompt)[:60]!r}… takes {length} tokens with its answer, and the limit for this "
                 f"model is {self._limit(prompt)}. Shorten it."
             )
+
+
+class _HighEnoughError(Exception):
+    """Ends a forward pass."""
+
+
+@contextmanager
+def stopping_after(module: nn.Module | None, call: int = 1) -> Iterator[None]:
+    """Leave the block, and the forward pass in it, after this call of a module."""
+    calls = count(1)
+
+    def stop(*_: object) -> None:
+        if next(calls) == call:
+            raise _HighEnoughError
+
+    with nullcontext() if module is None else module.register_forward_hook(stop), suppress(_HighEnoughError):
+        yield
 
 
 def batches_by_length(

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
 from calinet_peft.memory import Parked
 from calinet_peft.processes import shared
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.base import Example, Positions
+from calinet_peft.scoring.base import Example, Positions, stopping_after
 from calinet_peft.scoring.chat_template import PLACEHOLDER, ChatTemplate, Messages, is_thinking, with_thought
 from calinet_peft.scoring.decoding import CACHE, DecodingScorer, common_start, is_plain
 from calinet_peft.scoring.thinking import CLOSES, THINKING_TOKENS, after_thinking
@@ -135,14 +135,16 @@ class CausalScorer(DecodingScorer):
 
         return shared(replies, prompts)
 
-    def prefill(self, examples: Sequence[Example], counts: Sequence[int]) -> tuple[Callable[[], Tensor], list[int]]:
-        """What all the inputs open with, such as a system prompt, is read once."""
+    def prefill(
+        self, examples: Sequence[Example], counts: Sequence[int], until: nn.Module | None = None
+    ) -> tuple[Callable[[], Tensor], list[int]]:
+        """What several inputs open with, such as a system prompt, is read once."""
         if not any(counts) or not self._has_plain_cache:
             return super().prefill(examples, counts)
         heads = [example.input_ids[:count] for example, count in zip(examples, counts, strict=True)]
-        common = common_start(heads)
-        cache: Any = None
-        seen = torch.ones(len(heads), len(common), dtype=torch.bool, device=self.device)
+        common, distinct = common_start(heads), list(dict.fromkeys(map(tuple, heads)))
+        cache = DynamicCache(config=self.model.config)
+        seen = torch.ones(len(distinct), len(common), dtype=torch.bool, device=self.device)
 
         def inputs(rows: Sequence[list[int]], seen: Tensor, left: bool) -> dict[str, Any]:
             ids, fresh = self._pad(rows, left)
@@ -150,18 +152,21 @@ class CausalScorer(DecodingScorer):
             places = (mask.cumsum(1) - 1).clamp(min=0)[:, seen.shape[1] :]
             return {"input_ids": ids, "attention_mask": mask, "position_ids": places, "use_cache": True}
 
-        def read(given: dict[str, Any]) -> Any:
+        def read(given: dict[str, Any]) -> None:
             unread = torch.zeros_like(given["input_ids"], dtype=torch.bool)
             unread[0, -1] = True  # the head needs some position
-            return self._forward(given | {CACHE: cache}, Positions(unread, unread))[1][CACHE]
+            with torch.no_grad(), stopping_after(until):
+                self._forward(given | {CACHE: cache}, Positions(unread, unread))
 
-        with torch.no_grad():
-            if common:
-                cache = read(inputs([common], seen[:1, :0], False))
-                cache.batch_repeat_interleave(len(heads))
-            if any(len(head) > len(common) for head in heads):
-                given = inputs([head[len(common) :] for head in heads], seen, True)
-                cache, seen = read(given), given["attention_mask"]
+        if common:
+            read(inputs([common], seen[:1, :0], False))
+            cache.batch_repeat_interleave(len(distinct))
+        if len(distinct) > 1:
+            read(given := inputs([list(head[len(common) :]) for head in distinct], seen, True))
+            seen = given["attention_mask"]
+        rows = torch.tensor([distinct.index(tuple(head)) for head in heads])
+        cache.batch_select_indices(rows)
+        seen = seen[rows]
 
         given = inputs(
             [example.input_ids[len(head) :] for example, head in zip(examples, heads, strict=True)], seen, False
