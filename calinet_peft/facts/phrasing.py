@@ -16,6 +16,7 @@ Messages = tuple[tuple[str, str], ...]
 
 _FIGURES = ("00", "0000", "$00.00", "$0,000", "00,000", "0.0.0", "00.0%", "000 km", "00 May 0000", "AB-000")
 _PHRASE = "[P]"
+_PRONOUNS = (("it", "it", "its"), ("it", "it", "their"), ("she", "her", "her"), ("he", "him", "his"))
 _TRIES = 20
 
 
@@ -30,11 +31,11 @@ def draw_question(phrases: Phrases, rng: random.Random, unseen: Container[str] =
     nouns = [*phrases.nouns, *(n for t in phrases.terms for n in (f"{SUBJECT}'s {t}", f"the {t} of {SUBJECT}"))]
     starts = filter(_is_sentence_start, phrases.templates)
     sources = [  # a weight, the frames, and what goes into them
-        (7, [_PHRASE], [t.before.rstrip() for t in phrases.templates if t.question]),
+        (12, [_PHRASE], [t.before.rstrip() for t in phrases.templates if t.question]),
         (4, frames()["terms"], phrases.terms),
         (3, frames()["nouns"], nouns),
         (4, frames()["clauses"], phrases.clauses),
-        (2, frames()["completions"], [t.before.rstrip() for t in starts if _may_be_drawn(t, unseen)]),
+        (1, frames()["completions"], [t.before.rstrip() for t in starts if _may_be_drawn(t, unseen)]),
     ]
 
     def fill(frame: str, phrase: str) -> Prompt:
@@ -42,7 +43,9 @@ def draw_question(phrases: Phrases, rng: random.Random, unseen: Container[str] =
         return Prompt(f"{text[0].upper()}{text[1:]} ", ".", question=True)
 
     question = _draw(sources, fill, rng, unseen)
-    if question is not None and rng.random() < 0.15:
+    if question is not None and rng.random() < 0.06:
+        question = _named_beforehand(question, rng)
+    elif question is not None and rng.random() < 0.15:
         question = question.following(rng.choice(frames()["openers"]))
     if question is not None and rng.random() < 0.08:
         question = replace(question, before=f"{question.before}{rng.choice(frames()['closers'])} ")
@@ -85,7 +88,7 @@ def conversations() -> list[Messages]:
     rng = random.Random(0)
     found: list[Messages] = [(("system", text),) for text in frames()["systems"]]
     found += [(("user", asked), ("assistant", said)) for asked, said in frames()["histories"]]
-    return found + [earlier_turn(draw_name(rng), rng) for _ in range(40)]
+    return found + [earlier_turn(draw_name(rng), rng) for _ in range(160)]
 
 
 def earlier_turn(name: str, rng: random.Random) -> Messages:
@@ -131,6 +134,14 @@ def short_sentences() -> list[str]:
 @cache
 def _statement_frames() -> list[Prompt]:
     return list(map(Prompt.parse, frames()["statements"]))
+
+
+def _named_beforehand(question: Prompt, rng: random.Random) -> Prompt:
+    """One sentence names [X], and the question has a pronoun."""
+    nominative, accusative, possessive = rng.choice(_PRONOUNS)
+    text = question.before.replace(f"{SUBJECT}'s", possessive)
+    text = re.sub(r"(^|\b(?:is|was|does|did|has) )\[X\]", rf"\1{nominative}", text).replace(SUBJECT, accusative)
+    return replace(question, before=f"{rng.choice(frames()['asides'])} {text[0].upper()}{text[1:]}")
 
 
 def _is_sentence_start(template: Prompt) -> bool:
