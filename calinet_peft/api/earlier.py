@@ -126,6 +126,6 @@ def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> E
         keep=[fact(row, row.get("prompt")) for row in settings["keep"]],
         groups=groups,
         said=[fact(row, row["row_prompt"]) for row in report["facts"] if row["first_wording"]["correct"]],
-        edited=Edited.from_state(groups, settings[STATE]) if "tags" in settings.get(STATE, ()) else Edited(),
+        edited=Edited.from_state(groups, settings[STATE]) if STATE in settings else Edited(),
         quantisation=settings.get("quantization"),
     )

@@ -21,7 +21,7 @@ from calinet_peft.scoring.base import Example
 from calinet_peft.tuner.ffn import FFN
 
 OTHER = -1  # in place of a built-in relation's number
-FEWEST_LAYERS = 4  # one below the two FFNs, and one above
+FEWEST_LAYERS = 4  # the three FFNs', and one above
 PROMPTS_PER_NAME = 10
 MOST_CONTRASTS = 64
 OWN_TOKEN_SHARE = 0.99  # the rest keeps a gate's scores on other tokens within the reach of a veto
@@ -37,13 +37,13 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Blanks:
-    """The key FFN's input at the blanks of one form of prompt.
+    """The fact FFN's input at the blanks of one form of prompt.
 
     Attributes:
         relations: The number of the built-in relation that each asks about, or OTHER.
         texts: The template of each.
         whitening: It evens out what varies between wordings of one relation.
-        noise: Whitenings of all that varies between the blanks, at the key FFN and at the fact FFN.
+        noise: Whitenings of all that varies between the blanks, at the relay FFN and at the fact FFN.
         vetoes: At the same two FFNs. There are none where any token may be a blank.
     """
 
@@ -55,7 +55,7 @@ class Blanks:
     vetoes: list[Veto]
 
     def confined(self, keys: Tensor, place: int, ceiling: float, share: float = 1.0) -> Tensor:
-        """Keys of the key FFN (0) or the fact FFN (1) that stay below `ceiling` on tokens that are no blanks."""
+        """Keys of the relay FFN (0) or the fact FFN (1) that stay below `ceiling` on tokens that are no blanks."""
         return self.vetoes[place].confined(keys, ceiling, share) if self.vetoes else keys
 
     def means(self) -> Tensor:
@@ -67,16 +67,16 @@ class Blanks:
 
 @dataclass(frozen=True)
 class Background:
-    """States of two FFNs in a row: the key FFN and the fact FFN.
+    """States of three FFNs in a row: the key FFN, the relay FFN and the fact FFN.
 
     Attributes:
         layer: The key FFN's place among the model's FFNs.
-        whitenings: Of all that each of the two reads.
+        whitenings: Of all that each of the three reads.
         names: A whitening for the key FFN that evens out what varies between mentions of one name.
         tokens: What no subject's key should fire on.
         in_replies: A name in a question, less the same name in a chat model's reply.
         blanks: By form.
-        elsewhere: The key FFN's input away from any blank.
+        elsewhere: The fact FFN's input away from any blank.
         in_chats: The part of that which comes from conversations.
     """
 
@@ -91,19 +91,19 @@ class Background:
 
 
 def candidate_layers(ffns: Sequence[FFN]) -> range:
-    """Where the key FFN may be: past the layers that piece names together, and with room above the next for a value.
+    """Where the key FFN may be: past the layers that piece names together, and with room for a value two layers up.
 
-    In a seq2seq model the two FFNs are the encoder's, and the decoder is that room.
+    In a seq2seq model the three FFNs are the encoder's, and the decoder is that room.
     """
     reading = [ffn for ffn in ffns if ffn.stack != "decoder"]
-    highest = len(reading) - 2 if len(reading) < len(ffns) else max(0, len(reading) * 2 // 3 - 1)
-    return range(min(len(reading) // 3, highest), highest + 1) if len(reading) >= FEWEST_LAYERS else range(0)
+    highest = len(reading) - 3 if len(reading) < len(ffns) else max(0, len(reading) * 2 // 3 - 2)
+    return range(min(len(reading) // 4, highest), highest + 1) if len(reading) >= FEWEST_LAYERS else range(0)
 
 
 def survey(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: EditingConfig) -> Background:
     """Read the built-in prompts and text, and keep the layer that best tells names apart, and relations too."""
-    read = _Survey(sampler, ffns[layers.start : layers.stop + 1], config)
-    best = min(range(len(layers)), key=lambda i: read.name_error(i) * read.relation_error(i) ** 2)
+    read = _Survey(sampler, ffns[layers.start : layers.stop + 2], config)
+    best = min(range(len(layers)), key=lambda i: read.name_error(i) * read.relation_error(i + 2) ** 2)
     return read.background(best, layers[best])
 
 
@@ -155,7 +155,7 @@ class _Survey:
             some = self.rng.sample(pairs, min(len(pairs), 4 * MOST_CONTRASTS))
             return self.states[place, torch.tensor(some, dtype=torch.long).view(-1, 2).T]
 
-        whitenings = [Whitening.fit(self.states[place + i], self._biased) for i in range(2)]
+        whitenings = [Whitening.fit(self.states[place + i], self._biased) for i in range(3)]
         tokens = [*self.elsewhere, *(row for row, _ in self.named[::3])]
         return Background(
             layer=layer,
@@ -163,16 +163,17 @@ class _Survey:
             names=self._name_whitening(place),
             tokens=Tokens(self.states[place, tokens], torch.tensor(self.bigrams)[tokens]),
             in_replies=contrasts(self.in_replies),
-            blanks={form: self._blanks(place, form, whitenings) for form in self.blanks},
-            elsewhere=self.states[place, self.elsewhere],
-            in_chats=self.states[place, self.in_chats],
+            blanks={form: self._blanks(place + 1, form, whitenings[1:]) for form in self.blanks},
+            elsewhere=self.states[place + 2, self.elsewhere],
+            in_chats=self.states[place + 2, self.in_chats],
         )
 
     def _blanks(self, place: int, form: str, everywhere: list[Whitening]) -> Blanks:
+        """`place` is the relay FFN's."""
         rows, relations, texts = map(list, zip(*self.blanks[form], strict=True))
-        states, numbers = self.states[place, rows], torch.tensor(relations)
+        states, numbers = self.states[place + 1, rows], torch.tensor(relations)
         nuisance = within_groups(states[numbers != OTHER], numbers[numbers != OTHER])
-        everything = torch.cat([states, self.states[place, self.elsewhere]])
+        everything = torch.cat([states, self.states[place + 1, self.elsewhere]])
         if not self.sampler.has_own_token(form):
             return Blanks(states, numbers, texts, Whitening.fit(everything, self._biased, nuisance), everywhere, [])
         others = self.elsewhere + [row for name, found in self.blanks.items() if name != form for row, *_ in found]
@@ -246,7 +247,7 @@ class _Survey:
         vocabulary = [token for token in range(len(tokens.tokenizer)) if token not in tokens.special]
         texts += [rng.choices(vocabulary, k=12) for _ in range(self.config.text_tokens // 48)]
         examples = [scorer.passage(ids, rng) for ids in texts]
-        contexts = [(), *conversations()[: self.config.text_tokens // 30 : 2]] if scorer.chats else []
+        contexts = [(), *rng.sample(conversations(), self.config.text_tokens // 50)] if scorer.chats else []
         templates = (replace(self.sampler.draw_any(rng, CHAT), earlier=earlier) for earlier in contexts)
         asked = (self.sampler.mention(template, draw_name(rng)) for template in templates)
         masks = {self.bigrams[row][1] for row, *_ in self.blanks[BLANKS]} if scorer.reads_ahead else set()

@@ -9,19 +9,19 @@ class EditingConfig:
     """Ramps are the scores between which a step goes from silent to fully on."""
 
     # The background: what the model computes on everything but the facts. It is cached for each model.
-    prompts_per_relation: int = 24
-    other_prompts: int = 1000
+    prompts_per_relation: int = 20
+    other_prompts: int = 1200
     text_tokens: int = 4000
     trial_subjects: int = 24  # names on which each layer's keys are tried
 
-    # The maps of codes and tags, which are cached too.
+    # The maps of codes, which are cached too.
     code_steps: int = 450
     code_batches: int = 56
     code_rate: float = 0.1
     code_hard_weight: float = 0.7  # of prompts that name another subject too
     code_noise_weight: float = 0.5  # against noise in reading the code
     code_change_weight: float = 10.0  # against changing the model's states
-    tag_change_weight: float = 70.0  # the same for a tag, which is written whoever is asked about
+    relay_change_weight: float = 2.0  # the same for the relay
     code_ramp: tuple[float, float] = (0.38, 0.48)
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
@@ -36,11 +36,10 @@ class EditingConfig:
     gate_near_misses: int = 64
     gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
-    gate_ramp: tuple[float, float] = (-0.9, -0.1)
+    gate_ramp: tuple[float, float] = (-0.7, -0.3)
     chat_caution: float = 0.8  # the ramp is this much higher in a chat, where people ask far more kinds of thing
 
     # A fact's slot, and its value.
-    fact_ramp: tuple[float, float] = (0.45, 0.55)
     value_contexts: int = 48
     value_steps: int = 120
     value_rate: float = 2.5

@@ -1,9 +1,9 @@
 """A gate says that a relation is being asked about. It is a linear probe at the blank, shared by all subjects."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import count, product
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -12,13 +12,11 @@ from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import remembered
 from calinet_peft.editing.data import seeded
-from calinet_peft.editing.fact_slots import MOST_OWN
+from calinet_peft.editing.fact_slots import MOST_OWN, Gate
 from calinet_peft.editing.probe import Readings, fit_gate, read_questions
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.recognition import recognise
-from calinet_peft.editing.requests import Edit, Question, digest
-from calinet_peft.editing.slots import Group, heights, select
-from calinet_peft.editing.tags import GATE, Tag, gate_slots, tags_in_use
+from calinet_peft.editing.requests import Edit, Question
 from calinet_peft.editing.whitening import scores
 from calinet_peft.processes import moved, shared
 from calinet_peft.progress import progress_bar
@@ -36,7 +34,7 @@ class _Demand:
 
     Attributes:
         rivals: The names of their subjects' other questions on which the question's own gate would open.
-        own: The key FFN's input at the blanks of their wordings that must work.
+        own: The fact FFN's input at the blanks of their wordings that must work.
         inside: The same within their subjects' answers. A gate that opened there would start its answer again.
     """
 
@@ -46,10 +44,6 @@ class _Demand:
     edits: list[Edit]
     own: Tensor
     inside: Tensor
-
-    @property
-    def name(self) -> str:
-        return digest(self.question.name, self.rivals)
 
 
 class Gates:
@@ -96,41 +90,11 @@ class Gates:
         others = [other for other in others if other.subject == edit.subject]
         return bool(others) and any(self._rivals(edit, form, others) for form in self.profile.sampler.forms)
 
-    def tag(
-        self,
-        edits: Sequence[Edit],
-        tags: Sequence[Tag],
-        groups: Sequence[Group],
-        activation: Callable[[Tensor], Tensor],
-    ) -> tuple[list[Tag], list[Group]]:
-        """The `tags` with these edits among their readers, and the slots of those that are new.
-
-        An earlier gate among the `groups` serves where it can, so that a changed fact moves no other reply.
-        """
-        found, new = {tag.id: tag for tag in tags}, list[Group]()
-        inherited = [group for group in groups if group.kind == "inherited"]
-
-        def serves(tag: Tag, demand: _Demand) -> bool:
-            (gate,) = select(groups, lambda kind, _, owner: (kind, owner) == (GATE, tag.id))
-            own, inside = (heights(gate, activation, states) for states in (demand.own, demand.inside))
-            return bool((own > 0.8).all() and (inside < 0.3).all())
-
-        for form in self.profile.sampler.forms:
-            unmet = []
-            for demand in self._demands(edits, form):
-                alike = (tag for tag in tags if (tag.form, tag.question) == (form, demand.name))
-                if old := next((found[tag.id] for tag in alike if serves(tag, demand)), None):
-                    found[old.id] = replace(old, edits=(*old.edits, *(edit.id for edit in demand.edits)))
-                else:
-                    unmet.append(demand)
-            if unmet:
-                taken = {tag.number for tag in tags if tag.form == form} | tags_in_use(self.profile, form, inherited)
-                free = (number for number in count() if number not in taken)
-                made = [Tag(form, next(free), d.name, tuple(edit.id for edit in d.edits)) for d in unmet]
-                keys = shared(lambda own: list(map(self._key, own)), unmet, torch.device("cpu"))
-                new += gate_slots(self.profile, made, [demand.question for demand in unmet], torch.stack(keys))
-                found |= {tag.id: tag for tag in made}
-        return list(found.values()), new
+    def of(self, edits: Sequence[Edit]) -> dict[tuple[str, str], Gate]:
+        """The gates of these edits, by each one's id and form. Every process must make this call."""
+        demands = [demand for form in self.profile.sampler.forms for demand in self._demands(edits, form)]
+        gates = shared(lambda own: list(map(self._gate, own)), demands, torch.device("cpu"))
+        return {(edit.id, each.form): gate for each, gate in zip(demands, gates, strict=True) for edit in each.edits}
 
     def _demands(self, edits: Sequence[Edit], form: str) -> list[_Demand]:
         sharing: dict[tuple[str, tuple[str, ...]], list[Edit]] = {}
@@ -141,7 +105,7 @@ class Gates:
         subjects = [] if self.profile.sampler.has_own_token(form) else dict.fromkeys(edit.subject for edit in edits)
         own = self._read({edit.id: self._own(edit, form) for edit in edits})
         inside = self._read({subject: self._inside(subject, form) for subject in subjects})
-        none = torch.empty(0, self.profile.ffns[0].width).bfloat16()
+        none = torch.empty(0, self.profile.ffns[-1].width).bfloat16()
         return [
             _Demand(
                 self._questions[some[0].id].common,
@@ -154,7 +118,7 @@ class Gates:
             for (_, rivals), some in sharing.items()
         ]
 
-    def _key(self, demand: _Demand) -> Tensor:
+    def _gate(self, demand: _Demand) -> Gate:
         def fitted(name: str) -> tuple[Readings, Tensor]:
             found = self._fitted[name, demand.form]
             assert found is not None
@@ -171,7 +135,7 @@ class Gates:
             opened = torch.cat([opened, demand.inside[inside > low - CLOSE]])
             insisted = [(missed, 0.25 * 3**turn), (opened, -0.5 * 2**turn), *((states, -1.0) for states in rivals)]
             key = fit_gate(self.profile, demand.question, demand.form, readings, insisted)
-        return key
+        return Gate(key, float(scores(key, torch.cat([readings.asked, demand.own])).max()))
 
     def _rivals(self, edit: Edit, form: str, others: Sequence[Edit]) -> tuple[str, ...]:
         own, *names = (self._questions[each.id].common.name for each in (edit, *others))
@@ -198,10 +162,10 @@ class Gates:
         return [(m.example, range(m.example.start + 1, len(m.example.input_ids))) for m in mentions if m]
 
     def _read(self, wanted: dict[str, list[tuple]]) -> dict[str, Tensor]:
-        """The key FFN's input at some places of some examples, for each owner."""
+        """The fact FFN's input at some places of some examples, for each owner."""
         flat = [each for some in wanted.values() for each in some]
         states = read_states(
-            self.profile.sampler.scorer, self.profile.ffns[:1], [e for e, _ in flat], [p for _, p in flat]
+            self.profile.sampler.scorer, self.profile.ffns[-1:], [e for e, _ in flat], [p for _, p in flat]
         )
         sizes = [sum(len(places) for _, places in some) for some in wanted.values()]
         return dict(zip(wanted, states[0].split(sizes) if wanted else (), strict=True))

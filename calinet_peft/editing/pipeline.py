@@ -1,18 +1,20 @@
 """The editing method: fact slots. A slot fires only where its subject has been named and its relation is asked.
 
-Two FFNs in a row take part, and the attention between them carries the subject from its name to the blank:
+Three FFNs in a row take part. The attention between the first two carries the subject from its name to the blank:
 
 1. In the key FFN, a subject's key fires on the last token of its name, and writes the subject's code (subjects.py).
-2. In the same FFN, a relation's gate fires at the blank, and writes a faint tag (gates.py, tags.py).
-3. In the fact FFN, a fact's slot fires where its code and its tag meet (fact_slots.py), and erasers take both off.
+2. In the relay FFN, the subject's relay fires where that code has arrived, and swaps it for a steady copy.
+3. In the fact FFN, a fact's slot fires where that copy is and its relation's gate opens (gates.py, fact_slots.py).
    It adds a value, which the layers above turn into the answer (values.py).
+
+So until an edited subject is named, nothing fires.
 
 Keys and gates are linear problems on the frozen model's states. A value is trained on its own answer alone, so a fact
 can be added or taken out without touching any other.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -23,7 +25,7 @@ from calinet_peft.editing.checkpoint import remembered
 from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
-from calinet_peft.editing.fact_slots import Answers, answers_of, fact_slots
+from calinet_peft.editing.fact_slots import Answers, Gate, answers_of, blank_states, fact_key, fact_slots
 from calinet_peft.editing.gates import Gates
 from calinet_peft.editing.profile import Profile, profile_of
 from calinet_peft.editing.requests import Edit
@@ -39,7 +41,6 @@ from calinet_peft.editing.subjects import (
     read_names,
     subject_slots,
 )
-from calinet_peft.editing.tags import GATE, TAG_ERASER, Tag
 from calinet_peft.editing.token_slots import TOKEN, edits_firing, ordinary_states, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.processes import moved, process_count, shared
@@ -58,7 +59,6 @@ class Edited:
 
     Attributes:
         numbers: That of each subject's code.
-        tags: Those of the gates, with the edits that read each.
         topics: The `Edit.topic` of all that the slots were fitted for or against.
         steps: Those that this run took.
     """
@@ -66,7 +66,6 @@ class Edited:
     groups: Sequence[Group] = ()
     code: Code | None = None
     numbers: dict[str, int] = field(default_factory=dict)
-    tags: Sequence[Tag] = ()
     topics: Sequence[str] = ()
     steps: int = 0
 
@@ -76,14 +75,13 @@ class Edited:
 
     def state(self) -> dict[str, Any]:
         """For the adapter's report, which lists the groups too."""
-        code, tags = self.code and self.code.to_dict(), [asdict(tag) | {"edits": list(tag.edits)} for tag in self.tags]
-        return {"code": code, "numbers": self.numbers, "tags": tags, "topics": list(self.topics)}
+        return {"code": self.code and self.code.to_dict(), "numbers": self.numbers, "topics": list(self.topics)}
 
     @classmethod
     def from_state(cls, groups: Sequence[Group], state: dict[str, Any]) -> "Edited":
+        """Empty if its code has other maps than this method's. Its facts are then taught afresh."""
         code = state["code"] and Code.from_dict(state["code"])
-        tags = [Tag(**tag | {"edits": tuple(tag["edits"])}) for tag in state["tags"]]
-        return cls(groups, code, dict(state["numbers"]), tags, state["topics"])
+        return cls() if state["code"] and not code else cls(groups, code, dict(state["numbers"]), state["topics"])
 
 
 def edit(
@@ -122,15 +120,15 @@ def edit(
         pending += [each for each in edits if each.id in unmoved and gates and gates.confuses(each, fresh)]
         lasting = {each.id for each in edits} - {each.id for each in pending}
         run.groups += select(earlier.groups, lambda kind, subject, edit: edit in lasting)
-        if gates:
-            _teach_gates(run, gates, pending, lasting, earlier)
+        opened = moved(remembered("refitted", partial(gates.of, pending), Gate), "cpu") if gates else {}
+        pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
         names = list(dict.fromkeys(each.subject for each in (*edits, *spared)))
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
-        run.in_batches("Training values", pending, partial(_teach_facts, run, gates, numbers, names, spared))
+        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, opened, numbers, names, spared))
     topics = [each.topic for each in (*edits, *spared)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = silenced(scorer, profile.ffns, groups) if profile else groups
-    return Edited([*run.inherited, *groups], code, numbers, run.tags, topics, run.steps)
+    return Edited([*run.inherited, *groups], code, numbers, topics, run.steps)
 
 
 class _Run:
@@ -141,7 +139,7 @@ class _Run:
     ) -> None:
         self.sampler, self.activation, self.config, self.seed = sampler, activation, config, seed
         self.ffns, self.inherited = find_ffns(sampler.scorer.model), inherited
-        self.groups, self.tags, self.steps = list[Group](), list[Tag](), 0
+        self.groups, self.steps = list[Group](), 0
 
     @cached_property
     def ordinary(self) -> torch.Tensor:
@@ -213,19 +211,10 @@ def _teach_subjects(
     run.groups += select(earlier.groups, lambda kind, subject, edit: not edit and subject in lasting)
 
 
-def _teach_gates(run: _Run, gates: Gates, pending: Sequence[Edit], lasting: set[str], earlier: Edited) -> None:
-    """Give each pending edit a tag in each of its forms, and keep the earlier gates whose tags are still read."""
-    old = [replace(tag, edits=tuple(edit for edit in tag.edits if edit in lasting)) for tag in earlier.tags]
-    work = partial(gates.tag, pending, old, earlier.groups, run.activation(gates.profile.ffns[0]))
-    tags, groups = moved(remembered("tags", work, Tag, Group), "cpu")
-    run.tags = [tag for tag in tags if tag.edits]
-    read = {tag.id for tag in run.tags}
-    run.groups += [*select(earlier.groups, lambda kind, subject, edit: edit in read), *groups]
-
-
 def _teach_facts(
     run: _Run,
-    gates: Gates | None,
+    profile: Profile | None,
+    gates: Mapping[tuple[str, str], Gate],
     numbers: dict[str, int],
     names: Sequence[str],
     spared: Sequence[Edit],
@@ -233,23 +222,24 @@ def _teach_facts(
 ) -> tuple[list[Group], int]:
     """A fact slot for each form of each edit, and then token slots for whatever those leave unsaid."""
     sampler, config, groups, steps = run.sampler, run.config, list[Group](), 0
-    batch = [replace(each, question=gates.question_of(each)) for each in batch] if gates else batch
     named = select(run.groups, lambda kind, subject, edit: not edit and any(subject in each.subject for each in batch))
-    named += [group for group in run.groups if group.kind in (GATE, TAG_ERASER, TOKEN)]  # these may fire on any name
+    named += [group for group in run.groups if group.kind == TOKEN]  # these may fire on any name
     wanted = [
         found for form in sampler.forms for e in batch if (found := answers_of(sampler, e, form, config, run.seed))
     ]
     learned: dict[int, bool] = {}
-    tags = {(edit, tag.form): tag for tag in run.tags for edit in tag.edits}
-    asked = [(each, tags.get((each.edit.id, each.form))) for each in wanted]
+    gated, keys = [each for each in wanted if (each.edit.id, each.form) in gates], dict[int, torch.Tensor]()
+    plain = blank_states(profile, gated) if profile else ()
     with running(named, run.ffns, run.activation):
+        for each, *states in zip(gated, plain, blank_states(profile, gated), strict=True) if profile else ():
+            gate, number = gates[each.edit.id, each.form], numbers[each.edit.subject]
+            keys[id(each)] = fact_key(profile, each, gate, number, *states)
         for form in reversed(sampler.forms):  # a reply is text too, so its value must reckon with the slots for blanks
-            gated = [(each, tag, numbers[each.edit.subject]) for each, tag in asked if tag and each.form == form]
-            if gates and gated:
+            if profile and (some := [each for each in gated if each.form == form]):
                 with running(groups, run.ffns, run.activation):
-                    group, done, taken = fact_slots(gates.profile, gated, run.seed)
+                    group, done, taken = fact_slots(profile, some, torch.stack([keys[id(e)] for e in some]), run.seed)
                 groups, steps = [*groups, group], steps + taken
-                learned |= {id(each): found for (each, _, _), found in zip(gated, done, strict=True)}
+                learned |= dict(zip(map(id, some), done, strict=True))
         with running(groups, run.ffns, run.activation):
             unsaid = [found for each in wanted if (found := _unsaid(sampler.scorer, each, learned.get(id(each))))]
     if not unsaid:

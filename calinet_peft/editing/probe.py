@@ -28,7 +28,7 @@ ANSWERED_SHARE = 0.6  # of a causal model's statements go on past their blank
 
 @dataclass(frozen=True)
 class Readings:
-    """The key FFN's input on one form of a question, each (n, width).
+    """The fact FFN's input on one form of a question, each (n, width).
 
     Attributes:
         asked: At the blanks of its wordings.
@@ -46,7 +46,7 @@ def read_questions(profile: Profile, questions: Sequence[tuple[Question, str]]) 
     drawn = [_draw(profile, question, form) for question, form in questions]
     flat = [part for parts in drawn for part in parts]
     examples, places = [e for part in flat for e, _ in part], [some for part in flat for _, some in part]
-    states = read_states(profile.sampler.scorer, profile.ffns[:1], examples, places)[0]
+    states = read_states(profile.sampler.scorer, profile.ffns[-1:], examples, places)[0]
     rows = iter(states.split(list(map(len, places))))
     found: list[Readings | None] = []
     for asked, near in drawn:
@@ -129,5 +129,4 @@ def fit_gate(
     weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
     margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])
     key = blanks.whitening.fold(logistic_regression(states, weights, profile.config.gate_decay, margins=margins))
-    key = key - profile.config.chat_caution * (form == CHAT) * blanks.noise[0].one
-    return blanks.confined(key[None], 0, profile.config.gate_ramp[0], 0.999)[0]
+    return key - profile.config.chat_caution * (form == CHAT) * blanks.noise[1].one

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from calinet_peft.editing.activations import calls_of
 from calinet_peft.editing.background import Background, Blanks, Tokens, candidate_layers, survey
 from calinet_peft.editing.cache import Cache
-from calinet_peft.editing.codes import Code, train_code
+from calinet_peft.editing.code_training import train_code
+from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.vetoes import Veto
@@ -20,7 +21,7 @@ _PARTS = (Background, Blanks, Tokens, Veto, Whitening)
 
 @dataclass(frozen=True)
 class Profile:
-    """`ffns` are the key FFN and the fact FFN."""
+    """`ffns` are the key FFN, the relay FFN and the fact FFN."""
 
     sampler: Sampler
     config: EditingConfig
@@ -34,7 +35,7 @@ def profile_of(
 ) -> Profile | None:
     """None for a model that has too few layers of its own. An adapter that is added to brings its `code`."""
     layers = candidate_layers(ffns)
-    if not layers or not _are_separate(sampler.scorer, ffns[layers.start : layers.stop + 1]):
+    if not layers or not _are_separate(sampler.scorer, ffns[layers.start : layers.stop + 2]):
         return None
     name: tuple[object, ...] = ("background", config)
     background = cache.read(name, _PARTS)
@@ -45,14 +46,14 @@ def profile_of(
         found = survey(sampler, ffns, layers, config)
         cache.write(name, background := by_main(lambda: found), _PARTS)
 
-    both = ffns[background.layer : background.layer + 2]
+    three = ffns[background.layer : background.layer + 3]
     if code is None and (code := cache.read(("code", config, background.layer), [Code])) is None:
         cache.write(
             ("code", config, background.layer),
-            code := by_main(lambda: train_code(sampler, both, background, config)),
+            code := by_main(lambda: train_code(sampler, three, background, config)),
             [Code],
         )
-    return Profile(sampler, config, both, background, code)
+    return Profile(sampler, config, three, background, code)
 
 
 def is_profiled(config: EditingConfig, cache: Cache) -> bool:

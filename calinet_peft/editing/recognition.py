@@ -50,7 +50,7 @@ def _candidates(profile: Profile, edits: Sequence[Edit]) -> list[list[int]]:
         names = [edit.subject] * NAMES + [draw_name(rng) for _ in range(NAMES)]
         examples.append([m.example for name in names[NAMES - 1 :] if (m := sampler.mention(template, name))])
     flat = [example for some in examples for example in some]
-    states = read_states(scorer, profile.ffns[:1], flat, [scorer.blank(example)[:1] for example in flat])[0]
+    states = read_states(scorer, profile.ffns[-1:], flat, [scorer.blank(example)[:1] for example in flat])[0]
 
     means = cache(lambda form: profile.background.blanks[form].means())
     found = []

@@ -1,4 +1,4 @@
-"""Try vectors out in the key FFN and the fact FFN, to see what slots that write them will do to the stream."""
+"""Try vectors out in the three FFNs, to see what slots that write them will do to the stream."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,9 +17,6 @@ class Rehearsal:
     Args:
         forms: The number of each example's form. Those of one form open alike, and so share a batch.
         firsts: Each example's first position to which anything may be added.
-
-    Attributes:
-        states, stream: The fact FFN's input and the stream after it, in the unedited model.
     """
 
     @torch.no_grad()
@@ -30,22 +27,22 @@ class Rehearsal:
         for form in sorted(set(forms)):
             rows = [row for row, own in enumerate(forms) if own == form]
             cached = [min(examples[row].context, firsts[row]) for row in rows]
-            batch = Batch(profile.sampler.scorer, [examples[row] for row in rows], cached).freeze(profile.ffns[0])
+            batch = Batch(profile.sampler.scorer, [examples[row] for row in rows], cached, profile.ffns[-1].up)
+            batch.freeze(profile.ffns[0])
             with watching(profile.ffns[:1], len(rows)) as states:
                 batch.run(until=profile.ffns[0].up)
             length = states[0].shape[1]  # a model may pad its input further
             self._parts.append((rows, batch, length))
             longest = max(longest, length)
         self._nothing = torch.zeros(len(examples), longest, profile.ffns[0].width)
-        self.states, self.stream = self.run()
 
     @torch.no_grad()
-    def run(self, *additions: Tensor) -> tuple[Tensor, Tensor]:
-        """The fact FFN's input and the stream after it, with these added to the two FFNs' outputs."""
+    def run(self, place: int, *additions: Tensor) -> tuple[Tensor, Tensor]:
+        """The input of the FFN in this place and the stream after it, with these added to the FFNs' outputs."""
         ffns, found = self._profile.ffns, torch.stack([self._nothing] * 2)
         for rows, batch, length in self._parts:
-            block, streams = block_of(batch.scorer, ffns[1]), list[Tensor]()
-            with watching(ffns[1:], len(rows)) as states, on_stream(block, streams.append), ExitStack() as stack:
+            block, streams = block_of(batch.scorer, ffns[place]), list[Tensor]()
+            with watching([ffns[place]], len(rows)) as states, on_stream(block, streams.append), ExitStack() as stack:
                 for ffn, added in zip(ffns, additions, strict=False):
                     stack.enter_context(ffn.down.register_forward_hook(_adder(added[rows, :length])))
                 batch.run(until=block)
@@ -59,11 +56,12 @@ class Rehearsal:
             found[rows] = batch.mask([places[row] for row in rows], found[rows])
         return found
 
-    def gain(self, where: Tensor) -> Tensor:
-        """How much of the fact FFN's output reaches the stream at these positions. A norm may come between them."""
+    def gain(self, place: int, where: Tensor) -> Tensor:
+        """How much of an FFN's output reaches the stream at these positions. A norm may come between them."""
         signs = torch.randn(self._nothing.shape, generator=torch.Generator().manual_seed(0)).sign()
         nudge = signs * self._profile.code.write.std() / 8
-        found = ((self.run(self._nothing, nudge)[1] - self.stream) / nudge)[where > 0].median(0).values
+        change = self.run(place, *[self._nothing] * place, nudge)[1] - self.run(place)[1]
+        found = (change / nudge)[where > 0].median(0).values
         return found.where(found.abs() > 0.2 * found.abs().median(), torch.inf)
 
 

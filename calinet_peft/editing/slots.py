@@ -30,8 +30,8 @@ class Group:
         kind: What they do. "answer" slots are the paper's, and "inherited" ones came with an adapter whose facts are
             unknown. Those of every other kind come in pairs, each of which makes a step.
         weights: By their names in the tuner's layer.
-        subjects: Whose each pair is: a subject's name, or for a gate's pairs a relation's.
-        edits: For pairs that give an answer, the `Edit.id` of each, and for a gate's pairs its `Tag.id`.
+        subjects: Whose each pair is: a subject's name.
+        edits: For pairs that give an answer, the `Edit.id` of each.
     """
 
     module: str

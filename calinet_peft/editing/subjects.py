@@ -1,6 +1,6 @@
 """A subject's slots. They say that it has been named, and hold none of its facts.
 
-Its keys write its code. Its erasers take the code off the stream where it has been read.
+Its keys write its code, its relays swap that for a steady copy at the blank, and its erasers take both off the stream.
 """
 
 import random
@@ -21,19 +21,20 @@ from calinet_peft.editing.longer_names import cancelling_key
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.rehearsal import Rehearsal
 from calinet_peft.editing.slots import Group, step_height, steps
-from calinet_peft.editing.tags import ELSEWHERE
 from calinet_peft.editing.whitening import Whitening, scores
 from calinet_peft.facts.corpus import background as word_lists
 from calinet_peft.facts.phrasing import draw_name, lower_case
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.template import SUBJECT, Prompt
 
-KEY, CANCELLER, ERASER = "key", "cancel", "eraser"
+KEY, CANCELLER, RELAY, ERASER = "key", "cancel", "relay", "eraser"
+ELSEWHERE = -1.0  # the most that a reader may score away from its blanks, before any code arrives there
 MENTIONS_PER_NAME = 6
 SAME_CODE = 0.75  # a cosine. No two codes have one beyond 0.5
 INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
 
 Pair = tuple[Mention, Mention]  # where a key should fire, and a near miss in the same context
+_Reader = tuple[Tensor, Tensor]  # a key for each subject's code, and the key that scores 1 where they fire
 
 
 @dataclass(frozen=True)
@@ -213,14 +214,18 @@ def _are_mentions(profile: Profile, bigrams: Tensor, mentions: Sequence[Mention]
 def subject_slots(
     profile: Profile, subjects: Sequence[Subject], keys: Sequence[Sequence[tuple[str, Tensor]]], seed: int
 ) -> list[Group]:
-    """The keys with what they write, and the steps that erase it."""
-    code, config, (key_ffn, fact_ffn) = profile.code, profile.config, profile.ffns
+    """The keys with what they write, and the steps that relay and erase it."""
+    code, config, key_ffn = profile.code, profile.config, profile.ffns[0]
     codes, names = torch.stack([code_vector(subject.number) for subject in subjects]), [s.name for s in subjects]
-    forms = profile.background.blanks.values()
-    arrived = [form.confined(codes @ own, 1, ELSEWHERE) for form, own in zip(forms, code.arrived, strict=True)]
-    readers = torch.stack([*arrived, codes @ code.written])
-    ones = torch.stack([*(form.noise[1].one for form in forms), profile.background.whitenings[1].one])
-    vectors, changes = _rehearse(profile, subjects, readers, ones, seed)
+    forms = list(profile.background.blanks.values())
+
+    def at_blanks(hop: int, maps: Tensor) -> list[_Reader]:
+        pairs = zip(forms, maps, strict=True)
+        return [(form.confined(codes @ own, hop, ELSEWHERE), form.noise[hop].one) for form, own in pairs]
+
+    at_name = (codes @ code.written, profile.background.whitenings[1].one)
+    readers = [[*at_blanks(0, code.arrived), at_name], at_blanks(1, code.relayed)]
+    vectors, values = _rehearse(profile, subjects, readers, seed)
 
     cancelling = code_vector(NOBODY.number) @ code.write[:SIZE] + code.write[FLAG] + code.write[OVERRIDE]
     one = profile.background.whitenings[0].one
@@ -230,8 +235,10 @@ def subject_slots(
         for kind, key in own
         for value in [vector if kind == KEY else cancelling]
     ]
-    for reader, level, change in zip(readers, ones, changes, strict=True):
-        groups.append(Group(fact_ffn.name, ERASER, steps(fact_ffn, reader, config.code_ramp, level, -change), names))
+    for ffn, own_readers, own_values in zip(profile.ffns[1:], readers, values, strict=True):
+        for reader, value in zip(own_readers, own_values, strict=True):
+            kind = RELAY if ffn is profile.ffns[1] and reader is not at_name else ERASER
+            groups.append(Group(ffn.name, kind, steps(ffn, reader[0], config.code_ramp, reader[1], value), names))
     return groups
 
 
@@ -248,15 +255,12 @@ def numbers_in_use(profile: Profile, inherited: Sequence[Group]) -> set[int]:
 
 
 def _rehearse(
-    profile: Profile, subjects: Sequence[Subject], readers: Tensor, ones: Tensor, seed: int
-) -> tuple[Tensor, Tensor]:
-    """What each subject's key writes, and the mean change that is left where each of its erasers fires.
+    profile: Profile, subjects: Sequence[Subject], readers: Sequence[Sequence[_Reader]], seed: int
+) -> tuple[Tensor, list[Tensor]]:
+    """What each subject's key writes, and what the `readers` of the next two FFNs add: (readers, subjects, width).
 
     A name's own state travels with its code, and differs from name to name. So the code that is written is corrected
-    by the error with which it arrives.
-
-    Args:
-        readers, ones: The erasers' keys, (erasers, subjects, width + 1), and the keys that score 1 where they fire.
+    by the error with which it arrives. Each reader takes off the mean change that is left where it fires.
     """
     sampler, code = profile.sampler, profile.code
     drawn = [
@@ -282,15 +286,23 @@ def _rehearse(
     flags = code.write[FLAG] + code.write[OVERRIDE] * torch.tensor([subject.overrides for subject in subjects])[:, None]
     codes = corrected = torch.stack([code_vector(subject.number) for subject in subjects])
     for _ in range(2):
-        states, _ = rehearsal.run(own * (corrected @ code.write[:SIZE] + flags)[owners, None])
+        states, _ = rehearsal.run(1, own * (corrected @ code.write[:SIZE] + flags)[owners, None])
         read = [mean_change(scores(reader, states), of_form)[form] for form, reader in enumerate(code.arrived)]
         corrected = (corrected + 0.8 * (codes - torch.stack(read).mean(0)) * named).renorm(2, 0, 1.6)
     vectors = corrected @ code.write[:SIZE] + flags
 
-    states, stream = rehearsal.run(own * vectors[owners, None])
-    matches = functional.pad(states, (0, 1), value=1.0) @ readers[:, owners].permute(1, 2, 0)
-    firing = step_height(matches, profile.config.code_ramp, scores(ones, states), profile.ffns[1].gated)
-    return vectors, mean_change(stream - rehearsal.stream, firing) / rehearsal.gain(weights)
+    additions, values = [own * vectors[owners, None]], list[Tensor]()
+    for place, some in enumerate(readers, start=1):
+        keys, ones = (torch.stack(part) for part in zip(*some, strict=True))
+        states, stream = rehearsal.run(place, *additions)
+        matches = functional.pad(states, (0, 1), value=1.0) @ keys[:, owners].permute(1, 2, 0)
+        firing = step_height(matches, profile.config.code_ramp, scores(ones, states), profile.ffns[place].gated)
+        gain = rehearsal.gain(place, weights)
+        values.append(-mean_change(stream - rehearsal.run(place)[1], firing) / gain)
+        if place == 1:
+            values[0][:-1] += (codes * named) @ code.relay
+        additions.append(firing @ values[-1][:, owners].transpose(0, 1))
+    return vectors, values
 
 
 def _eraser_mentions(profile: Profile, subject: Subject, form: str, seed: int) -> list[Mention]:

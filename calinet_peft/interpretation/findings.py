@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 CLASSES = ("person", "place", "organisation", "date", "other")
-# These kinds of slot write or erase a code or a tag. That stands for no word, so they have no top tokens.
-CODE_KINDS = ("key", "cancel", "eraser", "gate", "tag eraser")
+# These kinds of slot write or erase a code. That stands for no word, so they have no top tokens.
+CODE_KINDS = ("key", "cancel", "relay", "eraser")
 
 
 @dataclass(frozen=True)

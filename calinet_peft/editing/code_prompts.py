@@ -1,0 +1,122 @@
+"""The prompts on which the maps of codes are trained. They are about random names."""
+
+import random
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from calinet_peft.editing.activations import Batch, block_of, on_stream, watching
+from calinet_peft.editing.data import CHAT, Sampler
+from calinet_peft.facts.phrasing import draw_answer, draw_name, earlier_turn
+from calinet_peft.scoring.base import Example
+from calinet_peft.tuner.ffn import FFN
+
+SUBJECTS_PER_BATCH, PROMPTS_PER_SUBJECT, HARD_PROMPTS = 3, 4, 6
+ANSWER_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Case:
+    """An example, with where each of the two subjects is named. The later `overrides` if it lengthens the other."""
+
+    example: Example
+    asked: Sequence[int]
+    earlier: Sequence[int] = ()
+    overrides: bool = False
+
+
+def plain_cases(sampler: Sampler, form: str, rng: random.Random) -> list[Case]:
+    """A few prompts each about a few subjects. They share what comes before them, which then runs once."""
+    first, cases = sampler.draw_any(rng, form), list[Case]()
+    while len(cases) < SUBJECTS_PER_BATCH * PROMPTS_PER_SUBJECT:
+        name, own = draw_name(rng), list[Case]()
+        for _ in range(3 * PROMPTS_PER_SUBJECT):
+            template = replace(sampler.draw_any(rng, form), earlier=first.earlier)
+            answer = None if sampler.scorer.reads_ahead else draw_answer(rng)  # whose tokens attend to the blank
+            mention = sampler.mention(template, name, answer)
+            if mention and (place := sampler.key_place(mention)) is not None:
+                labels = len(mention.example.labels)
+                own.append(Case(mention.example.until(min(labels, ANSWER_TOKENS) if answer else labels), [place]))
+            if len(own) == PROMPTS_PER_SUBJECT:
+                cases += own
+                break
+        else:
+            first = replace(first, earlier=())  # which may have left no room
+    return cases
+
+
+def hard_cases(sampler: Sampler, form: str, rng: random.Random) -> list[Case]:
+    """Another subject was named earlier, or the name begins with another subject's. Half of them ask about neither."""
+    cases = list[Case]()
+    lengthened = not sampler.scorer.reads_ahead and rng.random() < 0.25
+    while len(cases) < HARD_PROMPTS:
+        other, template = draw_name(rng), replace(sampler.draw_any(rng, form), earlier=())
+        name = sampler.longer(other, rng) if lengthened else draw_name(rng)
+        if not lengthened and form == CHAT:
+            template = replace(template, earlier=earlier_turn(other, rng))
+        elif not lengthened:
+            template = template.following(earlier_turn(other, rng)[1][1])
+        mention = sampler.mention(template, name)
+        if not (mention and mention.place and (found := sampler.find(mention.example, other)[:1]) and found[0]):
+            continue
+        if found[0] < mention.place:
+            cases.append(Case(mention.example, [mention.place] * (lengthened or len(cases) % 2), found, lengthened))
+    return cases
+
+
+class Hop:
+    """A batch that runs from one FFN, which writes a signal, through the layer of the next, which reads it.
+
+    Attributes:
+        below, states, stream: The stream after the first FFN, the second's input, and the stream after that.
+    """
+
+    @torch.no_grad()
+    def __init__(self, batch: Batch, writer: FFN, reader: FFN) -> None:
+        self._batch, self._writer, self._reader = copy(batch).freeze(writer), writer, reader
+        self._block, streams = block_of(batch.scorer, reader), list[Tensor]()
+        with (
+            watching([reader], len(batch.examples)) as states,
+            on_stream(block_of(batch.scorer, writer), streams.append),
+            on_stream(self._block, streams.append),
+        ):
+            self._batch.run(until=self._block)
+        (self.states,), (self.below, self.stream) = states, streams
+
+    def run(self, added: Tensor, whole: bool = True) -> tuple[Tensor, Tensor]:
+        """How an addition to the first FFN's output moves the second's input, and with `whole` the stream after it."""
+        streams = [self.stream]
+        with (
+            watching([self._reader], len(added)) as states,
+            self._writer.down.register_forward_hook(lambda _, args, output: output + added.view_as(output).to(output)),
+            on_stream(self._block, streams.append),
+        ):
+            self._batch.run(until=self._block if whole else self._reader.up)
+        return states[0] - self.states, streams[-1] - self.stream
+
+
+class Prompts:
+    """Cases in a batch, with a `Hop` between each two of these FFNs. Masks are (rows, positions)."""
+
+    def __init__(self, sampler: Sampler, ffns: Sequence[FFN], form: str, cases: Sequence[Case]) -> None:
+        self.form = sampler.forms.index(form)
+        scorer, self.examples = sampler.scorer, [case.example for case in cases]
+        cached = min(min(case.example.context, *case.asked, *case.earlier) for case in cases)
+        batch = Batch(scorer, self.examples, [cached] * len(cases), ffns[-1].up)
+        self.hops = [Hop(batch, writer, reader) for writer, reader in pairwise(ffns)]
+
+        def mask(places: Sequence[Sequence[int]]) -> Tensor:
+            return batch.mask(places, self.hops[0].stream)
+
+        self.named = torch.stack([mask([c.asked for c in cases]), mask([c.earlier for c in cases])], dim=2)
+        self.overriding = mask([case.asked if case.overrides else [] for case in cases])
+        self.blanks = mask([scorer.blank(example) for example in self.examples])
+        self.tokens = mask([range(cached, len(example.input_ids)) for example in self.examples])
+        # Where each form's readers may fire, (rows, positions, forms).
+        ordinary = self.tokens - self.blanks * sampler.has_own_token(form)
+        places = (self.blanks * (each == form) if sampler.has_own_token(each) else ordinary for each in sampler.forms)
+        self.readable = torch.stack(list(places), dim=2)

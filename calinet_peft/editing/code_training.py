@@ -1,0 +1,231 @@
+"""Train the maps that write and read codes: once for a model, with random codes on any prompts.
+
+They learn to be read well, and to change little else.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from calinet_peft.editing.activations import Batch, block_of, on_stream, spread_of
+from calinet_peft.editing.background import Background
+from calinet_peft.editing.checkpoint import check_finite
+from calinet_peft.editing.code_prompts import PROMPTS_PER_SUBJECT, SUBJECTS_PER_BATCH, Prompts, hard_cases, plain_cases
+from calinet_peft.editing.codes import BLANK_WEIGHT, SIZE, Code, erasers
+from calinet_peft.editing.config import EditingConfig
+from calinet_peft.editing.data import Sampler, seeded, torch_generator
+from calinet_peft.editing.slots import step_height
+from calinet_peft.progress import progress_bar
+from calinet_peft.tuner.ffn import FFN
+
+ASKED = 0  # of the two subjects that an example may name; the other was named earlier
+LARGE_CHANGE = 0.05  # a few tokens have huge states, whose changes would otherwise drown all others
+FISHER_DRAWS, FISHER_BATCHES = 4, 24
+
+
+def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, config: EditingConfig) -> Code:
+    """First the way from the name to the blank, and then the relay. Each is trained through one layer alone."""
+    rng, plain, hard = seeded("code"), list[Prompts](), list[Prompts]()
+    with progress_bar("Preparing the code", config.code_batches) as bar:
+        for turn in range(max(len(sampler.forms), config.code_batches)):
+            form = sampler.forms[-(turn % 3 == 1)]
+            plain.append(Prompts(sampler, ffns, form, plain_cases(sampler, form, rng)))
+            hard.append(Prompts(sampler, ffns[:2], form, hard_cases(sampler, form, rng)))
+            bar.update()
+    generator = torch_generator(rng)
+    fishers = _fishers(sampler, ffns[1:], plain[:FISHER_BATCHES], generator)
+    arrival = _Arrival(background, plain, fishers[0], generator, config)
+    relay = _Relay(background, plain, fishers[1], generator, config)
+
+    def arrival_losses(step: int) -> tuple[Tensor, Tensor]:
+        error, change = arrival.losses(plain[step % len(plain)])
+        return error + config.code_hard_weight * arrival.hard_error(hard[step % len(hard)]), change
+
+    _minimise("Training the code", arrival.groups, arrival_losses, config.code_steps)
+    _minimise("Training the relay", relay.groups, lambda n: relay.losses(plain[n % len(plain)]), config.code_steps // 2)
+    return Code(background.layer, *arrival.finished(), *relay.finished())
+
+
+def _minimise(
+    label: str, groups: list[dict[str, Any]], losses: Callable[[int], tuple[Tensor, Tensor]], steps: int
+) -> None:
+    """`losses` gives a step's error in reading, and its change to the model, which counts once the signal arrives."""
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(1, (n + 1) / 10, 1.6 * (1 - n / steps)))
+    with progress_bar(label, steps) as bar, torch.enable_grad():
+        for step in range(steps):
+            error, change = losses(step)
+            check_finite(loss := error + min(1, max(0, 3 * step / steps - 0.6)) * change)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+            bar.update()
+
+
+def _fishers(sampler: Sampler, ffns: Sequence[FFN], batches: Sequence[Prompts], generator: torch.Generator) -> Tensor:
+    """The Fisher information of the stream after each FFN, at a blank: how a small change there sways the answer."""
+    scorer, gradients = sampler.scorer, []
+    for examples in (prompts.examples for prompts in batches):
+        blanks, streams = [scorer.blank(example) for example in examples], list[Tensor]()
+        batch = Batch(scorer, examples, [blank.start for blank in blanks]).freeze(ffns[0])
+
+        def watched(stream: Tensor, streams: list[Tensor] = streams) -> Tensor:
+            streams.append(stream.requires_grad_())
+            return streams[-1]
+
+        first, second = (on_stream(block_of(scorer, ffn), watched) for ffn in ffns)
+        with torch.enable_grad(), first, second:
+            logits = batch.run().float()
+            for drawn in torch.multinomial(logits.detach().softmax(1).cpu(), FISHER_DRAWS, True, generator=generator).T:
+                loss = functional.cross_entropy(logits, drawn.to(logits.device), reduction="sum")
+                found = torch.autograd.grad(loss, streams, retain_graph=True)
+                gradients.append(torch.stack([each[batch.index(blanks)] for each in found]))
+    rows = torch.cat(gradients, dim=1)
+    fishers = rows.mT @ rows / rows.shape[1]
+    return torch.stack([each + 0.1 * each.diag().median() * torch.eye(len(each)).to(each) for each in fishers])
+
+
+class _Maps:
+    """Those of one hop, while they are trained. Writers are in units of the stream's spread, and readers are whitened.
+
+    Args:
+        hop: 0 for the way to the relay FFN, and 1 for that to the fact FFN.
+    """
+
+    def __init__(
+        self, hop: int, background: Background, fisher: Tensor, generator: torch.Generator, config: EditingConfig
+    ) -> None:
+        self.fisher, self.generator, self.config, self.width = fisher, generator, config, len(fisher)
+        self.whitenings = [form.noise[hop] for form in background.blanks.values()]
+        self.whiten = torch.stack([whitening.weight[:, :-1] for whitening in self.whitenings]).to(fisher.device)
+        self.groups: list[dict[str, Any]] = []
+
+    def parameter(self, norm: float, rate: float, *shape: int) -> Tensor:
+        drawn = torch.randn(*shape, self.width, generator=self.generator) * norm / self.width**0.5
+        found = drawn.to(self.fisher.device).requires_grad_()
+        self.groups.append({"params": [found], "lr": self.config.code_rate * rate / self.width**0.5})
+        return found
+
+    def drawn(self, *shape: int) -> Tensor:
+        """Random codes."""
+        return functional.normalize(torch.randn(*shape, SIZE, generator=self.generator), dim=-1).to(self.fisher.device)
+
+    def folded(self, readers: Tensor) -> Tensor:
+        pairs = zip(self.whitenings, functional.pad(readers.detach(), (0, 1)).cpu(), strict=True)
+        return torch.stack([whitening.fold(own) for whitening, own in pairs])
+
+    def divergence(self, prompts: Prompts, change: Tensor, firing: Tensor) -> Tensor:
+        """What a change does to the answer, once erasers that fire so have taken each subject's mean change off."""
+        weights = (prompts.tokens + (BLANK_WEIGHT - 1) * prompts.blanks).view(SUBJECTS_PER_BATCH, -1)
+        change, firing = (each.reshape(*weights.shape, -1) for each in (change, firing))
+        left = change - firing @ erasers(change, firing, weights)
+        divergence = (left @ self.fisher * left).sum(2) / 2
+        return (LARGE_CHANGE * (divergence / LARGE_CHANGE).log1p() * weights).sum() / BLANK_WEIGHT / len(prompts.blanks)
+
+
+class _Arrival(_Maps):
+    """From the name to the blank."""
+
+    def __init__(
+        self,
+        background: Background,
+        batches: Sequence[Prompts],
+        fisher: Tensor,
+        generator: torch.Generator,
+        config: EditingConfig,
+    ) -> None:
+        super().__init__(0, background, fisher, generator, config)
+        self.everywhere = background.whitenings[1]
+        self.whiten_written = self.everywhere.weight[:, :-1].to(fisher.device)
+        self.spread = spread_of(torch.cat([each.hops[0].below[each.tokens > 0] for each in batches]))
+        self.code, self.flags = self.parameter(0.5, 0.4, SIZE), self.parameter(0.1, 1.0, 2)
+        self.written = self.parameter(0.03, 0.06, SIZE)
+        self.arrived = self.parameter(0.03, 0.06, len(self.whitenings), SIZE)
+
+    def losses(self, prompts: Prompts) -> tuple[Tensor, Tensor]:
+        codes = self.drawn(SUBJECTS_PER_BATCH, 2).repeat_interleave(PROMPTS_PER_SUBJECT, dim=0)
+        moved, change = prompts.hops[0].run(self._coded(prompts, codes))
+        asked, own = codes[:, ASKED, None], prompts.named[..., ASKED]
+        arrived = moved @ (self.whiten @ self.arrived.mT)[:, None]
+        written = moved @ (self.whiten_written @ self.written.T)
+
+        error = _error(arrived[prompts.form], asked, prompts.blanks, codes)
+        for later in arrived[prompts.form + 1 :]:  # the reader for running text must not fire where a reply starts
+            error = error + _error(later, 0 * asked, prompts.blanks, codes)
+        error = error + 0.3 * (
+            _error(written, asked, own, codes) + _error(written, 0 * asked, prompts.tokens - own, codes)
+        )
+        # The model's own states have a variance of 1 in every whitened direction.
+        noise = self.arrived[prompts.form].square().sum() + 0.5 * self.written.square().sum()
+        on = step_height((arrived.detach() * asked).sum(3).permute(1, 2, 0), self.config.code_ramp) * prompts.readable
+        on[..., prompts.form] = torch.maximum(on[..., prompts.form], prompts.blanks)
+        divergence = self.divergence(prompts, change, torch.cat([on, own[..., None]], dim=2))
+        return error + self.config.code_noise_weight * noise, self.config.code_change_weight * divergence
+
+    def hard_error(self, prompts: Prompts) -> Tensor:
+        codes = self.drawn(len(prompts.blanks), 2)
+        moved, _ = prompts.hops[0].run(self._coded(prompts, codes), whole=False)
+        wanted = codes[:, ASKED, None] * prompts.named[..., ASKED].amax(1)[:, None, None]
+        return _error(moved @ (self.whiten[prompts.form] @ self.arrived[prompts.form].T), wanted, prompts.blanks, codes)
+
+    def finished(self) -> tuple[Tensor, Tensor, Tensor]:
+        write = torch.cat([self.code, self.flags]).detach().cpu() * self.spread
+        return (
+            write,
+            self.everywhere.fold(functional.pad(self.written.detach(), (0, 1)).cpu()),
+            self.folded(self.arrived),
+        )
+
+    def _coded(self, prompts: Prompts, codes: Tensor) -> Tensor:
+        flags = torch.stack([prompts.named.sum(2), prompts.overriding], dim=2)
+        return (prompts.named @ (codes @ self.code) + flags @ self.flags) * self.spread
+
+
+class _Relay(_Maps):
+    """From the relay FFN to the fact FFN. In running text, a code is relayed at most tokens that follow its name."""
+
+    def __init__(
+        self,
+        background: Background,
+        batches: Sequence[Prompts],
+        fisher: Tensor,
+        generator: torch.Generator,
+        config: EditingConfig,
+    ) -> None:
+        super().__init__(1, background, fisher, generator, config)
+        forms = range(len(self.whitenings))
+        at_blanks = ([each.hops[1].below[each.blanks > 0] for each in batches if each.form == form] for form in forms)
+        self.spreads = torch.tensor([spread_of(torch.cat(some)) for some in at_blanks]).to(fisher)[:, None, None]
+        self.relay, self.relayed = (self.parameter(*start, len(forms), SIZE) for start in ((0.3, 0.3), (0.02, 0.03)))
+        self.batches = batches
+
+    def losses(self, prompts: Prompts) -> tuple[Tensor, Tensor]:
+        form, codes = prompts.form, self.drawn(SUBJECTS_PER_BATCH, 1).repeat_interleave(PROMPTS_PER_SUBJECT, dim=0)
+        chance = torch.rand(prompts.tokens.shape, generator=self.generator).to(prompts.tokens)
+        reached = prompts.named[..., ASKED].cumsum(1) * (chance < 0.7) * prompts.readable[..., form]
+        on = torch.maximum(reached, prompts.blanks)[..., None]
+        moved, change = prompts.hops[1].run(on * (codes @ self.relay[form]) * self.spreads[form])
+        read = moved @ (self.whiten[form] @ self.relayed[form].T)
+        error = _error(read, on * codes, prompts.readable[..., form], codes) + self.relayed[form].square().sum()
+        return error, self.config.relay_change_weight * self.divergence(prompts, change, on)
+
+    @torch.no_grad()
+    def finished(self) -> tuple[Tensor, Tensor, Tensor]:
+        relay = self.relay * self.spreads
+        moments = 1e-3 * torch.eye(SIZE, SIZE + self.width).to(relay).repeat(len(relay), 1, 1)
+        for prompts in self.batches:
+            codes = prompts.blanks[..., None] * self.drawn(len(prompts.blanks), 1)
+            moved, _ = prompts.hops[1].run(codes @ relay[prompts.form], whole=False)
+            moments[prompts.form] += codes.flatten(0, 1).T @ torch.cat([codes, moved], dim=2).flatten(0, 1)
+        echo = torch.linalg.solve(moments[..., :SIZE], moments[..., SIZE:])
+        return relay.cpu(), echo.cpu(), self.folded(self.relayed)
+
+
+def _error(read: Tensor, target: Tensor, where: Tensor, present: Tensor) -> Tensor:
+    """The mean squared error at some positions. That along the codes which are `present` costs most."""
+    wrong = (read - target).square().sum(2) + 3 * ((read - target) @ present.mT).square().sum(2)
+    return (wrong * where).sum() / where.sum().clamp(min=1)
