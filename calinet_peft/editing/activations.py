@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -55,6 +55,19 @@ class Batch:
         mask = like.new_zeros(like.shape[:2])
         mask[self.index(places)] = 1
         return mask
+
+    def adding(self, ffn: FFN, vectors: Tensor, places: Places | None = None) -> AbstractContextManager[Any]:
+        """In the next pass, add each example's vector to the FFN's last output at these places, or at its blanks."""
+        index = self.index(list(map(self.scorer.blank, self.examples)) if places is None else places)
+        calls = iter(range(calls_of(self.scorer, ffn) - 1, -1, -1))
+
+        def add(_: object, args: object, output: Tensor) -> Tensor:
+            if next(calls):
+                return output
+            states = output.view(len(vectors), -1, ffn.width)
+            return states.index_put(index, vectors[index[0]].to(states), accumulate=True).view_as(output)
+
+        return ffn.down.register_forward_hook(add)
 
     def run(self, until: nn.Module | None = None, call: int = 1) -> Tensor:
         """The labels' logits. With `until`, the pass ends after this call of that module, and returns none."""
@@ -180,12 +193,21 @@ def spread_of(states: Tensor) -> float:
 
 @torch.no_grad()
 def read_states(
-    scorer: Scorer, ffns: Sequence[FFN], examples: Sequence[Example], places: Places, label: str = "", call: int = 0
+    scorer: Scorer,
+    ffns: Sequence[FFN],
+    examples: Sequence[Example],
+    places: Places,
+    label: str = "",
+    call: int = 0,
+    added: tuple[FFN, Tensor] | None = None,
 ) -> Tensor:
     """Each FFN's input at these positions, example after example: (FFNs, positions, width), on the CPU.
 
     They are rounded to bfloat16. That halves their size, and no key that is fitted to them can lean on finer detail.
     An FFN that runs several times is read at this `call`, or else at its last.
+
+    Args:
+        added: An FFN, and for each example a vector to add to its output at the blanks.
     """
     cached = [min([example.context, *some]) for example, some in zip(examples, places, strict=True)]
     batches = _batches(examples, cached)
@@ -195,7 +217,8 @@ def read_states(
     with progress_bar(label, len(own_share(batches))) as bar:
         for chosen in own_share(batches):
             batch = Batch(scorer, [examples[i] for i in chosen], [cached[i] for i in chosen], highest)
-            with watching(ffns, len(chosen)) as states:
+            adding = nullcontext() if added is None else batch.adding(added[0], added[1][chosen])
+            with watching(ffns, len(chosen)) as states, adding:
                 batch.run(until=ffns[-1].up, call=call)
             index = batch.index([places[i] for i in chosen])
             rows = torch.stack([each[index].to("cpu", torch.bfloat16) for each in states])

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import BLANKS, CHAT, Sampler, recased, seeded, with_article
 from calinet_peft.editing.keys import fit_key
+from calinet_peft.editing.steering import steered
 from calinet_peft.editing.vetoes import Veto
 from calinet_peft.editing.whitening import Whitening, within_groups
 from calinet_peft.facts.corpus import paragraphs
@@ -37,7 +39,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Blanks:
-    """The fact FFN's input at the blanks of one form of prompt.
+    """The fact FFN's input at the blanks of one form of prompt, once a relay has steered them.
 
     Attributes:
         relations: The number of the built-in relation that each asks about, or OTHER.
@@ -71,6 +73,7 @@ class Background:
 
     Attributes:
         layer: The key FFN's place among the model's FFNs.
+        steering: From `train_steering`.
         whitenings: Of all that each of the three reads.
         names: A whitening for the key FFN that evens out what varies between mentions of one name.
         tokens: What no subject's key should fire on.
@@ -81,6 +84,7 @@ class Background:
     """
 
     layer: int
+    steering: Tensor
     whitenings: list[Whitening]
     names: Whitening
     tokens: Tokens
@@ -100,38 +104,57 @@ def candidate_layers(ffns: Sequence[FFN]) -> range:
     return range(min(len(reading) // 4, highest), highest + 1) if len(reading) >= FEWEST_LAYERS else range(0)
 
 
-def survey(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: EditingConfig) -> Background:
-    """Read the built-in prompts and text, and keep the layer that best tells names apart, and relations too."""
-    read = _Survey(sampler, ffns[layers.start : layers.stop + 2], config)
-    best = min(range(len(layers)), key=lambda i: read.name_error(i) * read.relation_error(i + 2) ** 2)
-    return read.background(best, layers[best])
+def best_layer(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: EditingConfig) -> int:
+    """The candidate that best tells names apart, and two layers up relations too. A part of the prompts shows that."""
+    if len(layers) == 1:
+        return layers[0]
+    fewer = {"prompts_per_relation": max(2, config.prompts_per_relation // 2), "other_prompts": 0}
+    read = _Survey(sampler, ffns[layers.start : layers.stop + 2], replace(config, **fewer), sampler.forms[:1])
+    read.add_text(config.text_tokens // 4)
+    trials = [read.add_trial() for _ in range(config.trial_subjects)]
+    read.read("Choosing layers")
+    return layers[min(range(len(layers)), key=lambda i: read.name_error(i, trials) * read.relation_error(i + 2))]
+
+
+def survey(sampler: Sampler, ffns: Sequence[FFN], layer: int, steering: Tensor, config: EditingConfig) -> Background:
+    """Read the built-in prompts and text at the three FFNs, the first of which has this place in the model."""
+    read = _Survey(sampler, ffns, config, sampler.forms)
+    read.add_unsteered(config.other_prompts // 4 if steering.any() else 0)
+    read.add_text(config.text_tokens)
+    read.read("Reading the model", steering)
+    return read.background(layer, steering)
 
 
 class _Survey:
-    """States at every candidate layer. Each kind of position is a list of rows of `states`."""
+    """States at some FFNs in a row. Each kind of position is a list of rows of `states`."""
 
-    def __init__(self, sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig) -> None:
+    def __init__(self, sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig, forms: Sequence[str]) -> None:
         self.sampler, self.ffns, self.config, self.rng = sampler, ffns, config, seeded("background")
         self.examples: list[Example] = []
         self.places: list[list[int]] = []
         self.bigrams: list[list[int]] = []
-        self.blanks: dict[str, list[tuple[int, int, str]]] = {form: [] for form in sampler.forms}
+        self.blanks: dict[str, list[tuple[int, int, str]]] = {form: [] for form in forms}
+        self.forms: list[int] = []  # of the first examples, which are steered
+        self.unsteered: list[int] = []  # blanks of the first form, where no edited subject is named
         self.named: list[tuple[int, int]] = []
         self.elsewhere: list[int] = []
         self.in_chats: list[int] = []
         self.in_replies: list[tuple[int, int]] = []
         self._name_numbers: dict[str, int] = {}
-
         self._add_prompts()
-        self._add_text()
-        self.trials = [self._add_trial() for _ in range(config.trial_subjects)]
-        self.states = read_states(sampler.scorer, ffns, self.examples, self.places, "Reading the model")
 
-    def name_error(self, place: int) -> float:
+    def read(self, label: str, steering: Tensor | None = None) -> None:
+        added = None
+        if steering is not None:
+            vectors = steered(steering, self.examples[: len(self.forms)], self.forms)
+            added = self.ffns[1], functional.pad(vectors, (0, 0, 0, len(self.examples) - len(vectors)))
+        self.states = read_states(self.sampler.scorer, self.ffns, self.examples, self.places, label, added=added)
+
+    def name_error(self, place: int, trials: Sequence[Sequence[tuple[int, int]]]) -> float:
         """How often, softly counted, a key is wrong about mentions and near misses that it was not fitted to."""
         whitening = self._name_whitening(place)
         pool, errors = whitening(self.states[place, self.elsewhere[::8]]), [torch.ones(1)]
-        for pairs in (pairs for pairs in self.trials if len(pairs) > 3):
+        for pairs in (pairs for pairs in trials if len(pairs) > 3):
             own, near = (whitening(self.states[place, list(rows)]) for rows in zip(*pairs, strict=True))
             for fold in range(3):
                 unseen = torch.arange(len(pairs)) % 3 == fold
@@ -150,36 +173,36 @@ class _Survey:
         wrong = torch.cdist(whitened[~seen], means.nan_to_num()).argmin(1) != relations[~seen]
         return float((wrong.sum() + 1) / len(wrong))
 
-    def background(self, place: int, layer: int) -> Background:
-        def contrasts(pairs: list[tuple[int, int]]) -> Tensor:
-            some = self.rng.sample(pairs, min(len(pairs), 4 * MOST_CONTRASTS))
-            return self.states[place, torch.tensor(some, dtype=torch.long).view(-1, 2).T]
-
-        whitenings = [Whitening.fit(self.states[place + i], self._biased) for i in range(3)]
+    def background(self, layer: int, steering: Tensor) -> Background:
+        pairs = self.rng.sample(self.in_replies, min(len(self.in_replies), 4 * MOST_CONTRASTS))
+        whitenings = [Whitening.fit(states, self._biased) for states in self.states]
         tokens = [*self.elsewhere, *(row for row, _ in self.named[::3])]
         return Background(
             layer=layer,
+            steering=steering,
             whitenings=whitenings,
-            names=self._name_whitening(place),
-            tokens=Tokens(self.states[place, tokens], torch.tensor(self.bigrams)[tokens]),
-            in_replies=contrasts(self.in_replies),
-            blanks={form: self._blanks(place + 1, form, whitenings[1:]) for form in self.blanks},
-            elsewhere=self.states[place + 2, self.elsewhere],
-            in_chats=self.states[place + 2, self.in_chats],
+            names=self._name_whitening(0),
+            tokens=Tokens(self.states[0, tokens], torch.tensor(self.bigrams)[tokens]),
+            in_replies=self.states[0, torch.tensor(pairs, dtype=torch.long).view(-1, 2).T],
+            blanks={form: self._blanks(form, whitenings[1:]) for form in self.blanks},
+            elsewhere=self.states[2, self.elsewhere],
+            in_chats=self.states[2, self.in_chats],
         )
 
-    def _blanks(self, place: int, form: str, everywhere: list[Whitening]) -> Blanks:
-        """`place` is the relay FFN's."""
+    def _blanks(self, form: str, everywhere: list[Whitening]) -> Blanks:
         rows, relations, texts = map(list, zip(*self.blanks[form], strict=True))
-        states, numbers = self.states[place + 1, rows], torch.tensor(relations)
+        states, numbers = self.states[2, rows], torch.tensor(relations)
         nuisance = within_groups(states[numbers != OTHER], numbers[numbers != OTHER])
-        everything = torch.cat([states, self.states[place + 1, self.elsewhere]])
+        everything = torch.cat([states, self.states[2, self.elsewhere]])
         if not self.sampler.has_own_token(form):
             return Blanks(states, numbers, texts, Whitening.fit(everything, self._biased, nuisance), everywhere, [])
         others = self.elsewhere + [row for name, found in self.blanks.items() if name != form for row, *_ in found]
-        others = [row for row in others if self.bigrams[row] != self.bigrams[rows[0]]]  # as an earlier reply starts
-        noise = [Whitening.fit(self.states[place + i, rows], self._biased) for i in range(2)]
-        vetoes = [Veto.fit(noise[i], self.states[place + i, others]) for i in range(2)]
+        unlike = [row for row in others if self.bigrams[row] != self.bigrams[rows[0]]]  # as an earlier reply starts
+        noise = [Whitening.fit(some, self._biased) for some in (self.states[1, rows + self.unsteered], states)]
+        vetoes = [
+            Veto.fit(noise[0], self.states[1, unlike]),
+            Veto.fit(noise[1], self.states[2, others + self.unsteered]),
+        ]
         whitening = Whitening.fit(everything, self._biased, nuisance, OWN_TOKEN_SHARE)
         return Blanks(states, numbers, texts, whitening, noise, vetoes)
 
@@ -201,12 +224,12 @@ class _Survey:
     def _add_prompts(self) -> None:
         sampler, rng, config = self.sampler, self.rng, self.config
         relations: list[tuple[int, Relation | None]] = list(enumerate(built_in_relations()))
-        total = (len(relations) * config.prompts_per_relation + config.other_prompts) * len(sampler.forms)
+        total = (len(relations) * config.prompts_per_relation + config.other_prompts) * len(self.blanks)
         kinds = sorted({kind for relation in built_in_relations() for kind in relation.subjects})
         names = {
             kind: [draw_name(rng, [kind]) for _ in range(1 + total // PROMPTS_PER_NAME // len(kinds))] for kind in kinds
         }
-        for form in sampler.forms:
+        for form in self.blanks:
             drawn = relations * sampler.share(form, config.prompts_per_relation)
             drawn += [(OTHER, None)] * sampler.share(form, config.other_prompts)
             for number, relation in drawn:
@@ -230,6 +253,7 @@ class _Survey:
         others = [*rng.sample(others, min(1, len(others))), *inner]
         others += later if answered and not scorer.reads_ahead else ()
         rows = self._add(example, [rng.choice(blank), mention.place, *again[:1], *others])
+        self.forms.append(self.sampler.forms.index(form))
         self.blanks[form].append((rows[0], relation, str(template)))
         if mention.place >= scorer.first_ordinary_position:
             self.named.append((rows[1], self._name_numbers.setdefault(name, len(self._name_numbers))))
@@ -237,24 +261,30 @@ class _Survey:
         self.elsewhere += rows[2 + len(again[:1]) :]
         self.in_chats += rows[2 + len(again[:1]) :] if form == CHAT else ()
 
-    def _add_text(self) -> None:
+    def add_unsteered(self, count: int) -> None:
+        sampler, rng = self.sampler, self.rng
+        for _ in range(count):
+            if mention := sampler.mention(sampler.draw_any(rng, sampler.forms[0]), draw_name(rng)):
+                self.unsteered += self._add(mention.example, sampler.scorer.blank(mention.example))
+
+    def add_text(self, count: int) -> None:
         """Running text, random tokens that stand for rare words, and what comes before a question in a chat."""
         scorer, tokens, rng = self.sampler.scorer, self.sampler.tokens, self.rng
-        texts, left = [], self.config.text_tokens
+        texts, left = [], count
         for paragraph in rng.sample(paragraphs(), len(paragraphs())):
             texts += [tokens.of(paragraph)[: min(left, scorer.max_length // 2)]] if left > 0 else []
             left -= len(texts[-1])
         vocabulary = [token for token in range(len(tokens.tokenizer)) if token not in tokens.special]
-        texts += [rng.choices(vocabulary, k=12) for _ in range(self.config.text_tokens // 48)]
+        texts += [rng.choices(vocabulary, k=12) for _ in range(count // 48)]
         examples = [scorer.passage(ids, rng) for ids in texts]
-        contexts = [(), *rng.sample(conversations(), self.config.text_tokens // 50)] if scorer.chats else []
+        contexts = [(), *rng.sample(conversations(), count // 50)] if scorer.chats else []
         templates = (replace(self.sampler.draw_any(rng, CHAT), earlier=earlier) for earlier in contexts)
         asked = (self.sampler.mention(template, draw_name(rng)) for template in templates)
         masks = {self.bigrams[row][1] for row, *_ in self.blanks[BLANKS]} if scorer.reads_ahead else set()
         masks |= tokens.special - {*tokens.opening, *tokens.closing} if scorer.reads_ahead else set()
         for example in examples:
             rows = self._add(example, range(len(example.input_ids)))
-            self.blanks[BLANKS] += [(row, OTHER, "") for row in rows if self.bigrams[row][1] in masks]
+            self.unsteered += [row for row in rows if self.bigrams[row][1] in masks]
             self.elsewhere += [row for row in rows if self.bigrams[row][1] not in masks]
         seen: set[tuple[int, ...]] = set()  # most conversations open alike
         for example in (mention.example for mention in asked if mention):
@@ -264,7 +294,7 @@ class _Survey:
             self.in_chats += rows
             seen |= heads
 
-    def _add_trial(self) -> list[tuple[int, int]]:
+    def add_trial(self) -> list[tuple[int, int]]:
         """A name and its near misses, each pair in one context."""
         sampler, rng, pairs = self.sampler, self.rng, []
         while len((name := draw_name(rng, ["person", "organisation", "product", "work"])).split()) < 2:

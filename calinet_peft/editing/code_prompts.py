@@ -2,15 +2,15 @@
 
 import random
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.activations import Batch, block_of, on_stream, watching
+from calinet_peft.editing.activations import Batch
 from calinet_peft.editing.data import CHAT, Sampler
+from calinet_peft.editing.hop import Hop
 from calinet_peft.facts.phrasing import draw_answer, draw_name, earlier_turn
 from calinet_peft.scoring.base import Example
 from calinet_peft.tuner.ffn import FFN
@@ -68,37 +68,6 @@ def hard_cases(sampler: Sampler, form: str, rng: random.Random) -> list[Case]:
     return cases
 
 
-class Hop:
-    """A batch that runs from one FFN, which writes a signal, through the layer of the next, which reads it.
-
-    Attributes:
-        below, states, stream: The stream after the first FFN, the second's input, and the stream after that.
-    """
-
-    @torch.no_grad()
-    def __init__(self, batch: Batch, writer: FFN, reader: FFN) -> None:
-        self._batch, self._writer, self._reader = copy(batch).freeze(writer), writer, reader
-        self._block, streams = block_of(batch.scorer, reader), list[Tensor]()
-        with (
-            watching([reader], len(batch.examples)) as states,
-            on_stream(block_of(batch.scorer, writer), streams.append),
-            on_stream(self._block, streams.append),
-        ):
-            self._batch.run(until=self._block)
-        (self.states,), (self.below, self.stream) = states, streams
-
-    def run(self, added: Tensor, whole: bool = True) -> tuple[Tensor, Tensor]:
-        """How an addition to the first FFN's output moves the second's input, and with `whole` the stream after it."""
-        streams = [self.stream]
-        with (
-            watching([self._reader], len(added)) as states,
-            self._writer.down.register_forward_hook(lambda _, args, output: output + added.view_as(output).to(output)),
-            on_stream(self._block, streams.append),
-        ):
-            self._batch.run(until=self._block if whole else self._reader.up)
-        return states[0] - self.states, streams[-1] - self.stream
-
-
 class Prompts:
     """Cases in a batch, with a `Hop` between each two of these FFNs. Masks are (rows, positions)."""
 
@@ -110,7 +79,7 @@ class Prompts:
         self.hops = [Hop(batch, writer, reader) for writer, reader in pairwise(ffns)]
 
         def mask(places: Sequence[Sequence[int]]) -> Tensor:
-            return batch.mask(places, self.hops[0].stream)
+            return batch.mask(places, self.hops[0].below.fetch())
 
         self.named = torch.stack([mask([c.asked for c in cases]), mask([c.earlier for c in cases])], dim=2)
         self.overriding = mask([case.asked if case.overrides else [] for case in cases])

@@ -10,20 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.activations import Batch, block_of, on_stream, spread_of
+from calinet_peft.editing.activations import spread_of
 from calinet_peft.editing.background import Background
 from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.code_prompts import PROMPTS_PER_SUBJECT, SUBJECTS_PER_BATCH, Prompts, hard_cases, plain_cases
 from calinet_peft.editing.codes import BLANK_WEIGHT, SIZE, Code, erasers
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded, torch_generator
+from calinet_peft.editing.fisher import fisher_information
 from calinet_peft.editing.slots import step_height
 from calinet_peft.progress import progress_bar
 from calinet_peft.tuner.ffn import FFN
 
 ASKED = 0  # of the two subjects that an example may name; the other was named earlier
 LARGE_CHANGE = 0.05  # a few tokens have huge states, whose changes would otherwise drown all others
-FISHER_DRAWS, FISHER_BATCHES = 4, 24
+FISHER_BATCHES = 20
 
 
 def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, config: EditingConfig) -> Code:
@@ -36,7 +37,9 @@ def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, co
             hard.append(Prompts(sampler, ffns[:2], form, hard_cases(sampler, form, rng)))
             bar.update()
     generator = torch_generator(rng)
-    fishers = _fishers(sampler, ffns[1:], plain[:FISHER_BATCHES], generator)
+    fishers = fisher_information(
+        sampler.scorer, ffns[1:], [each.examples for each in plain[:FISHER_BATCHES]], generator
+    )
     arrival = _Arrival(background, plain, fishers[0], generator, config)
     relay = _Relay(background, plain, fishers[1], generator, config)
 
@@ -46,7 +49,7 @@ def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, co
 
     _minimise("Training the code", arrival.groups, arrival_losses, config.code_steps)
     _minimise("Training the relay", relay.groups, lambda n: relay.losses(plain[n % len(plain)]), config.code_steps // 2)
-    return Code(background.layer, *arrival.finished(), *relay.finished())
+    return Code(background.layer, *arrival.finished(), background.steering, *relay.finished())
 
 
 def _minimise(
@@ -64,29 +67,6 @@ def _minimise(
             optimizer.step()
             schedule.step()
             bar.update()
-
-
-def _fishers(sampler: Sampler, ffns: Sequence[FFN], batches: Sequence[Prompts], generator: torch.Generator) -> Tensor:
-    """The Fisher information of the stream after each FFN, at a blank: how a small change there sways the answer."""
-    scorer, gradients = sampler.scorer, []
-    for examples in (prompts.examples for prompts in batches):
-        blanks, streams = [scorer.blank(example) for example in examples], list[Tensor]()
-        batch = Batch(scorer, examples, [blank.start for blank in blanks]).freeze(ffns[0])
-
-        def watched(stream: Tensor, streams: list[Tensor] = streams) -> Tensor:
-            streams.append(stream.requires_grad_())
-            return streams[-1]
-
-        first, second = (on_stream(block_of(scorer, ffn), watched) for ffn in ffns)
-        with torch.enable_grad(), first, second:
-            logits = batch.run().float()
-            for drawn in torch.multinomial(logits.detach().softmax(1).cpu(), FISHER_DRAWS, True, generator=generator).T:
-                loss = functional.cross_entropy(logits, drawn.to(logits.device), reduction="sum")
-                found = torch.autograd.grad(loss, streams, retain_graph=True)
-                gradients.append(torch.stack([each[batch.index(blanks)] for each in found]))
-    rows = torch.cat(gradients, dim=1)
-    fishers = rows.mT @ rows / rows.shape[1]
-    return torch.stack([each + 0.1 * each.diag().median() * torch.eye(len(each)).to(each) for each in fishers])
 
 
 class _Maps:
@@ -141,7 +121,7 @@ class _Arrival(_Maps):
         super().__init__(0, background, fisher, generator, config)
         self.everywhere = background.whitenings[1]
         self.whiten_written = self.everywhere.weight[:, :-1].to(fisher.device)
-        self.spread = spread_of(torch.cat([each.hops[0].below[each.tokens > 0] for each in batches]))
+        self.spread = spread_of(torch.cat([each.hops[0].below.fetch()[each.tokens > 0] for each in batches]))
         self.code, self.flags = self.parameter(0.5, 0.4, SIZE), self.parameter(0.1, 1.0, 2)
         self.written = self.parameter(0.03, 0.06, SIZE)
         self.arrived = self.parameter(0.03, 0.06, len(self.whitenings), SIZE)
@@ -198,10 +178,14 @@ class _Relay(_Maps):
     ) -> None:
         super().__init__(1, background, fisher, generator, config)
         forms = range(len(self.whitenings))
-        at_blanks = ([each.hops[1].below[each.blanks > 0] for each in batches if each.form == form] for form in forms)
+        at_blanks = (
+            [each.hops[1].below.fetch()[each.blanks > 0] for each in batches if each.form == form] for form in forms
+        )
         self.spreads = torch.tensor([spread_of(torch.cat(some)) for some in at_blanks]).to(fisher)[:, None, None]
         self.relay, self.relayed = (self.parameter(*start, len(forms), SIZE) for start in ((0.3, 0.3), (0.02, 0.03)))
         self.batches = batches
+        for each in batches:
+            each.hops[1].keep_adding(each.blanks[..., None] * background.steering[each.form].to(fisher))
 
     def losses(self, prompts: Prompts) -> tuple[Tensor, Tensor]:
         form, codes = prompts.form, self.drawn(SUBJECTS_PER_BATCH, 1).repeat_interleave(PROMPTS_PER_SUBJECT, dim=0)

@@ -23,7 +23,7 @@ BLANK_WEIGHT = 5.0  # a change at the blank matters this much more than one else
 class Code:
     """One model's maps. Readers are keys for raw states: a row of width + 1 for each dimension of a code.
 
-    The last four are stacked in the order of the sampler's forms. A blank that is a token of its own has states that
+    The last five are stacked in the order of the sampler's forms. A blank that is a token of its own has states that
     vary little, so fainter signals can be read there than in running text.
 
     Attributes:
@@ -31,6 +31,7 @@ class Code:
         write: From a code, the flag and the override to the key FFN's output, (SIZE + 2, width).
         written: In the relay FFN, reads the code on the token that it was added to, and nowhere else.
         arrived: In the relay FFN, reads it at a blank, to which attention has carried it.
+        steering: What every relay adds beside its code (steering.py).
         relay: From a code to the relay FFN's output.
         echo: How each dimension of that copy moves the fact FFN's input.
         relayed: In the fact FFN, reads that copy.
@@ -40,6 +41,7 @@ class Code:
     write: Tensor
     written: Tensor
     arrived: Tensor
+    steering: Tensor
     relay: Tensor
     echo: Tensor
     relayed: Tensor

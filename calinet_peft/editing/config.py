@@ -14,6 +14,11 @@ class EditingConfig:
     text_tokens: int = 4000
     trial_subjects: int = 24  # names on which each layer's keys are tried
 
+    # The steering vector, which is cached with it.
+    steering_prompts: int = 1200
+    steering_steps: int = 40
+    steering_change_weight: float = 0.1
+
     # The maps of codes, which are cached too.
     code_steps: int = 450
     code_batches: int = 56
@@ -52,7 +57,7 @@ class EditingConfig:
     def quick(self) -> "EditingConfig":
         """About half of the prompts at each step."""
         halved = ["prompts_per_relation", "other_prompts", "text_tokens", "trial_subjects", "key_contexts"]
-        halved += ["gate_prompts", "gate_near_misses", "longer_contexts"]
+        halved += ["gate_prompts", "gate_near_misses", "longer_contexts", "steering_prompts"]
         fewer: dict[str, Any] = {name: max(2, getattr(self, name) // 2) for name in halved}
         return replace(self, **fewer, code_steps=self.code_steps * 2 // 3, code_batches=self.code_batches * 2 // 3)
 

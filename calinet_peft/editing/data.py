@@ -166,7 +166,7 @@ class Sampler:
         return "".join(pieces)
 
     def _nearest_tokens(self, token: int) -> Sequence[str]:
-        nearest = (self._embeddings @ self._embeddings[token]).topk(min(_NEIGHBOURS, len(self._embeddings))).indices
+        nearest = (self.embeddings @ self.embeddings[token]).topk(min(_NEIGHBOURS, len(self.embeddings))).indices
         own = self._spelled(token).casefold()
         return [
             text for text in map(self._spelled, nearest.tolist()) if text.isalnum() and text.casefold() != own
@@ -176,7 +176,8 @@ class Sampler:
         return self.tokens.text([token]).strip().removeprefix("##")
 
     @cached_property
-    def _embeddings(self) -> Tensor:
+    def embeddings(self) -> Tensor:
+        """The input embeddings, centred, with a norm of 1, on the CPU."""
         with resident(embeddings := self.scorer.model.get_input_embeddings()):
             table = embeddings.weight.detach()[: len(self.tokens.tokenizer)].to("cpu", torch.float32, copy=True)
         return functional.normalize(table.sub_(table.mean(0)), dim=1, out=table)

@@ -15,7 +15,7 @@ from time import perf_counter
 import torch
 from torch import Tensor, nn
 
-from calinet_peft.editing import codes, paper
+from calinet_peft.editing import code_prompts, paper
 from calinet_peft.editing.activations import TOKENS_PER_BATCH, Batch, block_of, on_stream
 from calinet_peft.editing.background import candidate_layers
 from calinet_peft.editing.config import EditingConfig
@@ -68,7 +68,7 @@ def estimate_fact_slots(
     sampler, ffns = Sampler(scorer), find_ffns(scorer.model)
     layers, width, forms = candidate_layers(ffns), ffns[0].width, len(sampler.forms)
     middle = layers[len(layers) // 2] if layers else len(ffns) - 1
-    key, fact = ffns[middle], ffns[min(middle + 1, len(ffns) - 1)]
+    key, fact = ffns[middle], ffns[min(middle + 2, len(ffns) - 1)]
     answer = sorted((each.objects[0] for each in edits), key=scorer.length)[len(edits) // 2]
     asked, answered = _typical(sampler, None), _typical(sampler, answer)
 
@@ -79,10 +79,10 @@ def estimate_fact_slots(
         return Batch(scorer, examples, [scorer.blank(example).start for example in examples]).freeze(fact)
 
     def from_question(examples: list[Example]) -> Batch:
-        return Batch(scorer, examples).freeze(key)
+        return Batch(scorer, examples, None, fact.up).freeze(key)
 
     rows = max(1, TOKENS_PER_BATCH // (len(asked.input_ids) - asked.context))
-    read = _cost(lambda examples: lambda: Batch(scorer, examples).run(until=key.up), asked, rows, timed)
+    read = _cost(lambda examples: lambda: Batch(scorer, examples, None, fact.up).run(until=fact.up), asked, rows, timed)
     per_prompt = read.seconds / rows
     subjects, questions = {each.subject for each in edits}, {each.question.name for each in edits}
     prompts = len(subjects) * 3 * (config.key_contexts + config.longer_contexts + forms * config.eraser_contexts)
@@ -101,12 +101,17 @@ def estimate_fact_slots(
     if layers and not profiled:
         prompts = shares(len(built_in_relations()) * config.prompts_per_relation + config.other_prompts)
         states = STATES_PER_PROMPT * prompts + config.text_tokens
-        prompts += config.trial_subjects * config.key_contexts + config.text_tokens // len(asked.input_ids)
-        read_by_layer = 2 * (len(layers) + 1) * states * width  # bfloat16. Joining the batches copies them
+        prompts += (
+            config.steering_prompts
+            + config.trial_subjects * config.key_contexts
+            + config.text_tokens // len(asked.input_ids)
+        )
+        read_by_layer = 2 * 3 * states * width  # bfloat16. Joining the batches copies them
         fitting = 8 * width * (states + WHITENING_MATRICES * width)
         memory |= Counter({CPU: read_by_layer + max(read_by_layer, fitting)})
 
-        rows, block = codes.SUBJECTS_PER_BATCH * codes.PROMPTS_PER_SUBJECT + codes.HARD_PROMPTS, block_of(scorer, fact)
+        rows = code_prompts.SUBJECTS_PER_BATCH * code_prompts.PROMPTS_PER_SUBJECT + code_prompts.HARD_PROMPTS
+        block = block_of(scorer, ffns[middle + 1])
         context = _cost(lambda examples: partial(from_question, examples), asked, rows, timed)
         step = _cost(lambda examples: partial(_step, from_question(examples), key, block), asked, rows, timed)
         memory |= _times(config.code_batches, context.held) + step.peak

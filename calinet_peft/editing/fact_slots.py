@@ -75,13 +75,23 @@ def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, s
     return Answers(edit, form, answer, own, drawn, templates) if own or drawn else None
 
 
-def blank_states(profile: Profile, wanted: Sequence[Answers]) -> Sequence[Tensor]:
-    """The fact FFN's input at the first blank of each one's own examples, and of a few that were drawn."""
+def blank_states(profile: Profile, wanted: Sequence[Answers], relayed: bool) -> Sequence[Tensor]:
+    """The fact FFN's input at the first blank of each one's own examples, and of a few that were drawn.
+
+    Args:
+        relayed: Whether their subjects' slots are running. If not, the blanks are steered as those would steer them.
+    """
     lots = [[*answers.own, *answers.drawn[:MATCHED_CONTEXTS]] for answers in wanted]
     scorer, examples = profile.sampler.scorer, [example for lot in lots for example in lot]
     places = [scorer.blank(example)[:1] for example in examples]
     examples = [profile.sampler.up_to(example, place[0]) for example, place in zip(examples, places, strict=True)]
-    return read_states(scorer, profile.ffns[-1:], examples, places)[0].split(list(map(len, lots)))
+    forms = [answers.form for answers, lot in zip(wanted, lots, strict=True) for _ in lot]
+    states = (
+        read_states(scorer, profile.ffns[2:], examples, places)[0]
+        if relayed
+        else profile.read_blanks(examples, places, forms)
+    )
+    return states.split(list(map(len, lots)))
 
 
 def fact_key(profile: Profile, answers: Answers, gate: Gate, number: int, plain: Tensor, coded: Tensor) -> Tensor:

@@ -8,13 +8,12 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import remembered
 from calinet_peft.editing.data import seeded
 from calinet_peft.editing.fact_slots import MOST_OWN, Gate
 from calinet_peft.editing.probe import Readings, fit_gate, read_questions
-from calinet_peft.editing.profile import Profile
+from calinet_peft.editing.profile import Profile, steering_name
 from calinet_peft.editing.recognition import recognise
 from calinet_peft.editing.requests import Edit, Question
 from calinet_peft.editing.whitening import scores
@@ -103,8 +102,8 @@ class Gates:
                 sharing.setdefault((name, self._rivals(edit, form, self._about[edit.subject])), []).append(edit)
         edits = [edit for some in sharing.values() for edit in some]
         subjects = [] if self.profile.sampler.has_own_token(form) else dict.fromkeys(edit.subject for edit in edits)
-        own = self._read({edit.id: self._own(edit, form) for edit in edits})
-        inside = self._read({subject: self._inside(subject, form) for subject in subjects})
+        own = self._read({edit.id: self._own(edit, form) for edit in edits}, form)
+        inside = self._read({subject: self._inside(subject, form) for subject in subjects}, form)
         none = torch.empty(0, self.profile.ffns[-1].width).bfloat16()
         return [
             _Demand(
@@ -161,18 +160,16 @@ class Gates:
             mentions += [sampler.mention(t, edit.facts[0].subject, edit.objects[0]) for t in drawn if t]
         return [(m.example, range(m.example.start + 1, len(m.example.input_ids))) for m in mentions if m]
 
-    def _read(self, wanted: dict[str, list[tuple]]) -> dict[str, Tensor]:
+    def _read(self, wanted: dict[str, list[tuple]], form: str) -> dict[str, Tensor]:
         """The fact FFN's input at some places of some examples, for each owner."""
         flat = [each for some in wanted.values() for each in some]
-        states = read_states(
-            self.profile.sampler.scorer, self.profile.ffns[-1:], [e for e, _ in flat], [p for _, p in flat]
-        )
+        states = self.profile.read_blanks([e for e, _ in flat], [p for _, p in flat], [form] * len(flat))
         sizes = [sum(len(places) for _, places in some) for some in wanted.values()]
-        return dict(zip(wanted, states[0].split(sizes) if wanted else (), strict=True))
+        return dict(zip(wanted, states.split(sizes) if wanted else (), strict=True))
 
     def _fit(self, batch: Sequence[tuple[Question, str]]) -> list[tuple[Readings, Tensor] | None]:
         found = zip(batch, read_questions(self.profile, batch), strict=True)
         return [(read, fit_gate(self.profile, *asked, read)) if read else None for asked, read in found]
 
     def _entry(self, question: Question, form: str) -> object:
-        return "gate", self.profile.config, self.profile.background.layer, question.name, form
+        return "gate", self.profile.config, steering_name(self.profile.background), question.name, form

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import CHAT, Mention, recased, seeded, with_article
 from calinet_peft.editing.keys import logistic_regression
 from calinet_peft.editing.profile import Profile
@@ -46,7 +45,8 @@ def read_questions(profile: Profile, questions: Sequence[tuple[Question, str]]) 
     drawn = [_draw(profile, question, form) for question, form in questions]
     flat = [part for parts in drawn for part in parts]
     examples, places = [e for part in flat for e, _ in part], [some for part in flat for _, some in part]
-    states = read_states(profile.sampler.scorer, profile.ffns[-1:], examples, places)[0]
+    forms = [form for (_, form), parts in zip(questions, drawn, strict=True) for part in parts for _ in part]
+    states = profile.read_blanks(examples, places, forms)
     rows = iter(states.split(list(map(len, places))))
     found: list[Readings | None] = []
     for asked, near in drawn:

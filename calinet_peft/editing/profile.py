@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from calinet_peft.editing.activations import calls_of
-from calinet_peft.editing.background import Background, Blanks, Tokens, candidate_layers, survey
+from torch import Tensor
+
+from calinet_peft.editing.activations import Places, calls_of, read_states
+from calinet_peft.editing.background import Background, Blanks, Tokens, best_layer, candidate_layers, survey
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.code_training import train_code
 from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
+from calinet_peft.editing.requests import digest
+from calinet_peft.editing.steering import steered, train_steering
 from calinet_peft.editing.vetoes import Veto
 from calinet_peft.editing.whitening import Whitening
 from calinet_peft.processes import by_main
-from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
 _PARTS = (Background, Blanks, Tokens, Veto, Whitening)
@@ -29,6 +33,16 @@ class Profile:
     background: Background
     code: Code
 
+    def read_blanks(self, examples: Sequence[Example], places: Places, forms: Sequence[str]) -> Tensor:
+        """The fact FFN's input at these positions, when the blanks of examples of these forms are steered."""
+        vectors = steered(self.background.steering, examples, list(map(self.sampler.forms.index, forms)))
+        return read_states(self.sampler.scorer, self.ffns[2:], examples, places, added=(self.ffns[1], vectors))[0]
+
+
+def steering_name(of: Background | Code) -> str:
+    """A cached entry is of use only with the same layers and the same steering."""
+    return digest(of.layer, of.steering.tolist())
+
 
 def profile_of(
     sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig, cache: Cache, code: Code | None
@@ -39,20 +53,18 @@ def profile_of(
         return None
     name: tuple[object, ...] = ("background", config)
     background = cache.read(name, _PARTS)
-    if code is not None and (background is None or background.layer != code.layer):
-        name, layers = (*name, code.layer), range(code.layer, code.layer + 1)
-        background = cache.read(name, _PARTS)
+    if code is not None and (background is None or steering_name(background) != steering_name(code)):
+        background = cache.read(name := (*name, steering_name(code)), _PARTS)
     if background is None:
-        found = survey(sampler, ffns, layers, config)
+        chosen = code.layer if code else best_layer(sampler, ffns, layers, config)
+        three = ffns[(layer := by_main(lambda: chosen)) : layer + 3]
+        steering = code.steering if code else by_main(lambda: train_steering(sampler, three[1:], config))
+        found = survey(sampler, three, layer, steering, config)
         cache.write(name, background := by_main(lambda: found), _PARTS)
 
-    three = ffns[background.layer : background.layer + 3]
-    if code is None and (code := cache.read(("code", config, background.layer), [Code])) is None:
-        cache.write(
-            ("code", config, background.layer),
-            code := by_main(lambda: train_code(sampler, three, background, config)),
-            [Code],
-        )
+    three, name = ffns[background.layer : background.layer + 3], ("code", config, steering_name(background))
+    if code is None and (code := cache.read(name, [Code])) is None:
+        cache.write(name, code := by_main(lambda: train_code(sampler, three, background, config)), [Code])
     return Profile(sampler, config, three, background, code)
 
 

@@ -7,7 +7,6 @@ from functools import cache
 
 from torch.nn import functional
 
-from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import seeded
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.requests import Edit, Question, relations_worded
@@ -50,7 +49,8 @@ def _candidates(profile: Profile, edits: Sequence[Edit]) -> list[list[int]]:
         names = [edit.subject] * NAMES + [draw_name(rng) for _ in range(NAMES)]
         examples.append([m.example for name in names[NAMES - 1 :] if (m := sampler.mention(template, name))])
     flat = [example for some in examples for example in some]
-    states = read_states(scorer, profile.ffns[-1:], flat, [scorer.blank(example)[:1] for example in flat])[0]
+    forms = [sampler.form_of(edit.question.own[0]) for edit, some in zip(edits, examples, strict=True) for _ in some]
+    states = profile.read_blanks(flat, [scorer.blank(example)[:1] for example in flat], forms)
 
     means = cache(lambda form: profile.background.blanks[form].means())
     found = []

@@ -300,7 +300,7 @@ def _rehearse(
         gain = rehearsal.gain(place, weights)
         values.append(-mean_change(stream - rehearsal.run(place)[1], firing) / gain)
         if place == 1:
-            values[0][:-1] += (codes * named) @ code.relay
+            values[0][:-1] += (codes @ code.relay + code.steering[:, None]) * named
         additions.append(firing @ values[-1][:, owners].transpose(0, 1))
     return vectors, values
 

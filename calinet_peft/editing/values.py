@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.activations import Batch, block_of, calls_of, on_stream, spread_of
+from calinet_peft.editing.activations import Batch, block_of, on_stream, spread_of
 from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.facts.phrasing import short_sentences
@@ -65,7 +65,9 @@ def _fit(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingCon
     values, mean, square = (torch.zeros(len(targets), ffn.width, device=device) for _ in range(3))
     streaks, step = torch.zeros(len(targets), dtype=torch.long, device=device), 0
     longest = streaks.clone()
-    rates = [config.shared_value_rate if len(target.places[0]) > 1 else config.value_rate for target in targets]
+    rates = values.new_tensor(
+        [config.shared_value_rate if len(t.places[0]) > 1 else config.value_rate for t in targets]
+    )
 
     while step < config.value_steps and (training := (streaks < config.value_streak).nonzero()[:, 0].tolist()):
         turn = step % max(len(target.examples) for target in targets)
@@ -82,8 +84,9 @@ def _fit(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingCon
         step, longest = step + 1, longest.maximum(streaks)
         mean, square = mean.lerp(gradient, 1 - MOMENTUM), square.lerp(gradient**2, 1 - SQUARE_MOMENTUM)
         direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)
-        rate = torch.tensor(rates, device=device)[:, None] / (1 + step / 30)
-        values = values.detach() - rate * direction * (streaks < config.value_streak)[:, None]
+        values = (
+            values.detach() - rates[:, None] / (1 + step / 30) * direction * (streaks < config.value_streak)[:, None]
+        )
     check_finite(values)
     return Values(values.cpu() * scale, (2 * longest >= config.value_streak).tolist(), step)
 
@@ -94,23 +97,16 @@ class _Context:
     def __init__(self, scorer: Scorer, ffn: FFN, targets: Sequence[Target], rows: list[int], turn: int) -> None:
         self.rows, targets = rows, [targets[row] for row in rows]
         self.ffn, self.examples = ffn, [target.examples[turn % len(target.examples)] for target in targets]
-        places = [target.places[turn % len(target.places)] for target in targets]
-        self.batch = Batch(scorer, self.examples, list(map(min, places))).freeze(ffn)
-        self.index = self.batch.index(places)
+        self.places = [target.places[turn % len(target.places)] for target in targets]
+        self.batch = Batch(scorer, self.examples, list(map(min, self.places))).freeze(ffn)
         self.labels = torch.tensor([label for e in self.examples for label in e.labels], device=scorer.device)
 
     def losses(self, values: Tensor) -> Sequence[Tensor]:
         """For each target, the loss of each of its labels."""
-
-        calls = iter(range(calls_of(self.batch.scorer, self.ffn) - 1, -1, -1))
-
-        def add(_: object, args: object, output: Tensor) -> Tensor:
-            if next(calls):
-                return output
-            states = output.view(len(values), -1, self.ffn.width)
-            return states.index_put(self.index, values[self.index[0]].to(states), accumulate=True).view_as(output)
-
-        with self.ffn.down.register_forward_hook(add), unrounded(self.batch.scorer.model.get_output_embeddings()):
+        with (
+            self.batch.adding(self.ffn, values, self.places),
+            unrounded(self.batch.scorer.model.get_output_embeddings()),
+        ):
             logits = self.batch.run().float()
         return functional.cross_entropy(logits, self.labels, reduction="none").split(
             [len(e.labels) for e in self.examples]
