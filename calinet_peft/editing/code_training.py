@@ -195,6 +195,10 @@ class _Relay(_Maps):
         moved, change = prompts.hops[1].run(on * (codes @ self.relay[form]) * self.spreads[form])
         read = moved @ (self.whiten[form] @ self.relayed[form].T)
         error = _error(read, on * codes, prompts.readable[..., form], codes) + self.relayed[form].square().sum()
+        for later in range(form + 1, len(self.relayed)):
+            error = error + _error(
+                moved @ (self.whiten[later] @ self.relayed[later].T), 0 * codes, prompts.blanks, codes
+            )
         return error, self.config.relay_change_weight * self.divergence(prompts, change, on)
 
     @torch.no_grad()

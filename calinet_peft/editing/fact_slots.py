@@ -107,8 +107,11 @@ def fact_key(profile: Profile, answers: Answers, gate: Gate, number: int, plain:
     key = deaf + weight * (code_vector(number) @ readers - one)
     key = blanks.confined(key[None], 1, low - weight / 4, 0.9995)[0]
 
-    level, own = scores(one, coded), slice(len(answers.own))
-    shortfall = ((scores(gate.key, plain) - scores(key, coded)) / level).median().clamp(max=weight / 4)
+    arrived = scores(code_vector(number) @ readers, coded) > CODE_LEAD
+    if not arrived.any():
+        return key
+    level, own = scores(one, coded), arrived & (torch.arange(len(coded)) < len(answers.own))
+    shortfall = ((scores(gate.key, plain) - scores(key, coded)) / level)[arrived].median().clamp(max=weight / 5)
     needed = high + SLACK / 4 - (scores(key, coded) / level)[own]
     return key + torch.cat([needed.clamp(max=shortfall + SLACK), shortfall[None]]).max() * one
 
