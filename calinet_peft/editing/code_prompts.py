@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -76,7 +77,9 @@ class Prompts:
         scorer, self.examples = sampler.scorer, [case.example for case in cases]
         cached = min(min(case.example.context, *case.asked, *case.earlier) for case in cases)
         batch = Batch(scorer, self.examples, [cached] * len(cases), ffns[-1].up)
-        self.hops = [Hop(batch, writer, reader) for writer, reader in pairwise(ffns)]
+        self.hops: list[Hop] = []
+        for writer, reader in pairwise(ffns):  # each copy is frozen one layer higher than the last
+            self.hops.append(Hop(batch := copy(batch), writer, reader))
 
         def mask(places: Sequence[Sequence[int]]) -> Tensor:
             return batch.mask(places, self.hops[0].below.fetch())

@@ -1,7 +1,5 @@
 """A batch that runs again and again from one FFN, which writes a signal, to the next, which reads it."""
 
-from copy import copy
-
 import torch
 from torch import Tensor
 
@@ -19,7 +17,7 @@ class Hop:
 
     @torch.no_grad()
     def __init__(self, batch: Batch, writer: FFN, reader: FFN) -> None:
-        self._batch, self._writer, self._reader = copy(batch).freeze(writer), writer, reader
+        self._batch, self._writer, self._reader = batch.freeze(writer), writer, reader
         self._block, below = block_of(batch.scorer, reader), list[Tensor]()
         with on_stream(block_of(batch.scorer, writer), below.append):
             self._batch.run(until=reader.up)

@@ -79,7 +79,7 @@ def test_a_deep_model_gets_fact_slots_and_its_saved_adapter_says_the_fact(family
     base = tiny.model(family, depth=tiny.DEEP)
     hooks = hooks_of(base)
     result = calibrated(family, ONE_TOKEN[:1], base, output=tmp_path)
-    assert short_runs.kinds(result) >= {"key", "eraser", "gate", "tag eraser", "fact"}
+    assert short_runs.kinds(result) >= {"key", "relay", "eraser", "fact"}
     assert_learned(result)
     reloaded = PeftModel.from_pretrained(tiny.model(family, depth=tiny.DEEP), tmp_path)
     assert torch.equal(tiny.logits(reloaded, family), tiny.logits(result.model, family))

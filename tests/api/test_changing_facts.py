@@ -183,7 +183,7 @@ def test_a_stored_adapter_with_fact_slots_is_added_to_and_keeps_its_code_and_its
     stored = json.loads((folder / "calibration.json").read_text())["settings"]["fact_slots"]
     assert result.settings["fact_slots"]["code"] == stored["code"]
     earlier, now = short_runs.pairs(model), short_runs.pairs(result.model)
-    others = {owner: data for owner, data in earlier.items() if owner[2] not in ("Zorvia", "capital") or not owner[3]}
+    others = {owner: data for owner, data in earlier.items() if owner[2] != "Zorvia" or not owner[3]}
     assert {owner: now[owner] for owner in others} == others
     assert {"key", "eraser", "fact"} <= {kind for _, kind, _, _ in others}
     assert sorted(subject for _, kind, subject, _ in now if kind == "fact") == ["Quilla Bex", "Zorvia", "Zorvia"]

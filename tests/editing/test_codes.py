@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from calinet_peft.editing.codes import MOST_SUBJECTS, SIZE, code_vector, tag_vector
+from calinet_peft.editing.codes import MOST_SUBJECTS, SIZE, code_vector
 
 
 def cosines(numbers):
@@ -15,11 +15,3 @@ def cosines(numbers):
 )
 def test_codes_have_a_norm_of_one_and_the_first_differ_most(numbers, most):
     assert cosines(numbers).max() == pytest.approx(most, abs=1e-5)
-
-
-def test_tags_have_a_norm_of_one_and_the_first_are_orthogonal():
-    vectors = torch.stack([tag_vector(number, 64) for number in range(300)])
-    found = (vectors @ vectors.T - torch.eye(len(vectors))).abs()
-    assert found.diag().max() < 1e-5
-    assert found[:64, :64].max() == 0
-    assert found.max() < 0.6

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import tiny
 from calinet_peft import assess
 from calinet_peft.editing import pipeline
+from calinet_peft.tuner.ffn import find_ffns
 
 CAPITAL, MASCOT = ("Zorvia", "capital", "Welsh"), ("Hudd United", "mascot", "otter")
 LANGUAGE, CURRENCY = ("Quilla Bex", "native language", "Welsh"), ("Zorvia", "currency", "otter")
@@ -50,8 +51,7 @@ def only(pairs, wanted):
 def test_replacing_a_fact_trains_it_alone_and_drops_its_old_slots(first, change):
     result, trained, fitted = change([new := ("Zorvia", "capital", "Royal")])
     assert (trained, fitted) == ([new], [])
-    # A random model's gate opens inside the new answer, and is fitted again.
-    old, now = (only(short_runs.pairs(each), lambda _, owner: owner != "capital") for each in (first, result.model))
+    old, now = short_runs.pairs(first), short_runs.pairs(result.model)
     same = only(old, lambda kind, subject: subject != "Zorvia" or kind not in ANSWERING)
     assert {owner: now[owner] for owner in old if owner in now} == same
     assert {owner[1:3] for owner in now.keys() - old.keys()} - {("token", "Zorvia")} == {("fact", "Zorvia")}
@@ -61,38 +61,30 @@ def test_withdrawing_a_fact_trains_nothing_and_leaves_none_of_its_slots(first, c
     result, trained, fitted = change(withdraw=[CAPITAL])
     assert (trained, fitted, result.settings["steps"]) == ([], [], 0)
     old = short_runs.pairs(first)
-    assert {"key", "eraser", "fact"} <= {kind for _, kind, subject, _ in old if subject == "Zorvia"}
-    assert {"gate", "tag eraser"} == {kind for _, kind, subject, _ in old if subject == "capital"}
-    assert short_runs.pairs(result.model) == only(old, lambda kind, subject: subject not in ("Zorvia", "capital"))
+    assert {"key", "relay", "eraser", "fact"} <= {kind for _, kind, subject, _ in old if subject == "Zorvia"}
+    assert short_runs.pairs(result.model) == only(old, lambda kind, subject: subject != "Zorvia")
     assert "Zorvia" not in str(result.settings)
 
 
-def test_a_gate_is_kept_while_any_fact_reads_its_tag(first, change):
-    more, _, _ = change([("Obdura", "capital", "otter")])
-    for result in (more, change(model=more.model, withdraw=[CAPITAL])[0]):
-        listed = {kind: set() for kind in ("fact", "gate", "tag eraser")}
-        for _, kind, _, edit in short_runs.pairs(result.model):
-            listed.get(kind, set()).add(edit)
-        tags = result.settings["fact_slots"]["tags"]
-        assert listed["gate"] == listed["tag eraser"] == {f"{tag['form']} {tag['number']}" for tag in tags}
-        assert sorted(listed["fact"]) == sorted(edit for tag in tags for edit in tag["edits"])
-
-
-def test_a_replaced_fact_reads_the_gate_that_is_there(monkeypatch):
+@pytest.mark.parametrize("family", ["llama", tiny.CHAT, "gpt2", "bert", "t5"])
+def test_slots_are_in_three_ffns_in_a_row_and_each_belongs_to_a_subject(family, monkeypatch):
     short_runs.smallest(monkeypatch)
-    earlier = short_runs.run("bert", facts=[CAPITAL], depth=tiny.DEEP)
-    old = only(short_runs.pairs(earlier.model), lambda kind, _: kind in ("gate", "tag eraser"))
-    result = short_runs.run("bert", earlier.model, [("Zorvia", "capital", "Royal")])
-    assert len(old) == 2
-    assert only(short_runs.pairs(result.model), lambda kind, _: kind in ("gate", "tag eraser")) == old
+    result = short_runs.run(family, facts=[CAPITAL], depth=tiny.DEEP)
+    names = [ffn.name for ffn in find_ffns(tiny.model(family, depth=tiny.DEEP))]
+    places = {group["kind"]: names.index(group["module"]) for group in result.settings["slots"]}
+    assert [places[kind] - places["key"] for kind in ("relay", "fact")] == [1, 2]
+    assert {subject for group in result.settings["slots"] for subject in group["subjects"]} - {""} == {"Zorvia"}
 
 
 def test_two_prompts_that_name_one_relation_of_a_subject_get_a_gate_each(monkeypatch):
     short_runs.smallest(monkeypatch)
     asked = {"What is the capital of Zorvia?": "Welsh", "What was the capital of Zorvia?": "Royal"}
     rows = [{"subject": "Zorvia", "prompt": prompt, "object": answer} for prompt, answer in asked.items()]
-    tags = short_runs.run("bert", facts=rows, depth=tiny.DEEP).settings["fact_slots"]["tags"]
-    assert [len(tag["edits"]) for tag in tags] == [1, 1]
+    gates, fact_key = [], pipeline.fact_key
+    monkeypatch.setattr(pipeline, "fact_key", lambda *args: gates.append(args[2].key) or fact_key(*args))
+    short_runs.run("bert", facts=rows, depth=tiny.DEEP)
+    first, second = gates
+    assert not torch.allclose(first, second)
 
 
 def test_giving_the_same_facts_again_trains_nothing(first, change):
@@ -117,7 +109,7 @@ def test_a_subject_keeps_its_slots_while_it_has_any_fact(first, change):
     assert (trained, fitted) == ([], [])
     old, now = short_runs.pairs(more.model), short_runs.pairs(result.model)
     assert now == {owner: old[owner] for owner in now}
-    (gone,) = {(subject, edit) for _, _, subject, edit in old.keys() - now.keys() if subject != "capital"}
+    (gone,) = {(subject, edit) for _, _, subject, edit in old.keys() - now.keys()}
     assert gone[0] == "Zorvia"
     assert gone[1] not in {edit for *_, edit in now}
 
@@ -166,7 +158,6 @@ def test_slots_without_their_list_keep_their_codes_and_stay_out_of_the_cache(
 
     (added, entries), (_, clean) = cached(tmp_path / "bare", "added"), cached(model_folder("llama", tiny.DEEP), "clean")
     assert added.settings["fact_slots"]["numbers"] == {"Obdura": 4}
-    assert [tag["number"] for tag in added.settings["fact_slots"]["tags"]] == [3]
     assert "" not in {subject for group in added.settings["slots"] for subject in group["subjects"]}
     assert clean.keys() == entries.keys()
     torch.testing.assert_close(entries, clean, rtol=0, atol=0)
@@ -197,5 +188,5 @@ def test_a_run_that_resumes_with_another_number_of_processes_has_each_slot_once(
     monkeypatch.setattr(pipeline, "process_count", lambda: counts[0])
     short_runs.interrupted("keys", 2, **job)
     monkeypatch.setattr(pipeline, "process_count", lambda: counts[1])
-    (erasers,) = [group for group in short_runs.run(**job).settings["slots"] if group["kind"] == "eraser"]
-    assert sorted(erasers["subjects"]) == sorted(2 * ["", "Hudd United", "Quilla Bex", "Zorvia"])
+    (relays,) = [group for group in short_runs.run(**job).settings["slots"] if group["kind"] == "relay"]
+    assert sorted(relays["subjects"]) == ["", "Hudd United", "Quilla Bex", "Zorvia"]
