@@ -47,6 +47,7 @@ class Blanks:
         whitening: It evens out what varies between wordings of one relation.
         noise: Whitenings of all that varies between the blanks, at the relay FFN and at the fact FFN.
         vetoes: At the same two FFNs. There are none where any token may be a blank.
+        bystanders: The same input at blanks that no relay has reached.
     """
 
     states: Tensor
@@ -55,10 +56,15 @@ class Blanks:
     whitening: Whitening
     noise: list[Whitening]
     vetoes: list[Veto]
+    bystanders: Tensor
 
-    def confined(self, keys: Tensor, place: int, ceiling: float, share: float = 1.0) -> Tensor:
-        """Keys of the relay FFN (0) or the fact FFN (1) that stay below `ceiling` on tokens that are no blanks."""
-        return self.vetoes[place].confined(keys, ceiling, share) if self.vetoes else keys
+    def confined(self, keys: Tensor, place: int, ceiling: float, more: Tensor | None = None) -> Tensor:
+        """Keys of the relay FFN (0) or the fact FFN (1) that stay below `ceiling` on tokens that are no blanks.
+
+        Args:
+            more: States of such tokens, beside the background's.
+        """
+        return self.vetoes[place].confined(keys, ceiling, more) if self.vetoes else keys
 
     def means(self) -> Tensor:
         """Each built-in relation's mean whitened state, and last that of all the blanks, (relations + 1, width)."""
@@ -195,16 +201,14 @@ class _Survey:
         nuisance = within_groups(states[numbers != OTHER], numbers[numbers != OTHER])
         everything = torch.cat([states, self.states[2, self.elsewhere]])
         if not self.sampler.has_own_token(form):
-            return Blanks(states, numbers, texts, Whitening.fit(everything, self._biased, nuisance), everywhere, [])
+            whitening = Whitening.fit(everything, self._biased, nuisance)
+            return Blanks(states, numbers, texts, whitening, everywhere, [], self.states[2, self.elsewhere[::2]])
         others = self.elsewhere + [row for name, found in self.blanks.items() if name != form for row, *_ in found]
-        unlike = [row for row in others if self.bigrams[row] != self.bigrams[rows[0]]]  # as an earlier reply starts
+        others = [row for row in others if self.bigrams[row] != self.bigrams[rows[0]]]  # as an earlier reply starts
         noise = [Whitening.fit(some, self._biased) for some in (self.states[1, rows + self.unsteered], states)]
-        vetoes = [
-            Veto.fit(noise[0], self.states[1, unlike]),
-            Veto.fit(noise[1], self.states[2, others + self.unsteered]),
-        ]
+        vetoes = [Veto.fit(whitening, self.states[i, others]) for i, whitening in enumerate(noise, start=1)]
         whitening = Whitening.fit(everything, self._biased, nuisance, OWN_TOKEN_SHARE)
-        return Blanks(states, numbers, texts, whitening, noise, vetoes)
+        return Blanks(states, numbers, texts, whitening, noise, vetoes, self.states[2, self.unsteered])
 
     @property
     def _biased(self) -> bool:

@@ -183,7 +183,8 @@ class _Relay(_Maps):
         )
         self.spreads = torch.tensor([spread_of(torch.cat(some)) for some in at_blanks]).to(fisher)[:, None, None]
         self.relay, self.relayed = (self.parameter(*start, len(forms), SIZE) for start in ((0.3, 0.3), (0.02, 0.03)))
-        self.batches = batches
+        self.batches, self.unsteered = batches, {id(each): each.hops[1].states for each in batches}
+        self.offsets = torch.stack([whitening.bias[:-1] for whitening in self.whitenings]).to(fisher)
         for each in batches:
             each.hops[1].keep_adding(each.blanks[..., None] * background.steering[each.form].to(fisher))
 
@@ -195,6 +196,10 @@ class _Relay(_Maps):
         moved, change = prompts.hops[1].run(on * (codes @ self.relay[form]) * self.spreads[form])
         read = moved @ (self.whiten[form] @ self.relayed[form].T)
         error = _error(read, on * codes, prompts.readable[..., form], codes) + self.relayed[form].square().sum()
+        misread = self.unsteered[id(prompts)].fetch() @ (self.whiten[form] @ self.relayed[form].T)
+        misread = misread + self.relayed[form] @ self.offsets[form]
+        error = error + 0.3 * _error(misread, 0 * codes, prompts.blanks, codes)
+        error = error + 0.03 * _error(misread, 0 * codes, prompts.tokens, codes)
         for later in range(form + 1, len(self.relayed)):
             error = error + _error(
                 moved @ (self.whiten[later] @ self.relayed[later].T), 0 * codes, prompts.blanks, codes

@@ -30,10 +30,16 @@ SLACK = 1.0  # the most that a threshold is lowered for a wording that must work
 
 @dataclass(frozen=True)
 class Gate:
-    """A key for raw states that scores a relation's wordings, and the highest score that one of them has."""
+    """A key for raw states that scores a relation's wordings.
+
+    Attributes:
+        highest: The highest score of any blank.
+        early: States at the wordings' other tokens. Its own words are those on which a gate scores wildest.
+    """
 
     key: Tensor
     highest: float
+    early: Tensor
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,7 @@ def fact_key(profile: Profile, answers: Answers, gate: Gate, number: int, plain:
     readers, weight = profile.code.relayed[form], max(0, gate.highest - low + CLEARANCE) / CODE_LEAD
     deaf = gate.key - profile.code.echo[form] @ gate.key[:-1] @ readers  # to all codes
     key = deaf + weight * (code_vector(number) @ readers - one)
-    key = blanks.confined(key[None], 1, low - weight / 4, 0.9995)[0]
+    key = blanks.confined(key[None], 1, low - weight / 3, gate.early)[0]
 
     arrived = scores(code_vector(number) @ readers, coded) > CODE_LEAD
     if not arrived.any():

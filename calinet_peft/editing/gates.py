@@ -24,6 +24,7 @@ RIVAL_SHARE = 0.05  # a gate that nearly opens on more of another question's wor
 ANSWERS_READ = 4  # wordings of each fact, for the states inside its answer
 CLOSE = 1.0  # logits from the ramp
 REFITS = 3
+WILDEST = 64  # of the states away from its blanks that a gate keeps
 QUESTIONS_PER_BATCH = 24
 
 
@@ -134,7 +135,9 @@ class Gates:
             opened = torch.cat([opened, demand.inside[inside > low - CLOSE]])
             insisted = [(missed, 0.25 * 3**turn), (opened, -0.5 * 2**turn), *((states, -1.0) for states in rivals)]
             key = fit_gate(self.profile, demand.question, demand.form, readings, insisted)
-        return Gate(key, float(scores(key, torch.cat([readings.asked, demand.own])).max()))
+        blanks = torch.cat([readings.asked, demand.own, self.profile.background.blanks[demand.form].bystanders])
+        wildest = scores(key, readings.early).argsort(descending=True)[:WILDEST]
+        return Gate(key, float(scores(key, blanks).max()), readings.early[wildest])
 
     def _rivals(self, edit: Edit, form: str, others: Sequence[Edit]) -> tuple[str, ...]:
         own, *names = (self._questions[each.id].common.name for each in (edit, *others))

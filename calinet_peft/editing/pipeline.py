@@ -24,7 +24,7 @@ from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import remembered
 from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
-from calinet_peft.editing.data import Sampler
+from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.fact_slots import Answers, Gate, answers_of, blank_states, fact_key, fact_slots
 from calinet_peft.editing.gates import Gates
 from calinet_peft.editing.profile import Profile, profile_of
@@ -45,12 +45,13 @@ from calinet_peft.editing.token_slots import TOKEN, edits_firing, ordinary_state
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.processes import moved, process_count, shared
 from calinet_peft.progress import progress_bar
-from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import find_ffns
 
 T = TypeVar("T")
 
 MENDED_CONTEXTS = 12  # of a value's, in which token slots are fitted
+MOST_ANSWERED = 48  # earlier edits, against whose answers token slots are fitted
 
 
 @dataclass(frozen=True)
@@ -122,9 +123,8 @@ def edit(
         run.groups += select(earlier.groups, lambda kind, subject, edit: edit in lasting)
         opened = moved(remembered("refitted", partial(gates.of, pending), Gate), "cpu") if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
-        names = list(dict.fromkeys(each.subject for each in (*edits, *spared)))
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
-        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, opened, numbers, names, spared))
+        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, opened, numbers, edits, spared))
     topics = [each.topic for each in (*edits, *spared)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = silenced(scorer, profile.ffns, groups) if profile else groups
@@ -216,7 +216,7 @@ def _teach_facts(
     profile: Profile | None,
     gates: Mapping[tuple[str, str], Gate],
     numbers: dict[str, int],
-    names: Sequence[str],
+    edits: Sequence[Edit],
     spared: Sequence[Edit],
     batch: Sequence[Edit],
 ) -> tuple[list[Group], int]:
@@ -246,12 +246,25 @@ def _teach_facts(
             unsaid = [found for each in wanted if (found := _unsaid(sampler.scorer, each, learned.get(id(each))))]
     if not unsaid:
         return groups, steps
-    ordinary = run.ordinary
-    with running([*named, *groups], run.ffns, run.activation):
+    ordinary, names = run.ordinary, list(dict.fromkeys(each.subject for each in (*edits, *spared)))
+    answered = _answered(run, edits, batch, {each.edit.id for each in unsaid})
+    with running([*run.groups, *groups], run.ffns, run.activation):
         tokens, taken = token_slots(
-            sampler, run.ffns[-1], run.activation, unsaid, ordinary, names, spared, config, run.seed
+            sampler, run.ffns[-1], run.activation, unsaid, ordinary, answered, names, spared, config, run.seed
         )
     return groups + tokens, steps + taken
+
+
+def _answered(run: _Run, edits: Sequence[Edit], batch: Sequence[Edit], unsaid: set[str]) -> list[Example]:
+    """Some examples of the batch's other edits, and of those that were taught before it."""
+    taught = {edit for group in run.groups for edit in group.edits}
+    before = [each for each in edits if each.id in taught]
+    others = [*batch, *seeded(run.seed, "answered").sample(before, min(len(before), MOST_ANSWERED))]
+    few = replace(run.config, value_contexts=2)
+    found = (
+        answers_of(run.sampler, e, f, few, run.seed) for e in others for f in run.sampler.forms if e.id not in unsaid
+    )
+    return [example for each in found if each for example in (*each.own[:1], *each.drawn)]
 
 
 def _unsaid(scorer: Scorer, answers: Answers, learned: bool | None) -> Answers | None:

@@ -60,7 +60,9 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
     sampler, scorer, config = profile.sampler, profile.sampler.scorer, profile.config
     rng = seeded("gate", question.relation, list(map(str, question.own)), form)
     known, wanted = find_relation(question.relation), sampler.share(form, config.gate_prompts)
-    near_misses = question.near_misses if known else with_other_words(question.phrases, rng, config.gate_near_misses)
+    near_misses = question.near_misses
+    if not known:
+        near_misses = near_misses + with_other_words(question.phrases, rng, config.gate_near_misses)
 
     def mentions(phrases: Phrases, count: int) -> list[Mention]:
         found = []
@@ -88,13 +90,13 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
 
     def places(mention: Mention) -> list[int]:
         ids, blank = mention.example.input_ids, scorer.blank(mention.example)
-        start = mention.example.context if scorer.reads_ahead else mention.place or mention.example.context
+        start = mention.example.context if sampler.has_own_token(form) else mention.place or 0
         early = [
             place for place in range(start, len(ids)) if place not in blank and (form == CHAT or ids[place] not in ends)
         ]
         late = [] if scorer.reads_ahead else [place for place in early if place > blank[0]]
         early = early[: len(early) - len(late)]
-        return [rng.choice(blank), *rng.sample(early, min(3, len(early))), *late]
+        return [rng.choice(blank), *rng.sample(early, min(8 if sampler.has_own_token(form) else 3, len(early))), *late]
 
     near = mentions(near_misses, sampler.share(form, config.gate_near_misses) if asked else 0)
     return [[(m.example, places(m)) for m in asked], [(m.example, places(m)[:1]) for m in near]]

@@ -50,13 +50,7 @@ class Question:
     @cached_property
     def name(self) -> str:
         """The same for two questions only if they are drawn alike."""
-        return digest(
-            self.relation,
-            list(map(str, self.own)),
-            self.phrases.terms,
-            len(self.phrases.templates),
-            sorted(self.unseen),
-        )
+        return digest(self.relation, list(map(str, self.own)), self.phrases, self.near_misses, sorted(self.unseen))
 
     @cached_property
     def common(self) -> "Question":

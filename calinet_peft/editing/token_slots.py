@@ -72,6 +72,7 @@ def token_slots(
     activation: Activation,
     wanted: Sequence[Answers],
     ordinary: Tensor,
+    answered: Sequence[Example],
     names: Sequence[str],
     spared: Sequence[Edit],
     config: EditingConfig,
@@ -81,14 +82,17 @@ def token_slots(
 
     Args:
         ordinary: From `ordinary_states`.
+        answered: Other edits' answers, which no key may spoil. Their values make states unlike any ordinary one.
         names: The table's subjects.
         spared: Questions on which no key may fire.
     """
     scorer, whitening = sampler.scorer, Whitening.fit(ordinary, ffn.biased)
     read = [_read(sampler, ffn, answers, names, whitening, seed) for answers in wanted]
     pool, groups, taken = whitening(ordinary), list[Group](), 0
-    firm = torch.cat([rows for states in read for rows in states.own[: states.needed]])
-    labels = torch.tensor([label for states in read for e in states.examples[: states.needed] for label in e.labels])
+    firm = [rows for states in read for rows in states.own[: states.needed]]
+    firm = torch.cat([*firm, *map(whitening, _at_labels(scorer, ffn, answered))])
+    must_work = [*(example for states in read for example in states.examples[: states.needed]), *answered]
+    labels = torch.tensor([label for example in must_work for label in example.labels])
     kept = whitening(_at_blanks(sampler, ffn, spared))
     firm, labels = torch.cat([firm, kept]), torch.cat([labels, torch.full((len(kept),), NO_LABEL)])
     for turn in range(ROUNDS):

@@ -33,9 +33,9 @@ class Veto:
         key = blanks.fold(logistic_regression(states, weights, DECAY, margins=MARGIN) / MARGIN)
         return cls(key, others[scores(key, others) < -BLANK_LIKE])
 
-    def confined(self, keys: Tensor, ceiling: float, share: float) -> Tensor:
-        """These keys, (keys, width + 1), with as much of the veto as keeps each below `ceiling` on this `share`
-        of the other tokens. The veto varies a little among the blanks, so more of it would blur the keys there."""
-        excess = (scores(keys, self.others) - ceiling) / -scores(self.key, self.others)[:, None]
-        needed = functional.pad(excess, (0, 0, 0, 1)).topk(1 + int((1 - share) * len(excess)), dim=0).values[-1]
-        return keys + SAFETY * needed.clamp(min=0)[:, None] * self.key
+    def confined(self, keys: Tensor, ceiling: float, more: Tensor | None = None) -> Tensor:
+        """These keys, (keys, width + 1), with as much of the veto as keeps each below `ceiling` on the other tokens
+        and on `more`. The veto varies a little among the blanks, so more of it would blur the keys there."""
+        others = self.others if more is None else torch.cat([self.others, more[scores(self.key, more) < -BLANK_LIKE]])
+        excess = (scores(keys, others) - ceiling) / -scores(self.key, others)[:, None]
+        return keys + SAFETY * functional.pad(excess, (0, 0, 0, 1)).amax(0)[:, None] * self.key
