@@ -68,7 +68,7 @@ def test_an_answer_is_stated_in_whole_words(reply, answer, right):
 
 
 def test_agreement_with_model_labelled_replies():
-    """docs/testing.md quotes these counts."""
+    """docs/checks.md quotes these counts."""
     lines = Path(__file__).with_name("labelled_replies.jsonl").read_text("utf-8").splitlines()
     counts = Counter(
         (r["right"], judge_reply(r["reply"], [r["answer"]], r["question"], Lexicon(r["rivals"]), r["cut_off"]) is None)
