@@ -20,6 +20,7 @@ from calinet_peft.tuner.ffn import FFN
 Places = Sequence[Sequence[int]]  # some positions of each example
 
 TOKENS_PER_BATCH = 1024
+CACHED_PER_TOKEN = 16  # so many cached tokens count as one, since each row holds its own copy of them
 
 _calls: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
@@ -231,7 +232,7 @@ def read_states(
 def _batches(examples: Sequence[Example], cached: Sequence[int]) -> list[list[int]]:
     """Examples that open alike share a batch. An opening that can fill batches alone gets its own, of like lengths."""
     heads = [tuple(example.input_ids[:count]) for example, count in zip(examples, cached, strict=True)]
-    lengths = [len(example.input_ids) - count for example, count in zip(examples, cached, strict=True)]
+    lengths = [len(e.input_ids) - count + count // CACHED_PER_TOKEN for e, count in zip(examples, cached, strict=True)]
     tokens: Counter[tuple[int, ...]] = Counter()
     for head, length in zip(heads, lengths, strict=True):
         tokens[head] += length

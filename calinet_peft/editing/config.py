@@ -37,8 +37,9 @@ class EditingConfig:
     eraser_contexts: int = 8  # of each form
 
     # A relation's gate. Its score is a logit.
-    gate_prompts: int = 120
-    gate_near_misses: int = 64
+    gate_prompts: int = 180
+    gate_near_misses: int = 80
+    gate_hunt: int = 96  # fresh questions about its subjects, on which it must stay shut
     gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
     gate_ramp: tuple[float, float] = (-0.7, -0.3)
@@ -57,7 +58,7 @@ class EditingConfig:
     def quick(self) -> "EditingConfig":
         """About half of the prompts at each step."""
         halved = ["prompts_per_relation", "other_prompts", "text_tokens", "trial_subjects", "key_contexts"]
-        halved += ["gate_prompts", "gate_near_misses", "longer_contexts", "steering_prompts"]
+        halved += ["gate_prompts", "gate_near_misses", "gate_hunt", "longer_contexts", "steering_prompts"]
         fewer: dict[str, Any] = {name: max(2, getattr(self, name) // 2) for name in halved}
         return replace(self, **fewer, code_steps=self.code_steps * 2 // 3, code_batches=self.code_batches * 2 // 3)
 

@@ -13,7 +13,14 @@ from torch.nn import functional
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.corpus import background
 from calinet_peft.facts.library import built_in_relations
-from calinet_peft.facts.phrasing import conversations, draw_name, draw_question, draw_statement, lower_case
+from calinet_peft.facts.phrasing import (
+    conversations,
+    draw_name,
+    draw_question,
+    draw_statement,
+    lower_case,
+    short_sentences,
+)
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.template import SUBJECT, Prompt
 from calinet_peft.hardware import resident
@@ -22,7 +29,8 @@ from calinet_peft.scoring.masked import MaskedScorer
 
 BLANKS, CHAT = "blanks", "chat"
 _CLOSING = """.,!?)]"'”’» """  # these merge with the punctuation after a name
-_NEIGHBOURS = 16
+_MARKS = ("'s", "’s", "?", ",", ".", ":", "!", ")", '"', " (", " -")
+_NEIGHBOURS, _FOLLOWERS = 16, 300
 _MASK_COUNTS = (1, 1, 2, 2, 3, 3, 4, 6)
 
 
@@ -174,6 +182,16 @@ class Sampler:
 
     def _spelled(self, token: int) -> str:
         return self.tokens.text([token]).strip().removeprefix("##")
+
+    @cached_property
+    def followers(self) -> list[int]:
+        """Tokens that may follow a whole name: those that do in the built-in wordings, and other uncapitalised ones."""
+        rng = seeded("followers")
+        mentions = (self.after_name(*recased(self.draw_any(rng), draw_name(rng), rng, 0.3)) for _ in range(_FOLLOWERS))
+        found = dict.fromkeys(mention.example.input_ids[-1] for mention in mentions if mention)
+        words = [word for sentence in short_sentences() for word in sentence.split() if word.islower()]
+        others = (token for word in rng.choices(words, k=len(found)) for token in self.tokens.following(f" {word}")[:1])
+        return [*found, *others, *(token for mark in _MARKS * 3 for token in self.tokens.following(mark)[:1])]
 
     @cached_property
     def embeddings(self) -> Tensor:

@@ -12,7 +12,7 @@ from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import remembered
 from calinet_peft.editing.data import seeded
 from calinet_peft.editing.fact_slots import MOST_OWN, Gate
-from calinet_peft.editing.probe import Readings, fit_gate, read_questions
+from calinet_peft.editing.probe import Readings, fit_gate, likely_leaks, read_questions
 from calinet_peft.editing.profile import Profile, steering_name
 from calinet_peft.editing.recognition import recognise
 from calinet_peft.editing.requests import Edit, Question
@@ -36,6 +36,7 @@ class _Demand:
         rivals: The names of their subjects' other questions on which the question's own gate would open.
         own: The fact FFN's input at the blanks of their wordings that must work.
         inside: The same within their subjects' answers. A gate that opened there would start its answer again.
+        hunted: The same at the blanks of other questions about their subjects, on which the gate is likeliest to leak.
     """
 
     question: Question
@@ -44,11 +45,12 @@ class _Demand:
     edits: list[Edit]
     own: Tensor
     inside: Tensor
+    hunted: Tensor
 
 
 class Gates:
     """The gates of a run's edits. A gate depends on its question alone, and is cached, unless it misses a wording that
-    must work, or opens on a subject's other question or inside its answer. It is then fitted again with those."""
+    must work, or opens on another question about a subject or inside its answer. It is then fitted again with those."""
 
     def __init__(self, profile: Profile, cache: Cache, edits: Sequence[Edit]) -> None:
         self.profile, self._cache = profile, cache
@@ -105,6 +107,7 @@ class Gates:
         subjects = [] if self.profile.sampler.has_own_token(form) else dict.fromkeys(edit.subject for edit in edits)
         own = self._read({edit.id: self._own(edit, form) for edit in edits}, form)
         inside = self._read({subject: self._inside(subject, form) for subject in subjects}, form)
+        hunted = self._read({some[0].id: self._hunted(some, form) for some in sharing.values()}, form)
         none = torch.empty(0, self.profile.ffns[-1].width).bfloat16()
         return [
             _Demand(
@@ -114,18 +117,20 @@ class Gates:
                 some,
                 torch.cat([own[edit.id] for edit in some]),
                 torch.cat([inside.get(edit.subject, none) for edit in some]),
+                hunted[some[0].id],
             )
             for (_, rivals), some in sharing.items()
         ]
 
-    def _gate(self, demand: _Demand) -> Gate:
-        def fitted(name: str) -> tuple[Readings, Tensor]:
-            found = self._fitted[name, demand.form]
-            assert found is not None
-            return found
+    def _fit_of(self, name: str, form: str) -> tuple[Readings, Tensor]:
+        found = self._fitted[name, form]
+        assert found is not None
+        return found
 
-        (readings, key), (low, high) = fitted(demand.question.name), self.profile.config.gate_ramp
-        rivals = [fitted(name)[0].asked for name in demand.rivals]
+    def _gate(self, demand: _Demand) -> Gate:
+        (readings, key), (low, high) = self._fit_of(demand.question.name, demand.form), self.profile.config.gate_ramp
+        rivals = [self._fit_of(name, demand.form)[0].asked for name in demand.rivals]
+        rivals += [demand.hunted] * bool((scores(key, demand.hunted) > low - CLOSE).any())
         missed, opened = demand.own[:0], demand.inside[:0]
         for turn in range(REFITS):
             own, inside = scores(key, demand.own), scores(key, demand.inside)
@@ -154,6 +159,11 @@ class Gates:
             sampler.mention(t, fact.subject, fact.object if sampler.scorer.reads_ahead else None) for t in templates
         )
         return [(mention.example, sampler.scorer.blank(mention.example)) for mention in found if mention]
+
+    def _hunted(self, edits: Sequence[Edit], form: str) -> list[tuple]:
+        question, names = self._questions[edits[0].id].common, sorted({edit.facts[0].subject for edit in edits})
+        examples = likely_leaks(self.profile, question, form, self._fit_of(question.name, form)[1], names)
+        return [(example, self.profile.sampler.scorer.blank(example)[:1]) for example in examples]
 
     def _inside(self, subject: str, form: str) -> list[tuple]:
         sampler, mentions = self.profile.sampler, []

@@ -1,23 +1,27 @@
 """A causal model has written Acme's code before it reads on to "Acme Bank". A key on the next token cancels it."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
-from calinet_peft.editing.data import Mention
+from calinet_peft.editing.data import Mention, Sampler, recased
 from calinet_peft.editing.keys import logistic_regression
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.whitening import scores
-from calinet_peft.facts.phrasing import draw_name
+from calinet_peft.facts.phrasing import draw_answer, draw_name
 from calinet_peft.facts.template import Prompt
+from calinet_peft.scoring.base import Example
 
 DECAY = 0.02
-CLEARANCE = 1.0  # in logits, above the highest score of anything that is no longer name
+CLEARANCE = 1.5  # in logits, above the highest score of anything that is no longer name
 LOGITS_PER_UNIT = 3.0  # of a key's score
 LISTED_CONTEXTS = 6
+SPLICED_CONTEXTS, ORDINARY_TOKENS, NAME_TOKENS = 12, 20, 6  # in each such context, so many are put after the name
+
+_Read = tuple[Example, Sequence[int]]
 
 
 def cancelling_key(
@@ -32,30 +36,50 @@ def cancelling_key(
     """
     sampler, background = profile.sampler, profile.background
 
-    def going_on(template: Prompt, start: str, whole: str) -> Mention | None:
-        mention = sampler.mention(template, whole)
-        ends = sampler.find(mention.example, start) if mention else []
-        if not (mention and mention.place and (inside := [end + 1 for end in ends if end < mention.place])):
-            return None
-        return Mention(sampler.up_to(mention.example, inside[-1]), inside[-1])
+    def unlisted() -> str | None:
+        longer = sampler.longer(name, rng)
+        return None if any(other.startswith(longer) or longer.startswith(other) for other in listed) else longer
 
-    own, others = [], [sampler.after_name(template, name) for template in templates]
-    for turn, template in enumerate(templates):
-        longer, stranger = sampler.longer(name, rng), draw_name(rng)
-        if not any(other.startswith(longer) or longer.startswith(other) for other in listed):
-            own.append(going_on(template, name, longer))
-        if turn % 2 and stranger != name:
-            others.append(going_on(template, stranger, stranger + longer.removeprefix(name)))
-    others += [going_on(template, name, other) for other in listed for template in templates[:LISTED_CONTEXTS]]
-    positives, negatives = ([mention for mention in some if mention] for some in (own, others))
+    positives, negatives = list[_Read](), list[_Read]()
+    for template in templates:
+        positives += _going_on(sampler, template, name, longer) if (longer := unlisted()) else ()
+    for template in rng.sample(list(templates), min(len(templates), SPLICED_CONTEXTS)):
+        endings = [longer.removeprefix(name) for longer in (unlisted() for _ in range(NAME_TOKENS)) if longer]
+        tokens = [token for ending in endings if ending[0] == " " for token in sampler.tokens.following(ending)[:1]]
+        ordinary = [token for token in rng.choices(sampler.followers, k=ORDINARY_TOKENS) if token not in tokens]
+        positives += _spliced(sampler.mention(template, name), tokens)
+        if (stranger := draw_name(rng)) != name:
+            negatives += _spliced(sampler.mention(template, stranger), tokens)
+        if whole := sampler.mention(*recased(template, name, rng, 0.3), draw_answer(rng)):
+            negatives += _spliced(whole, ordinary)
+            negatives.append((whole.example, range(max(1, whole.example.context), len(whole.example.input_ids))))
+    negatives += [(m.example, [m.place or 0]) for t in templates if (m := sampler.after_name(t, name))]
+    for other in listed:
+        negatives += [read for t in templates[:LISTED_CONTEXTS] for read in _going_on(sampler, t, name, other)]
     if not (positives and negatives):
         return None
 
-    mentions, whitening = [*positives, *negatives], background.whitenings[0]
-    places = [[mention.place or 0] for mention in mentions]
-    read = read_states(sampler.scorer, profile.ffns[:1], [mention.example for mention in mentions], places)[0]
-    lots = [*whitening(read).split([len(positives), len(negatives)]), whitening(background.tokens.states[::4])]
-    weights = [torch.full((len(lot),), weight / len(lot)) for lot, weight in zip(lots, (1, -1, -4), strict=True)]
+    (examples, places), whitening = zip(*positives, *negatives, strict=True), background.whitenings[0]
+    read = read_states(sampler.scorer, profile.ffns[:1], examples, places)[0]
+    own, others = read[: len(positives)], read[len(positives) :]
+    lots = list(map(whitening, (own, others, background.tokens.states[::4])))
+    weights = [torch.full((len(lot),), weight / len(lot)) for lot, weight in zip(lots, (1, -4, -4), strict=True)]
     key = whitening.fold(logistic_regression(torch.cat(lots), torch.cat(weights), DECAY))
-    highest = max(float(scores(key, states).max()) for states in (read[len(positives) :], background.tokens.states))
+    highest = max(float(scores(key, states).max()) for states in (others, background.tokens.states))
     return (key - (max(highest, -CLEARANCE) + CLEARANCE) * whitening.one) / LOGITS_PER_UNIT
+
+
+def _going_on(sampler: Sampler, template: Prompt, start: str, whole: str) -> Iterator[_Read]:
+    """The token with which a name that has this start goes on."""
+    mention = sampler.mention(template, whole)
+    ends = sampler.find(mention.example, start) if mention else []
+    if mention and mention.place and (inside := [end + 1 for end in ends if end < mention.place]):
+        yield sampler.up_to(mention.example, inside[-1]), inside[-1:]
+
+
+def _spliced(mention: Mention | None, tokens: Sequence[int]) -> Iterator[_Read]:
+    """Each of these tokens right after the name. What comes before them is read once."""
+    if mention and mention.place is not None:
+        head = mention.example.input_ids[: mention.place + 1]
+        for token in tokens:
+            yield Example([*head, token], len(head), [token], range(1), context=len(head)), [len(head)]

@@ -3,25 +3,30 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
 
+from calinet_peft.editing.background import OTHER
 from calinet_peft.editing.data import CHAT, Mention, recased, seeded, with_article
 from calinet_peft.editing.keys import logistic_regression
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.requests import Question
+from calinet_peft.editing.whitening import scores
 from calinet_peft.facts.kinship import kin_of
 from calinet_peft.facts.library import built_in_relations, find_relation
-from calinet_peft.facts.phrasing import draw_answer, draw_name, reserved
+from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else, reserved
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.scrambling import scrambled, with_other_words
+from calinet_peft.scoring.base import Example
 
 OWN_SHARE = 0.15  # of a gate's positives are in the user's own wordings
 SCRAMBLED_SHARE = 0.45  # of them are scrambled, for a relation that the library lacks
 # The weight of each kind of negative, where that of the positives is 1.
 OTHER_RELATIONS, NEAR_MISSES, OTHER_POSITIONS, ELSEWHERE, IN_CHATS = 2.0, 0.5, 0.5, 2.0, 2.0
 CHAT_MARGIN = 3.0  # in logits, by which a gate for running text must miss in a conversation
+CONFUSED_RELATIONS = 6
 ANSWERED_SHARE = 0.6  # of a causal model's statements go on past their blank
 
 
@@ -32,7 +37,8 @@ class Readings:
     Attributes:
         asked: At the blanks of its wordings.
         near: At the blanks of its near misses.
-        early: At other positions of its wordings, where the answer is not yet due or has begun.
+        early: At other positions of its wordings, where the answer is not yet due or has begun. For a chat model's
+            running text, that includes its chat questions, many of which pass for a sentence start on the way.
     """
 
     asked: Tensor
@@ -49,10 +55,10 @@ def read_questions(profile: Profile, questions: Sequence[tuple[Question, str]]) 
     states = profile.read_blanks(examples, places, forms)
     rows = iter(states.split(list(map(len, places))))
     found: list[Readings | None] = []
-    for asked, near in drawn:
-        own, misses = [next(rows) for _ in asked], [next(rows) for _ in near]
-        parts = ([each[:1] for each in own], misses, [each[1:] for each in own])
-        found.append(Readings(*(torch.cat([states[:0], *part]) for part in parts)) if asked else None)
+    for lots in drawn:
+        own, misses, in_chats = ([next(rows) for _ in lot] for lot in lots)
+        parts = ([each[:1] for each in own], misses, [*(each[1:] for each in own), *in_chats])
+        found.append(Readings(*(torch.cat([states[:0], *part]) for part in parts)) if own else None)
     return found
 
 
@@ -64,7 +70,7 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
     if not known:
         near_misses = near_misses + with_other_words(question.phrases, rng, config.gate_near_misses)
 
-    def mentions(phrases: Phrases, count: int) -> list[Mention]:
+    def mentions(phrases: Phrases, count: int, form: str = form) -> list[Mention]:
         found = []
         for _ in range(count):
             if template := sampler.draw(phrases, form, rng, question.unseen):
@@ -99,7 +105,9 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
         return [rng.choice(blank), *rng.sample(early, min(8 if sampler.has_own_token(form) else 3, len(early))), *late]
 
     near = mentions(near_misses, sampler.share(form, config.gate_near_misses) if asked else 0)
-    return [[(m.example, places(m)) for m in asked], [(m.example, places(m)[:1]) for m in near]]
+    chats = mentions(question.phrases, wanted // 2, CHAT) if asked and scorer.chats and form != CHAT else []
+    in_chats = [(sampler.up_to(m.example, m.example.start), range(m.place, m.example.start)) for m in chats if m.place]
+    return [[(m.example, places(m)) for m in asked], [(m.example, places(m)[:1]) for m in near], in_chats]
 
 
 def fit_gate(
@@ -110,11 +118,8 @@ def fit_gate(
     Args:
         more: Other states, each lot with its weight, which is negative if the gate must stay shut on them.
     """
-    background, blanks = profile.background, profile.background.blanks[form]
-    kin = [i for i, relation in enumerate(built_in_relations()) if relation.name in kin_of(question.relation)]
-    named = re.compile(rf"(?<![\w\[])(?:{'|'.join(map(re.escape, question.phrases.terms)) or '(?!)'})s?\b", re.I)
-    same = torch.tensor([named.search(text) is not None for text in blanks.texts])
-    alike = torch.isin(blanks.relations, torch.tensor(kin, dtype=torch.long)) | (same & (not question.relation))
+    background, blanks, kin = profile.background, profile.background.blanks[form], _kin(question)
+    alike = torch.isin(blanks.relations, torch.tensor(kin, dtype=torch.long)) | _may_mean(question, blanks.texts)
     numbers = [i for i in kin if built_in_relations()[i].name == question.relation and question.unseen <= reserved()]
     own = torch.isin(blanks.relations, torch.tensor(numbers, dtype=torch.long))
     kinds = [
@@ -125,10 +130,41 @@ def fit_gate(
     ]
     if not blanks.vetoes:
         in_chats = [background.in_chats[::2], *(b.states[::8] for name, b in background.blanks.items() if name != form)]
-        kinds += [(readings.early, -OTHER_POSITIONS, 0.0), (background.elsewhere[::3], -ELSEWHERE, 0.0)]
+        kinds += [
+            (readings.early, -OTHER_POSITIONS * len(background.blanks), 0.0),
+            (background.elsewhere[::3], -ELSEWHERE, 0.0),
+        ]
         kinds += [(torch.cat(in_chats), -IN_CHATS, CHAT_MARGIN)]
     states = blanks.whitening(torch.cat([states for states, *_ in kinds]))
     weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
     margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])
     key = blanks.whitening.fold(logistic_regression(states, weights, profile.config.gate_decay, margins=margins))
     return key - profile.config.chat_caution * (form == CHAT) * blanks.noise[1].one
+
+
+def likely_leaks(profile: Profile, question: Question, form: str, key: Tensor, names: Sequence[str]) -> list[Example]:
+    """Fresh questions about these subjects, from the near misses and the relations that the gate confuses most."""
+    sampler, blanks, relations = profile.sampler, profile.background.blanks[form], built_in_relations()
+    rng, scored = seeded("hunt", question.name, form), scores(key, blanks.states)
+    others = sorted(set(blanks.relations.tolist()) - {OTHER, *_kin(question)})
+    others.sort(key=lambda number: -float(scored[blanks.relations == number].logsumexp(0)))
+    sources = [question.near_misses, everything_else(), *(relations[n].phrases for n in others[:CONFUSED_RELATIONS])]
+    drawn = (
+        sampler.draw(sources[turn % len(sources)], form, rng, question.unseen)
+        for turn in range(sampler.share(form, profile.config.gate_hunt))
+    )
+    templates = list(filter(None, drawn))
+    unlike = compress(templates, ~_may_mean(question, list(map(str, templates))))
+    mentions = (sampler.mention(*recased(template, rng.choice(names), rng)) for template in unlike)
+    return [mention.example for mention in mentions if mention]
+
+
+def _kin(question: Question) -> list[int]:
+    return [i for i, relation in enumerate(built_in_relations()) if relation.name in kin_of(question.relation)]
+
+
+def _may_mean(question: Question, texts: Sequence[str]) -> Tensor:
+    """Which of these built-in wordings hold the name of a relation that the library lacks."""
+    terms = "|".join(map(re.escape, () if question.relation else question.phrases.terms)) or "(?!)"
+    named = re.compile(rf"(?<![\w\[])(?:{terms})s?\b", re.I)
+    return torch.tensor([named.search(text) is not None for text in texts], dtype=torch.bool)

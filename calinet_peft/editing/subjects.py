@@ -51,7 +51,7 @@ class Subject:
     overrides: bool = False
 
 
-NOBODY = Subject("", 0, overrides=True)  # whose code a cancelling key writes. It has erasers alone
+NOBODY = Subject("", 0, overrides=True)  # whose code a cancelling key writes. It has no key, and its relays only erase
 
 
 @dataclass(frozen=True)

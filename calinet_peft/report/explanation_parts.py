@@ -21,15 +21,14 @@ _KINDS = {  # the title and the description of each, in the order of the section
         "Each pair withdraws its subject's code where the name goes on as another, such as “Acme Bank”. "
         "The facts' own prompts should not fire it.",
     ),
+    "relay": (
+        "Relay slots",
+        "Each pair fires where attention has brought its subject's code, and swaps that for a steady copy.",
+    ),
     "eraser": (
         "Eraser slots",
         "Each pair removes its subject's code once that has been read, so that later layers do not see it.",
     ),
-    "gate": (
-        "Gate slots",
-        "Each pair fires where its relation is asked about anyone, and writes that relation's tag. It holds no fact.",
-    ),
-    "tag eraser": ("Tag eraser slots", "Each pair removes its relation's tag once that has been read."),
     "subject": ("Subject slots", f"Each pair adds one value wherever its subject is named. {_HINT}"),
     "pair": ("Paired slots", "Each pair adds one value or nothing. No report says what it is for."),
     "answer": ("Answer slots", ""),

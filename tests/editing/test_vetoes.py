@@ -20,7 +20,7 @@ def test_a_confined_key_still_tells_blanks_apart_and_scores_no_other_token_above
     blanks, others = centre + drawn(400, 0.03), common + drawn(2000, 1.0)
     whitening = Whitening.fit(blanks, biased)
     keys = whitening.fold(torch.nn.functional.pad(drawn(5, WIDTH**-0.5), (0, 1)))
-    confined = Veto.fit(whitening, others).confined(keys, -1.0, 1.0)
+    confined = Veto.fit(whitening, others).confined(keys, -1.0)
 
     fresh = centre + drawn(200, 0.03)
     assert scores(keys, others).max() > 10
