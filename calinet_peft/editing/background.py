@@ -24,7 +24,7 @@ from calinet_peft.tuner.ffn import FFN
 
 OTHER = -1  # in place of a built-in relation's number
 FEWEST_LAYERS = 4  # the three FFNs', and one above
-PROMPTS_PER_NAME = 10
+PROMPTS_PER_NAME, TRIAL_CONTEXTS = 10, 30
 MOST_CONTRASTS = 64
 OWN_TOKEN_SHARE = 0.99  # the rest keeps a gate's scores on other tokens within the reach of a veto
 
@@ -111,15 +111,15 @@ def candidate_layers(ffns: Sequence[FFN]) -> range:
 
 
 def best_layer(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: EditingConfig) -> int:
-    """The candidate that best tells names apart, and two layers up relations too. A part of the prompts shows that."""
+    """The candidate in which keys best tell names from similar ones. A few of the prompts show that."""
     if len(layers) == 1:
         return layers[0]
-    fewer = {"prompts_per_relation": max(2, config.prompts_per_relation // 2), "other_prompts": 0}
-    read = _Survey(sampler, ffns[layers.start : layers.stop + 2], replace(config, **fewer), sampler.forms[:1])
+    fewer = replace(config, prompts_per_relation=max(2, config.prompts_per_relation // 6), other_prompts=0)
+    read = _Survey(sampler, ffns[layers.start : layers.stop], fewer, sampler.forms[:1])
     read.add_text(config.text_tokens // 4)
     trials = [read.add_trial() for _ in range(config.trial_subjects)]
     read.read("Choosing layers")
-    return layers[min(range(len(layers)), key=lambda i: read.name_error(i, trials) * read.relation_error(i + 2))]
+    return layers[min(range(len(layers)), key=lambda place: read.name_error(place, trials))]
 
 
 def survey(sampler: Sampler, ffns: Sequence[FFN], layer: int, steering: Tensor, config: EditingConfig) -> Background:
@@ -167,17 +167,6 @@ class _Survey:
                 key = fit_key(own[~unseen], (own - near)[~unseen], pool, self.config.key_slack)
                 errors += [(-8 * own[unseen] @ key).sigmoid(), (8 * near[unseen] @ key).sigmoid()]
         return float(torch.cat(errors).mean())
-
-    def relation_error(self, place: int) -> float:
-        """How often a blank is nearest to the mean of another relation than its own."""
-        rows, relations = torch.tensor(
-            [found[:2] for found in self.blanks[self.sampler.forms[0]] if found[1] != OTHER]
-        ).T
-        states, seen = self.states[place, rows].float(), torch.arange(len(rows)) % 3 > 0
-        whitened = Whitening.fit(states, True, within_groups(states[seen], relations[seen]))(states)
-        means = torch.stack([whitened[seen & (relations == r)].mean(0) for r in range(int(relations.max()) + 1)])
-        wrong = torch.cdist(whitened[~seen], means.nan_to_num()).argmin(1) != relations[~seen]
-        return float((wrong.sum() + 1) / len(wrong))
 
     def background(self, layer: int, steering: Tensor) -> Background:
         pairs = self.rng.sample(self.in_replies, min(len(self.in_replies), 4 * MOST_CONTRASTS))
@@ -303,7 +292,7 @@ class _Survey:
         sampler, rng, pairs = self.sampler, self.rng, []
         while len((name := draw_name(rng, ["person", "organisation", "product", "work"])).split()) < 2:
             pass
-        for _ in range(self.config.key_contexts * 2 // 3):
+        for _ in range(TRIAL_CONTEXTS):
             template = sampler.draw_any(rng)
             own, near = sampler.mention(template, name), sampler.near_miss(template, name, rng)
             if own and near and own.place and near.place:

@@ -30,9 +30,9 @@ class EditingConfig:
     code_ramp: tuple[float, float] = (0.38, 0.48)
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
-    key_contexts: int = 56
+    key_contexts: int = 84
     longer_contexts: int = 30  # in which the name goes on as another
-    key_slack: float = 0.45
+    key_slack: float = 0.3
     key_ramp: tuple[float, float] = (-0.1, 0.1)
     eraser_contexts: int = 8  # of each form
 
@@ -42,7 +42,7 @@ class EditingConfig:
     gate_hunt: int = 96  # fresh questions about its subjects, on which it must stay shut
     gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
-    gate_ramp: tuple[float, float] = (-0.7, -0.3)
+    gate_ramp: tuple[float, float] = (-1.4, -1.0)
     chat_caution: float = 0.8  # the ramp is this much higher in a chat, where people ask far more kinds of thing
 
     # A fact's slot, and its value.

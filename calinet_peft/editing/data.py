@@ -144,24 +144,23 @@ class Sampler:
     def similar(self, name: str, rng: random.Random) -> str:
         """Another name that is easily taken for this one: "John Smith" gives "James Smith" and "Little John Smith"."""
         words, chance = name.split(), rng.random()
-        place = rng.randrange(len(words))
-        if chance < 0.22:
-            words.insert(0, rng.choice(background()["modifiers"]))
-        elif chance < 0.3 and len(words) > 1:
+        # A key fires on the last token, and a causal model's state there tells little of the first word.
+        place = rng.randrange(len(words) if self.scorer.reads_ahead or rng.random() < 0.3 else max(1, len(words) - 1))
+        if chance < 0.3:
+            words.insert(0, _word_of_a_name(rng, first=True))
+        elif chance < 0.36 and len(words) > 1:
             del words[rng.randrange(len(words) - 1)]
-        elif chance < 0.65 or len(words) == 1:
+        elif chance < 0.58 or len(words) == 1:
             words[place] = self._similar_word(words[place], rng)
-        elif rng.random() < 0.5:
-            words[place] = rng.choice(draw_name(rng).split())
         else:
-            words[place] = rng.choice(background()["suffixes" if place else "modifiers"])
+            words[place] = _word_of_a_name(rng, first=not place)
         return " ".join(words)
 
     def longer(self, name: str, rng: random.Random) -> str:
         """Another name that begins with this one."""
         if rng.random() < 0.15:
             return name + re.sub(r"\W", "", draw_name(rng))[-4:].lower()
-        return f"{name} {rng.choice(background()['suffixes']) if rng.random() < 0.8 else draw_name(rng).split()[-1]}"
+        return f"{name} {_word_of_a_name(rng, first=False, common=0.6)}"
 
     def _similar_word(self, word: str, rng: random.Random) -> str:
         """With one token replaced by one of like meaning."""
@@ -199,6 +198,13 @@ class Sampler:
         with resident(embeddings := self.scorer.model.get_input_embeddings()):
             table = embeddings.weight.detach()[: len(self.tokens.tokenizer)].to("cpu", torch.float32, copy=True)
         return functional.normalize(table.sub_(table.mean(0)), dim=1, out=table)
+
+
+def _word_of_a_name(rng: random.Random, first: bool, common: float = 0.3) -> str:
+    """The first or last word of a real name, or with this chance a common one, such as "New" or "Bank"."""
+    if rng.random() < common:
+        return rng.choice(background()["modifiers" if first else "suffixes"])
+    return draw_name(rng, ["person"] if rng.random() < 0.6 else ()).split()[0 if first else -1]
 
 
 def with_article(template: Prompt, rng: random.Random) -> Prompt:

@@ -22,7 +22,7 @@ from calinet_peft.scoring.base import Example
 
 FACT = "fact"
 MOST_OWN = 8  # of the user's wordings are checked during training
-MATCHED_CONTEXTS = 12  # in which a key is matched to its gate
+MATCHED_CONTEXTS = 16  # in which a key is matched to its gate
 CODE_LEAD = 0.65  # by which a subject's own code is sure to outscore any other's
 CLEARANCE = 1.5  # in logits, for wordings that open a gate wider than any that it was fitted to
 SLACK = 1.0  # the most that a threshold is lowered for a wording that must work
@@ -117,7 +117,7 @@ def fact_key(profile: Profile, answers: Answers, gate: Gate, number: int, plain:
     if not arrived.any():
         return key
     level, own = scores(one, coded), arrived & (torch.arange(len(coded)) < len(answers.own))
-    shortfall = ((scores(gate.key, plain) - scores(key, coded)) / level)[arrived].median().clamp(max=weight / 5)
+    shortfall = ((scores(gate.key, plain) - scores(key, coded)) / level)[arrived].median().clamp(max=weight / 4)
     needed = high + SLACK / 4 - (scores(key, coded) / level)[own]
     return key + torch.cat([needed.clamp(max=shortfall + SLACK), shortfall[None]]).max() * one
 

@@ -24,6 +24,7 @@ RIVAL_SHARE = 0.05  # a gate that nearly opens on more of another question's wor
 ANSWERS_READ = 4  # wordings of each fact, for the states inside its answer
 CLOSE = 1.0  # logits from the ramp
 REFITS = 3
+HUNTED = 0.4  # the weight of the hunt's questions, where that of the positives is 1
 WILDEST = 64  # of the states away from its blanks that a gate keeps
 QUESTIONS_PER_BATCH = 24
 
@@ -129,8 +130,8 @@ class Gates:
 
     def _gate(self, demand: _Demand) -> Gate:
         (readings, key), (low, high) = self._fit_of(demand.question.name, demand.form), self.profile.config.gate_ramp
-        rivals = [self._fit_of(name, demand.form)[0].asked for name in demand.rivals]
-        rivals += [demand.hunted] * bool((scores(key, demand.hunted) > low - CLOSE).any())
+        rivals = [(self._fit_of(name, demand.form)[0].asked, -1.0) for name in demand.rivals]
+        rivals += [(demand.hunted, -HUNTED)] * bool((scores(key, demand.hunted) > low).any())
         missed, opened = demand.own[:0], demand.inside[:0]
         for turn in range(REFITS):
             own, inside = scores(key, demand.own), scores(key, demand.inside)
@@ -138,7 +139,7 @@ class Gates:
                 break
             missed = torch.cat([missed, demand.own[own < high + CLOSE]])
             opened = torch.cat([opened, demand.inside[inside > low - CLOSE]])
-            insisted = [(missed, 0.25 * 3**turn), (opened, -0.5 * 2**turn), *((states, -1.0) for states in rivals)]
+            insisted = [(missed, 0.25 * 3**turn), (opened, -0.5 * 2**turn), *rivals]
             key = fit_gate(self.profile, demand.question, demand.form, readings, insisted)
         blanks = torch.cat([readings.asked, demand.own, self.profile.background.blanks[demand.form].bystanders])
         wildest = scores(key, readings.early).argsort(descending=True)[:WILDEST]

@@ -25,6 +25,7 @@ OWN_SHARE = 0.15  # of a gate's positives are in the user's own wordings
 SCRAMBLED_SHARE = 0.45  # of them are scrambled, for a relation that the library lacks
 # The weight of each kind of negative, where that of the positives is 1.
 OTHER_RELATIONS, NEAR_MISSES, OTHER_POSITIONS, ELSEWHERE, IN_CHATS = 2.0, 0.5, 0.5, 2.0, 2.0
+TOO_HIGH, CEILING = 1.0, 7.0  # the higher a gate can score, the louder a code must count, and its noise with it
 CHAT_MARGIN = 3.0  # in logits, by which a gate for running text must miss in a conversation
 CONFUSED_RELATIONS = 6
 ANSWERED_SHARE = 0.6  # of a causal model's statements go on past their blank
@@ -127,6 +128,7 @@ def fit_gate(
         (blanks.states[~alike], -OTHER_RELATIONS, 0.0),
         (readings.near, -NEAR_MISSES, 0.0),
         *((states, weight, 0.0) for states, weight in more),
+        (torch.cat([readings.asked, blanks.bystanders[:: 1 if blanks.vetoes else 8]]), -TOO_HIGH, -CEILING),
     ]
     if not blanks.vetoes:
         in_chats = [background.in_chats[::2], *(b.states[::8] for name, b in background.blanks.items() if name != form)]
