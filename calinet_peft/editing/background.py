@@ -106,12 +106,17 @@ def candidate_layers(ffns: Sequence[FFN]) -> range:
     In a seq2seq model the three FFNs are the encoder's, and the decoder is that room.
     """
     reading = [ffn for ffn in ffns if ffn.stack != "decoder"]
-    highest = len(reading) - 3 if len(reading) < len(ffns) else max(0, len(reading) * 2 // 3 - 2)
-    return range(min(len(reading) // 4, highest), highest + 1) if len(reading) >= FEWEST_LAYERS else range(0)
+    count = len(reading)
+    highest = min(count // 2, count - 3 if count < len(ffns) else max(0, count * 2 // 3 - 2))
+    return range(min(-(-count // 4), highest), highest + 1) if count >= FEWEST_LAYERS else range(0)
 
 
 def best_layer(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: EditingConfig) -> int:
-    """The candidate in which keys best tell names from similar ones. A few of the prompts show that."""
+    """The candidate in which keys best tell names from similar ones, for its depth. A few of the prompts show that.
+
+    Depth counts against a layer: every prompt must be read that far, a value has fewer layers left to work through,
+    and a blank's state holds more of who is asked about, which blurs the gates.
+    """
     if len(layers) == 1:
         return layers[0]
     fewer = replace(config, prompts_per_relation=max(2, config.prompts_per_relation // 6), other_prompts=0)
@@ -119,7 +124,7 @@ def best_layer(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: Edi
     read.add_text(config.text_tokens // 4)
     trials = [read.add_trial() for _ in range(config.trial_subjects)]
     read.read("Choosing layers")
-    return layers[min(range(len(layers)), key=lambda place: read.name_error(place, trials))]
+    return min(layers, key=lambda layer: read.name_error(layer - layers.start, trials) * (layer + 3) ** 2)
 
 
 def survey(sampler: Sampler, ffns: Sequence[FFN], layer: int, steering: Tensor, config: EditingConfig) -> Background:

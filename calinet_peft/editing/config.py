@@ -39,11 +39,11 @@ class EditingConfig:
     # A relation's gate. Its score is a logit.
     gate_prompts: int = 180
     gate_near_misses: int = 80
-    gate_hunt: int = 96  # fresh questions about its subjects, on which it must stay shut
+    gate_hunt: int = 56  # fresh questions about its subjects, among which leaks are looked for
     gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
     gate_ramp: tuple[float, float] = (-1.4, -1.0)
-    chat_caution: float = 0.8  # the ramp is this much higher in a chat, where people ask far more kinds of thing
+    chat_caution: float = 0.6  # the ramp is this much higher in a chat, where people ask far more kinds of thing
 
     # A fact's slot, and its value.
     value_contexts: int = 48

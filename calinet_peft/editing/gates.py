@@ -12,7 +12,7 @@ from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import remembered
 from calinet_peft.editing.data import seeded
 from calinet_peft.editing.fact_slots import MOST_OWN, Gate
-from calinet_peft.editing.probe import Readings, fit_gate, likely_leaks, read_questions
+from calinet_peft.editing.probe import Readings, fit_gate, hunt, read_questions
 from calinet_peft.editing.profile import Profile, steering_name
 from calinet_peft.editing.recognition import recognise
 from calinet_peft.editing.requests import Edit, Question
@@ -24,7 +24,7 @@ RIVAL_SHARE = 0.05  # a gate that nearly opens on more of another question's wor
 ANSWERS_READ = 4  # wordings of each fact, for the states inside its answer
 CLOSE = 1.0  # logits from the ramp
 REFITS = 3
-HUNTED = 0.4  # the weight of the hunt's questions, where that of the positives is 1
+HUNTED = 0.4  # the weight of each of the hunt's lots, where that of the gate's own wordings is 1
 WILDEST = 64  # of the states away from its blanks that a gate keeps
 QUESTIONS_PER_BATCH = 24
 
@@ -37,7 +37,7 @@ class _Demand:
         rivals: The names of their subjects' other questions on which the question's own gate would open.
         own: The fact FFN's input at the blanks of their wordings that must work.
         inside: The same within their subjects' answers. A gate that opened there would start its answer again.
-        hunted: The same at the blanks of other questions about their subjects, on which the gate is likeliest to leak.
+        hunted: The same at the blanks of the two lots of prompts from `hunt`.
     """
 
     question: Question
@@ -46,7 +46,7 @@ class _Demand:
     edits: list[Edit]
     own: Tensor
     inside: Tensor
-    hunted: Tensor
+    hunted: Sequence[Tensor]
 
 
 class Gates:
@@ -108,7 +108,8 @@ class Gates:
         subjects = [] if self.profile.sampler.has_own_token(form) else dict.fromkeys(edit.subject for edit in edits)
         own = self._read({edit.id: self._own(edit, form) for edit in edits}, form)
         inside = self._read({subject: self._inside(subject, form) for subject in subjects}, form)
-        hunted = self._read({some[0].id: self._hunted(some, form) for some in sharing.values()}, form)
+        lots = ((some[0].id, self._hunted(some, form)) for some in sharing.values())
+        hunted = self._read({f"{name}{n}": lot for name, both in lots for n, lot in enumerate(both)}, form)
         none = torch.empty(0, self.profile.ffns[-1].width).bfloat16()
         return [
             _Demand(
@@ -118,7 +119,7 @@ class Gates:
                 some,
                 torch.cat([own[edit.id] for edit in some]),
                 torch.cat([inside.get(edit.subject, none) for edit in some]),
-                hunted[some[0].id],
+                [hunted[f"{some[0].id}{n}"] for n in range(2)],
             )
             for (_, rivals), some in sharing.items()
         ]
@@ -131,7 +132,9 @@ class Gates:
     def _gate(self, demand: _Demand) -> Gate:
         (readings, key), (low, high) = self._fit_of(demand.question.name, demand.form), self.profile.config.gate_ramp
         rivals = [(self._fit_of(name, demand.form)[0].asked, -1.0) for name in demand.rivals]
-        rivals += [(demand.hunted, -HUNTED)] * bool((scores(key, demand.hunted) > low).any())
+        rivals += (
+            zip(demand.hunted, (-HUNTED, HUNTED), strict=True) if (scores(key, demand.hunted[0]) > low).any() else ()
+        )
         missed, opened = demand.own[:0], demand.inside[:0]
         for turn in range(REFITS):
             own, inside = scores(key, demand.own), scores(key, demand.inside)
@@ -161,10 +164,10 @@ class Gates:
         )
         return [(mention.example, sampler.scorer.blank(mention.example)) for mention in found if mention]
 
-    def _hunted(self, edits: Sequence[Edit], form: str) -> list[tuple]:
+    def _hunted(self, edits: Sequence[Edit], form: str) -> list[list[tuple]]:
         question, names = self._questions[edits[0].id].common, sorted({edit.facts[0].subject for edit in edits})
-        examples = likely_leaks(self.profile, question, form, self._fit_of(question.name, form)[1], names)
-        return [(example, self.profile.sampler.scorer.blank(example)[:1]) for example in examples]
+        lots = hunt(self.profile, question, form, self._fit_of(question.name, form)[1], names)
+        return [[(example, self.profile.sampler.scorer.blank(example)[:1]) for example in lot] for lot in lots]
 
     def _inside(self, subject: str, form: str) -> list[tuple]:
         sampler, mentions = self.profile.sampler, []

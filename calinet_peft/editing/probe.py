@@ -1,7 +1,7 @@
 """Fit one gate's key: read a question in many wordings, and tell its blanks from all others by logistic regression."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
@@ -19,6 +19,7 @@ from calinet_peft.facts.library import built_in_relations, find_relation
 from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else, reserved
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.scrambling import scrambled, with_other_words
+from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
 
 OWN_SHARE = 0.15  # of a gate's positives are in the user's own wordings
@@ -144,21 +145,28 @@ def fit_gate(
     return key - profile.config.chat_caution * (form == CHAT) * blanks.noise[1].one
 
 
-def likely_leaks(profile: Profile, question: Question, form: str, key: Tensor, names: Sequence[str]) -> list[Example]:
-    """Fresh questions about these subjects, from the near misses and the relations that the gate confuses most."""
+def hunt(profile: Profile, question: Question, form: str, key: Tensor, names: Sequence[str]) -> list[list[Example]]:
+    """Fresh prompts about these subjects: those on which the gate is likeliest to leak, and some that it must answer.
+
+    Without the second lot, a gate that is fitted against the first would learn to shut on the subjects' names.
+    """
     sampler, blanks, relations = profile.sampler, profile.background.blanks[form], built_in_relations()
     rng, scored = seeded("hunt", question.name, form), scores(key, blanks.states)
-    others = sorted(set(blanks.relations.tolist()) - {OTHER, *_kin(question)})
-    others.sort(key=lambda number: -float(scored[blanks.relations == number].logsumexp(0)))
-    sources = [question.near_misses, everything_else(), *(relations[n].phrases for n in others[:CONFUSED_RELATIONS])]
-    drawn = (
-        sampler.draw(sources[turn % len(sources)], form, rng, question.unseen)
-        for turn in range(sampler.share(form, profile.config.gate_hunt))
-    )
-    templates = list(filter(None, drawn))
-    unlike = compress(templates, ~_may_mean(question, list(map(str, templates))))
-    mentions = (sampler.mention(*recased(template, rng.choice(names), rng)) for template in unlike)
-    return [mention.example for mention in mentions if mention]
+    count, others = sampler.share(form, profile.config.gate_hunt), set(blanks.relations.tolist())
+    confused = sorted(others - {OTHER, *_kin(question)}, key=lambda n: -float(scored[blanks.relations == n].max()))
+    sources = [question.near_misses, everything_else(), *(relations[n].phrases for n in confused[:CONFUSED_RELATIONS])]
+
+    def drawn(lots: Sequence[Phrases], count: int) -> list[Prompt]:
+        found = (sampler.draw(lots[turn % len(lots)], form, rng, question.unseen) for turn in range(count))
+        return list(filter(None, found))
+
+    def examples(templates: Iterable[Prompt]) -> list[Example]:
+        mentions = (sampler.mention(*recased(template, rng.choice(names), rng)) for template in templates)
+        return [mention.example for mention in mentions if mention]
+
+    wrong = drawn(sources, count)
+    unlike = compress(wrong, ~_may_mean(question, list(map(str, wrong))))
+    return [examples(unlike), examples(drawn([question.phrases], count // 3))]
 
 
 def _kin(question: Question) -> list[int]:
