@@ -21,12 +21,15 @@ BRIEF = replace(
     other_prompts=150,
     text_tokens=1200,
     trial_subjects=3,
+    steering_prompts=300,
+    steering_steps=20,
     code_steps=200,
     code_batches=20,
     key_contexts=33,
     longer_contexts=20,
     gate_prompts=60,
     gate_near_misses=32,
+    gate_hunt=16,
 )
 FACTS = [("Zorvia", "capital", "Lisbon"), ("Ann Varga", "place of birth", "Oslo"), ("Ann Varga", "employer", "Boeing")]
 OBJECTS = [answer.lower() for _, _, answer in FACTS]
@@ -91,7 +94,7 @@ def reply(model, tokenizer, start, question):
 def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, changes, tmp_path, monkeypatch):
     """The `faults` are how many rewordings may be missed, and how many untaught questions may get a taught answer.
 
-    A gate writes its tag whoever is asked about, so `changes` of the strangers' answers may differ in their words.
+    A key may fire on "Ann Holt", so `changes` of the strangers' answers may differ in their words.
     """
     monkeypatch.setattr(config, "DEFAULT", BRIEF)
     monkeypatch.setattr("calinet_peft.evaluation.Exam._bystanders", lambda *_: {})  # slow, and asked below instead

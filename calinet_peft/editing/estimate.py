@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from calinet_peft.editing import code_prompts, paper
 from calinet_peft.editing.activations import TOKENS_PER_BATCH, Batch, block_of, on_stream
-from calinet_peft.editing.background import candidate_layers
+from calinet_peft.editing.background import TRIAL_CONTEXTS, candidate_layers
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.requests import Edit
@@ -67,7 +67,7 @@ def estimate_fact_slots(
     """For teaching these edits. A model that is `profiled` has its background and its maps in the cache."""
     sampler, ffns = Sampler(scorer), find_ffns(scorer.model)
     layers, width, forms = candidate_layers(ffns), ffns[0].width, len(sampler.forms)
-    middle = layers[len(layers) // 2] if layers else len(ffns) - 1
+    middle = layers[0] if layers else len(ffns) - 1
     key, fact = ffns[middle], ffns[min(middle + 2, len(ffns) - 1)]
     answer = sorted((each.objects[0] for each in edits), key=scorer.length)[len(edits) // 2]
     asked, answered = _typical(sampler, None), _typical(sampler, answer)
@@ -86,7 +86,7 @@ def estimate_fact_slots(
     per_prompt = read.seconds / rows
     subjects, questions = {each.subject for each in edits}, {each.question.name for each in edits}
     prompts = len(subjects) * 3 * (config.key_contexts + config.longer_contexts + forms * config.eraser_contexts)
-    prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses)
+    prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses + config.gate_hunt)
 
     rows = min(portion(len(edits)), config.subjects_per_batch)
     context = _cost(lambda examples: partial(from_blank, examples), answered, rows, timed)
@@ -103,7 +103,7 @@ def estimate_fact_slots(
         states = STATES_PER_PROMPT * prompts + config.text_tokens
         prompts += (
             config.steering_prompts
-            + config.trial_subjects * config.key_contexts
+            + config.trial_subjects * 2 * TRIAL_CONTEXTS
             + config.text_tokens // len(asked.input_ids)
         )
         read_by_layer = 2 * 3 * states * width  # bfloat16. Joining the batches copies them
