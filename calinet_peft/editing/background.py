@@ -112,10 +112,10 @@ def candidate_layers(ffns: Sequence[FFN]) -> range:
 
 
 def best_layer(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: EditingConfig) -> int:
-    """The candidate in which keys best tell names from similar ones, for its depth. A few of the prompts show that.
+    """The candidate in which keys best tell names from similar ones. A few of the prompts show that.
 
-    Depth counts against a layer: every prompt must be read that far, a value has fewer layers left to work through,
-    and a blank's state holds more of who is asked about, which blurs the gates.
+    Where blanks are steered, depth counts against a layer: a value has fewer layers left to work through, and a blank's
+    state holds more of who is asked about, which blurs the gates. Other blanks need depth to learn what is asked.
     """
     if len(layers) == 1:
         return layers[0]
@@ -124,7 +124,8 @@ def best_layer(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: Edi
     read.add_text(config.text_tokens // 4)
     trials = [read.add_trial() for _ in range(config.trial_subjects)]
     read.read("Choosing layers")
-    return min(layers, key=lambda layer: read.name_error(layer - layers.start, trials) * (layer + 3) ** 2)
+    power = 2 * sampler.has_own_token(sampler.forms[0])
+    return min(layers, key=lambda layer: read.name_error(layer - layers.start, trials) * (layer + 3) ** power)
 
 
 def survey(sampler: Sampler, ffns: Sequence[FFN], layer: int, steering: Tensor, config: EditingConfig) -> Background:

@@ -42,8 +42,8 @@ class EditingConfig:
     gate_hunt: int = 56  # fresh questions about its subjects, among which leaks are looked for
     gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
-    gate_ramp: tuple[float, float] = (-1.4, -1.0)
-    chat_caution: float = 0.6  # the ramp is this much higher in a chat, where people ask far more kinds of thing
+    gate_ramp: tuple[float, float] = (-1.0, -0.6)
+    causal_caution: float = 0.3  # the ramp is this much higher in a causal model, which has more chances to leak
 
     # A fact's slot, and its value.
     value_contexts: int = 48

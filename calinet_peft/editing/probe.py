@@ -142,7 +142,7 @@ def fit_gate(
     weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
     margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])
     key = blanks.whitening.fold(logistic_regression(states, weights, profile.config.gate_decay, margins=margins))
-    return key - profile.config.chat_caution * (form == CHAT) * blanks.noise[1].one
+    return key - profile.config.causal_caution * (not profile.sampler.scorer.reads_ahead) * blanks.noise[1].one
 
 
 def hunt(profile: Profile, question: Question, form: str, key: Tensor, names: Sequence[str]) -> list[list[Example]]:
