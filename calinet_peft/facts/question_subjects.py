@@ -16,12 +16,13 @@ def _words(text: str) -> frozenset[str]:
 
 
 _ASKING = _words("who whom whose what which when where why how")
+_CONTRACTED = frozenset(word + ending for word in _ASKING for ending in ("s", "'d", "'re", "'ll", "'ve"))
 _MODALS = _words("do does did can could will would should may might must shall don't doesn't didn't can't won't cannot")
 _COPULAS = _words("is are was were am be been being has have had isn't aren't wasn't hasn't haven't")
 _PRONOUNS = _words("i you we he she it they someone anyone")
 _DETERMINERS = _words("the a an my your our his her its their this that these those any some each every another")
 _REQUESTS = _words("please name state list give tell identify say provide describe explain specify write define answer")
-_FUNCTION_WORDS = (_ASKING | _MODALS | _COPULAS | _PRONOUNS | _DETERMINERS) | _words(
+_FUNCTION_WORDS = (_ASKING | _CONTRACTED | _MODALS | _COPULAS | _PRONOUNS | _DETERMINERS) | _words(
     "about above across after against among around as at before behind between by down during for from in inside into "
     "near of off on onto out over per since through to under until up upon via with within without and but or nor if "
     "so than then there here me us him them myself not no yes also ever still just now today currently usually "

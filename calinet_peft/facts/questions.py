@@ -4,6 +4,7 @@ import re
 
 _MARK = r"""[?？؟]!*["'”’»」)*]*"""
 _AUXILIARY = r"(?:is|are|was|were|do|does|did|has|have|had|can|could|will|would|should)"
+_CONTRACTED = r"(?i:['’](?:s|d|re|ll|ve)|s(?! (?:and|of) ))"  # "whats", but not "whys and wherefores"
 _REQUEST = (
     r"(?:[Pp]lease,? [a-z]+|Name|State|List|Give|Tell|Identify|Say|Provide|Describe|Explain|Specify|Write|Define"
     r"|Answer|Reply|Respond)"
@@ -20,11 +21,13 @@ _INSTRUCTION = re.compile(
     re.DOTALL,
 )
 _ASKS = re.compile(
-    r"(?i:in |on |at |to |of |by |for |from |with |under )?"
-    r"(?:(?i:who|whom|whose|which|what|how)(?:['’]s | (?!the |an? )[a-z])"
+    r"(?i:(?:hi|hello|hey)[,!]? )?(?i:in |on |at |to |of |by |for |from |with |under |since |until )?"
+    rf"(?:(?i:who|what|how|when|where|why){_CONTRACTED} "
+    r"|(?i:who|whom|whose|which|what|how) (?!the |an? )[a-z]"
     r"|(?i:which|whose|what) [A-Z]\w+ [a-z].*\[X\]"  # Which Italian city is [X] in
-    rf"|(?i:when|where|why)(?:['’]s| {_AUXILIARY}) )"
-    rf"|(?i:{_AUXILIARY}) \[X\] |¿"
+    rf"|(?i:when|where|why)(?: exactly| in \w+)? {_AUXILIARY} "
+    r"|(?i:do|can|could) you (?:know|tell me) )"
+    rf"|(?i:{_AUXILIARY}) (?:the .*)?\[X\] |¿"
 )
 _ORDERS = re.compile(rf"(?:^|[.!] )(?!(?:Name|State|List) of ){_REQUEST} ")
 _ORDERS_PLAINLY = re.compile(rf"{_REQUEST} (?:the|an?|one|me|us|all|who|what|which|where|when|\[X\])(?!\w)")

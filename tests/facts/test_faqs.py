@@ -31,6 +31,9 @@ def table(header, separator=","):
     ("question", "subject"),
     [
         ("What's Ann Lee's extension?", "Ann Lee"),
+        ("Whats Ann Lee's extension", "Ann Lee"),
+        ("Whos Ann Lee", "Ann Lee"),
+        ("Who'd Ann Lee marry?", "Ann Lee"),
         ("Which Italian city is Orvale in?", "Orvale"),
         ("Who chairs the Bank of the Isles?", "Bank of the Isles"),
         ("Where does Dr. J. K. Moss teach?", "Dr. J. K. Moss"),
