@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from peft import AutoPeftModelForCausalLM, PeftModel, get_peft_model
-from stand_in import TOKEN, serving
+from stand_in import TOKEN, Repo, serving
 
 import tiny
 from calinet_peft import Calibration, CaliNetConfig, CaliNetError, calibrate
@@ -112,31 +112,80 @@ def trainer(model, folder, **options):
     return transformers.Trainer(model, arguments)
 
 
-def saved_and_then_pushed(model, folder):
-    (made := trainer(model, folder)).save_model()
+def saved_and_then_pushed(model, folder, private):
+    (made := trainer(model, folder, hub_private_repo=private)).save_model()
     made.push_to_hub()
 
 
+def trained(model, folder, private, steps=1, **options):
+    options |= {"max_steps": steps, "save_steps": 1, "remove_unused_columns": False}
+    made = trainer(model, folder, push_to_hub=True, hub_private_repo=private, **options)
+    made.train_dataset = [{"input_ids": [5, 6], "labels": [5, 6]}]
+    made.train()
+
+
 PUSHES = {
-    "its own": lambda model, _: model.push_to_hub(REPO),
-    "peft's": lambda model, _: peft.PeftModel.push_to_hub(model, REPO),
-    "a pipeline's": lambda model, _: transformers.pipeline(
+    "its own": lambda model, _, private: model.push_to_hub(REPO, private=private),
+    "peft's": lambda model, _, private: peft.PeftModel.push_to_hub(model, REPO, private=private),
+    "a pipeline's": lambda model, _, private: transformers.pipeline(
         "text-generation", model, tokenizer=tiny.tokenizer("llama"), device="cpu"
-    ).push_to_hub(REPO),
+    ).push_to_hub(REPO, private=private),
     "a Trainer's": saved_and_then_pushed,
-    "a Trainer that always pushes": lambda model, folder: trainer(model, folder, push_to_hub=True).save_model(),
+    "a Trainer that always pushes": lambda model, folder, private: trainer(
+        model, folder, push_to_hub=True, hub_private_repo=private
+    ).save_model(),
+    "a checkpoint's": trained,
 }
 
 
-@pytest.mark.parametrize("way", PUSHES)
-def test_no_push_to_hub_sends_the_list(way, hub, stored_adapter, tmp_path):
+@pytest.fixture
+def pushable(stored_adapter):
     config = json.loads((stored_adapter / "adapter_config.json").read_text())
     (stored_adapter / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": None}))
-    (model := loaded(stored_adapter)).config._name_or_path = "maker/llama"  # the Hub refuses a card without it
-    PUSHES[way](model, tmp_path / "trainer")
+    model = loaded(stored_adapter, is_trainable=True)
+    model.config._name_or_path = "maker/llama"  # the Hub refuses a card without it
+    return model
+
+
+@pytest.mark.parametrize("private", [True, False])
+@pytest.mark.parametrize("way", PUSHES)
+def test_no_push_to_hub_sends_the_list(way, private, hub, pushable, tmp_path):
+    PUSHES[way](pushable, tmp_path / "trainer", private)
+    assert hub.repos[REPO].private == private
     assert "adapter_model.safetensors" in hub.repos[REPO].files()
     assert REPORT not in hub.repos[REPO].files()
     assert b"Quilla Bex" not in hub.received
+
+
+@pytest.mark.parametrize("way", [way for way in PUSHES if way != "its own"])
+def test_no_push_to_hub_makes_weights_public_unasked(way, hub, pushable, tmp_path):
+    for private in (None, True):  # the second finds the public repository that the first has made
+        with pytest.raises(CaliNetError, match=r"is public.*private=False"):
+            PUSHES[way](pushable, tmp_path / "trainer", private)
+    assert not hub.repos[REPO].files()
+    assert not hub.large_files
+    hub.repos[REPO].private = True
+    PUSHES[way](pushable, tmp_path / "trainer", None)
+    assert "adapter_model.safetensors" in hub.repos[REPO].files()
+
+
+def test_no_push_to_hub_goes_on_if_the_visibility_is_unknown(hub, pushable):
+    hub.failing = {"info": 503}
+    with pytest.raises(CaliNetError, match=r"Cannot tell whether.*503"):
+        PUSHES["a pipeline's"](pushable, None, True)
+    assert not hub.large_files
+
+
+def test_a_trainer_asks_the_hub_at_one_checkpoint_only(hub, pushable, tmp_path):
+    hub.repos[REPO] = Repo(private=True)
+    trained(pushable, tmp_path / "trainer", None, steps=2)
+    assert hub.steps.count("info") == 1
+
+
+def test_a_trainer_keeps_checkpoints_that_it_does_not_push(hub, pushable, tmp_path):
+    trained(pushable, tmp_path / "trainer", None, hub_strategy="end")
+    assert (tmp_path / "trainer" / "checkpoint-1" / "adapter_model.safetensors").is_file()
+    assert not hub.large_files
 
 
 def test_a_trainer_does_not_send_a_list_that_was_in_its_folder(hub, stored_adapter):
