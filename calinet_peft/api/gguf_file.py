@@ -49,5 +49,8 @@ class GgufFile:
             file, modelfile = draft / "model.gguf", draft / "Modelfile"
             yield file, modelfile
             self.check()
+            text = modelfile.read_text("utf-8")
+            if self.modelfile.is_file():  # first, so that no kill leaves it beside the new model
+                self.modelfile.resolve().unlink()  # a link stays, and is written through
             workspace.publish(file)
-            write_text(self.modelfile, modelfile.read_text("utf-8"), self.overwrite)
+            write_text(self.modelfile, text, self.overwrite)

@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 
 import gguf
+import kills
 import pytest
 import torch
 import transformers
@@ -15,6 +16,7 @@ from peft import get_peft_model
 
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, calibrate, merge
+from calinet_peft.api.gguf_file import GgufFile
 from calinet_peft.serving.llama_cpp import LlamaCpp
 from calinet_peft.serving.modelfile import modelfile
 
@@ -130,6 +132,20 @@ def failing_converter(monkeypatch):
 def test_refusals_change_no_file(args, message, failing_converter, refused, stored_adapter, tmp_path):
     (tmp_path / "mine.Modelfile").write_text("FROM mine")
     refused(message, "merge", stored_adapter, *args.split())
+
+
+def test_no_kill_leaves_a_model_with_the_modelfile_of_another(tmp_path):
+    def save(content):
+        with GgufFile(tmp_path / "model.gguf", overwrite=True).staged() as drafts:
+            for draft in drafts:
+                draft.write_bytes(content)
+
+    seen = []
+    save(b"old")
+    with kills.at_every_step(lambda: seen.append(kills.visible(tmp_path))):
+        save(b"new")
+    pairs = dict.fromkeys((files["model.gguf"], files.get("model.Modelfile")) for files in seen)
+    assert list(pairs) == [(b"old", b"old"), (b"old", None), (b"new", None), (b"new", b"new")]
 
 
 def test_a_masked_model_is_refused(failing_converter, tmp_path):
