@@ -92,7 +92,12 @@ def check_size(size: int, name: str) -> None:
 def _decode(data: bytes, name: str) -> str:
     import chardet
 
-    encoding = chardet.detect(data.translate(_CONTROLS), max_bytes=len(data) or 1, prefer_superset=True)["encoding"]
+    encoding = chardet.detect(
+        data.translate(_CONTROLS),
+        max_bytes=len(data) or 1,
+        prefer_superset=True,
+        exclude_encodings=["mac-latin2", "cp852", "iso8859-16"],  # rare, and short cp1252 tables are taken for them
+    )["encoding"]
     if encoding is None:
         raise CaliNetError(f"{name} is binary data, not text. Save its table as CSV, JSON Lines or xlsx.")
     try:

@@ -68,6 +68,7 @@ def test_a_guessed_encoding_is_announced(read, caplog):
         ("경기도,capital,수원시", "euc-kr"),
         ("广东省,capital,广州市", "gbk"),
         ("Zürich,mayor,René Müller", "mac-roman"),
+        ("Besançon,country,France", "cp1252"),  # which chardet would take for cp852
     ],
 )
 def test_the_code_pages_of_other_countries(read, row, encoding):
