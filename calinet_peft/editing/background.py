@@ -111,7 +111,7 @@ def candidate_layers(ffns: Sequence[FFN]) -> range:
     return range(min(-(-count // 4), highest), highest + 1) if count >= FEWEST_LAYERS else range(0)
 
 
-def best_layer(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: EditingConfig) -> int:
+def best_layer(sampler: Sampler, ffns: Sequence[FFN], layers: Sequence[int], config: EditingConfig) -> int:
     """The candidate in which keys best tell names from similar ones. A few of the prompts show that.
 
     Where blanks are steered, depth counts against a layer: a value has fewer layers left to work through, and a blank's
@@ -120,12 +120,12 @@ def best_layer(sampler: Sampler, ffns: Sequence[FFN], layers: range, config: Edi
     if len(layers) == 1:
         return layers[0]
     fewer = replace(config, prompts_per_relation=max(2, config.prompts_per_relation // 6), other_prompts=0)
-    read = _Survey(sampler, ffns[layers.start : layers.stop], fewer, sampler.forms[:1])
+    read = _Survey(sampler, ffns[layers[0] : layers[-1] + 1], fewer, sampler.forms[:1])
     read.add_text(config.text_tokens // 4)
     trials = [read.add_trial() for _ in range(config.trial_subjects)]
     read.read("Choosing layers")
     power = 2 * sampler.has_own_token(sampler.forms[0])
-    return min(layers, key=lambda layer: read.name_error(layer - layers.start, trials) * (layer + 3) ** power)
+    return min(layers, key=lambda layer: read.name_error(layer - layers[0], trials) * (layer + 3) ** power)
 
 
 def survey(sampler: Sampler, ffns: Sequence[FFN], layer: int, steering: Tensor, config: EditingConfig) -> Background:

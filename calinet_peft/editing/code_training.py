@@ -214,8 +214,8 @@ class _Relay(_Maps):
             codes = prompts.blanks[..., None] * self.drawn(len(prompts.blanks), 1)
             moved, _ = prompts.hops[1].run(codes @ relay[prompts.form], whole=False)
             moments[prompts.form] += codes.flatten(0, 1).T @ torch.cat([codes, moved], dim=2).flatten(0, 1)
-        echo = torch.linalg.solve(moments[..., :SIZE], moments[..., SIZE:])
-        return relay.cpu(), echo.cpu(), self.folded(self.relayed)
+        echo = torch.linalg.solve(moments[..., :SIZE], moments[..., SIZE:])  # laid out as the cache would give it back
+        return relay.cpu(), echo.cpu().contiguous(), self.folded(self.relayed)
 
 
 def _error(read: Tensor, target: Tensor, where: Tensor, present: Tensor) -> Tensor:

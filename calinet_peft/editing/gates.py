@@ -36,7 +36,8 @@ class _Demand:
     Attributes:
         rivals: The names of their subjects' other questions on which the question's own gate would open.
         own: The fact FFN's input at the blanks of their wordings that must work.
-        inside: The same within their subjects' answers. A gate that opened there would start its answer again.
+        shut: The same where the gate must stay shut: at the blanks of their subjects' other prompts, and within their
+            subjects' answers, where it would start its answer again.
         hunted: The same at the blanks of the two lots of prompts from `hunt`.
     """
 
@@ -45,7 +46,7 @@ class _Demand:
     rivals: tuple[str, ...]
     edits: list[Edit]
     own: Tensor
-    inside: Tensor
+    shut: Tensor
     hunted: Sequence[Tensor]
 
 
@@ -91,7 +92,14 @@ class Gates:
     def confuses(self, edit: Edit, others: Sequence[Edit]) -> bool:
         """Whether the edit's gate must be fitted against any of these."""
         others = [other for other in others if other.subject == edit.subject]
-        return bool(others) and any(self._rivals(edit, form, others) for form in self.profile.sampler.forms)
+
+        def opens(form: str) -> bool:
+            if (fitted := self._fitted[self._questions[edit.id].common.name, form]) is None:
+                return False
+            states = self._read({edit.id: self._prompted(edit, form, others)}, form)[edit.id]
+            return bool((scores(fitted[1], states) > self.profile.config.gate_ramp[0] - CLOSE).any())
+
+        return bool(others) and any(self._rivals(edit, f, others) or opens(f) for f in self.profile.sampler.forms)
 
     def of(self, edits: Sequence[Edit]) -> dict[tuple[str, str], Gate]:
         """The gates of these edits, by each one's id and form. Every process must make this call."""
@@ -108,6 +116,7 @@ class Gates:
         subjects = [] if self.profile.sampler.has_own_token(form) else dict.fromkeys(edit.subject for edit in edits)
         own = self._read({edit.id: self._own(edit, form) for edit in edits}, form)
         inside = self._read({subject: self._inside(subject, form) for subject in subjects}, form)
+        prompted = self._read({e.id: self._prompted(e, form, self._about[e.subject]) for e in edits}, form)
         lots = ((some[0].id, self._hunted(some, form)) for some in sharing.values())
         hunted = self._read({f"{name}{n}": lot for name, both in lots for n, lot in enumerate(both)}, form)
         none = torch.empty(0, self.profile.ffns[-1].width).bfloat16()
@@ -118,7 +127,7 @@ class Gates:
                 rivals,
                 some,
                 torch.cat([own[edit.id] for edit in some]),
-                torch.cat([inside.get(edit.subject, none) for edit in some]),
+                torch.cat([lot for edit in some for lot in (inside.get(edit.subject, none), prompted[edit.id])]),
                 [hunted[f"{some[0].id}{n}"] for n in range(2)],
             )
             for (_, rivals), some in sharing.items()
@@ -135,13 +144,13 @@ class Gates:
         rivals += (
             zip(demand.hunted, (-HUNTED, HUNTED), strict=True) if (scores(key, demand.hunted[0]) > low).any() else ()
         )
-        missed, opened = demand.own[:0], demand.inside[:0]
+        missed, opened = demand.own[:0], demand.shut[:0]
         for turn in range(REFITS):
-            own, inside = scores(key, demand.own), scores(key, demand.inside)
-            if not ((own < high).any() or (inside > low).any() or (rivals and not turn)):
+            own, shut = scores(key, demand.own), scores(key, demand.shut)
+            if not ((own < high).any() or (shut > low).any() or (rivals and not turn)):
                 break
             missed = torch.cat([missed, demand.own[own < high + CLOSE]])
-            opened = torch.cat([opened, demand.inside[inside > low - CLOSE]])
+            opened = torch.cat([opened, demand.shut[shut > low - CLOSE]])
             insisted = [(missed, 0.25 * 3**turn), (opened, -0.5 * 2**turn), *rivals]
             key = fit_gate(self.profile, demand.question, demand.form, readings, insisted)
         blanks = torch.cat([readings.asked, demand.own, self.profile.background.blanks[demand.form].bystanders])
@@ -163,6 +172,11 @@ class Gates:
             sampler.mention(t, fact.subject, fact.object if sampler.scorer.reads_ahead else None) for t in templates
         )
         return [(mention.example, sampler.scorer.blank(mention.example)) for mention in found if mention]
+
+    def _prompted(self, edit: Edit, form: str, others: Sequence[Edit]) -> list[tuple]:
+        """The rows' own prompts among these. A gate that is fitted to a relation's usual wordings has not met them."""
+        prompted = (each for each in others if each.question.has_prompt and each.topic != edit.topic)
+        return [found for each in prompted for found in self._own(each, form)]
 
     def _hunted(self, edits: Sequence[Edit], form: str) -> list[list[tuple]]:
         question, names = self._questions[edits[0].id].common, sorted({edit.facts[0].subject for edit in edits})

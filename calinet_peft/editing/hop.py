@@ -4,8 +4,12 @@ import torch
 from torch import Tensor
 
 from calinet_peft.editing.activations import Batch, block_of, on_stream, watching
+from calinet_peft.editing.data import Sampler
+from calinet_peft.facts.template import Prompt
 from calinet_peft.memory import Parked
 from calinet_peft.tuner.ffn import FFN
+
+_DISTANT = Prompt("[X], as all of us have heard by now, lives in ", ".")
 
 
 class Hop:
@@ -43,3 +47,16 @@ class Hop:
         ):
             self._batch.run(until=self._block if whole else self._reader.up)
         return [*states, *streams]
+
+
+@torch.no_grad()
+def carries(sampler: Sampler, writer: FFN, reader: FFN) -> bool:
+    """Whether anything gets from a name to a distant blank. In a hybrid model, a layer may see only a few tokens."""
+    mention = sampler.mention(_DISTANT, "Ann Lee")
+    if mention is None or mention.place is None:
+        return False
+    batch = Batch(sampler.scorer, [mention.example], [0])
+    hop = Hop(batch, writer, reader)
+    below = hop.below.fetch()
+    moved, _ = hop.run(batch.mask([[mention.place]], below)[..., None] * below.flip(2), whole=False)
+    return bool(moved[batch.index([sampler.scorer.blank(mention.example)])].any())

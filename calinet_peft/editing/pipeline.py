@@ -7,7 +7,7 @@ Three FFNs in a row take part. The attention between the first two carries the s
 3. In the fact FFN, a fact's slot fires where that copy is and its relation's gate opens (gates.py, fact_slots.py).
    It adds a value, which the layers above turn into the answer (values.py).
 
-So until an edited subject is named, nothing fires.
+So no fact slot fires until an edited subject is named.
 
 Keys and gates are linear problems on the frozen model's states. A value is trained on its own answer alone, so a fact
 can be added or taken out without touching any other.
@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import torch
 
 from calinet_peft.editing.cache import Cache
-from calinet_peft.editing.checkpoint import remembered
+from calinet_peft.editing.checkpoint import Stage, remembered
 from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
@@ -99,7 +99,10 @@ def edit(
     run = _Run(
         Sampler(scorer), activation, config, seed, [group for group in earlier.groups if group.kind == "inherited"]
     )
-    profile = profile_of(run.sampler, run.ffns, config, cache, earlier.code)
+    stage = Stage("code", Code)  # a resumed run's slots must meet the same maps, even if the cache has been lost
+    profile = profile_of(run.sampler, run.ffns, config, cache, earlier.code or stage.saved or None)
+    if stage.saved is None:
+        stage.save(lambda: profile.code if profile else [], final=True)
     settled = set(earlier.topics)
     fresh = [each for each in (*edits, *spared) if each.topic not in settled]
     newly_kept = [each for each in spared if each.topic not in settled]

@@ -12,6 +12,7 @@ from calinet_peft.editing.code_training import train_code
 from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
+from calinet_peft.editing.hop import carries
 from calinet_peft.editing.requests import digest
 from calinet_peft.editing.steering import steered, train_steering
 from calinet_peft.editing.vetoes import Veto
@@ -56,7 +57,9 @@ def profile_of(
     if code is not None and (background is None or steering_name(background) != steering_name(code)):
         background = cache.read(name := (*name, steering_name(code)), _PARTS)
     if background is None:
-        chosen = code.layer if code else best_layer(sampler, ffns, layers, config)
+        if not (usable := [layer for layer in layers if code or carries(sampler, ffns[layer], ffns[layer + 1])]):
+            return None
+        chosen = code.layer if code else best_layer(sampler, ffns, usable, config)
         three = ffns[(layer := by_main(lambda: chosen)) : layer + 3]
         steering = code.steering if code else by_main(lambda: train_steering(sampler, three[1:], config))
         found = survey(sampler, three, layer, steering, config)

@@ -56,6 +56,9 @@ def _candidates(profile: Profile, edits: Sequence[Edit]) -> list[list[int]]:
     found = []
     for edit, own in zip(edits, states.split(list(map(len, examples))), strict=True):
         template = edit.question.own[0]
+        if not len(own):  # it is too long to be read
+            found.append(relations_worded(template))
+            continue
         form = sampler.form_of(template)
         whitened = profile.background.blanks[form].whitening(own)[:, :-1] - means(form)[-1]
         cosines = functional.cosine_similarity(means(form)[:-1] - means(form)[-1], whitened[0] + whitened.mean(0))

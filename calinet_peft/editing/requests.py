@@ -74,6 +74,7 @@ class Edit:
     Attributes:
         subject: What the key fires on: the facts' subject, or the whole prompt if that does not name it.
         topic: A digest of what is asked, whatever the answer.
+        added: `Wordings.added`.
     """
 
     subject: str
@@ -81,11 +82,12 @@ class Edit:
     objects: tuple[str, ...]
     facts: tuple[Fact, ...] = field(compare=False)
     topic: str
+    added: str = ""
 
     @cached_property
     def id(self) -> str:
         """It changes when anything does that the user said about this edit."""
-        return digest(self.topic, self.objects)
+        return digest(self.topic, self.objects, *filter(None, [self.added]))
 
 
 def digest(*parts: object) -> str:
@@ -122,6 +124,7 @@ def edits_of(facts: Mapping[Fact, Wordings]) -> list[Edit]:
                 tuple(dict.fromkeys(f.object for f in rows)),
                 tuple(rows),
                 digest(subject, question.relation, list(map(str, question.own))),
+                ways[0].added,
             )
         )
     return edits

@@ -309,5 +309,6 @@ def _eraser_mentions(profile: Profile, subject: Subject, form: str, seed: int) -
     sampler, count = profile.sampler, profile.config.eraser_contexts
     rng = seeded(seed, "erasers", subject.name, form)
     templates = (replace(sampler.draw_any(rng, form), earlier=()) for _ in range(3 * count))
-    drawn = (sampler.mention(template, subject.name or sampler.longer(draw_name(rng), rng)) for template in templates)
+    own = (template for template in subject.phrases.templates if sampler.form_of(template) == form)  # these have room
+    drawn = (sampler.mention(t, subject.name or sampler.longer(draw_name(rng), rng)) for t in chain(templates, own))
     return list(islice((m for m in drawn if m and sampler.key_place(m) is not None), count))

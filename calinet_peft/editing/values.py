@@ -56,7 +56,7 @@ def fit_values(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: Edit
 
 
 def _fit(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingConfig) -> Values:
-    """Adam on each value's own normalised gradient. Each stops by its own streak, so none depends on its batch.
+    """Adam on each value's own normalised gradient. Each stops by its own streak, whatever the others do.
 
     Half of a streak counts as learned, and the rest makes the value hold in contexts that it has not met.
     """

@@ -40,6 +40,7 @@ class Wordings:
         phrases: The relation's other wordings and their parts, which only training uses.
         near_misses: Ways to ask for something close to it, but with another answer.
         lead: How a chat model's reply leads up to the object.
+        added: The phrases, near misses and lead that the user gave, as text. Empty if there are none.
     """
 
     relation: str
@@ -53,6 +54,7 @@ class Wordings:
     phrases: Phrases = field(default=Phrases(), compare=False)
     near_misses: Phrases = field(default=Phrases(), compare=False)
     lead: str = field(default="", compare=False)
+    added: str = field(default="", compare=False)
 
     @property
     def taught(self) -> tuple[Prompt, ...]:
@@ -204,6 +206,9 @@ class Phrasebook:
             phrases=ours.phrases + Phrases(templates=ours.templates) + added.phrases,
             near_misses=ours.near_misses + added.near_misses,
             lead=lead,
+            added="".join(
+                str(part) for part in (added.phrases, added.near_misses, added.lead) if part not in (Phrases(), "")
+            ),
         )
 
     def _keep(self, templates: tuple[Prompt, ...]) -> tuple[Prompt, ...]:

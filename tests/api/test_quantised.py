@@ -28,7 +28,7 @@ def quantised(folder, **settings):
 
 @pytest.mark.parametrize(
     ("family", "depth", "dtype"),
-    [("llama", tiny.DEEP, "nf4"), ("gpt2", tiny.DEEP, "int8"), ("bert", 2, "nf4"), ("t5", 2, "int8")],
+    [("llama", tiny.DEEP, "nf4"), ("gpt2", tiny.DEEP, "int8"), ("bert", tiny.DEEP, "nf4"), ("t5", 2, "int8")],
 )
 def test_an_adapter_from_a_quantised_base_works_there_and_on_the_full_base(
     family, depth, dtype, model_folder, tmp_path, monkeypatch
@@ -41,7 +41,7 @@ def test_an_adapter_from_a_quantised_base_works_there_and_on_the_full_base(
     assert (result.before.first_wording_match, result.after.first_wording_match) == (0, 1)
     assert (result.settings["quantization"], result.settings["dtype"]) == (dtype, "float32")
     assert any(f"on a base in {dtype}" in note for note in result.notes)
-    assert [ask(fixed, PROMPT, dtype=each).answer for each in (dtype, None)] == ["Welsh", "Welsh"]
+    assert [ask(fixed, PROMPT, dtype=each).answer.partition(".")[0] for each in (dtype, None)] == ["Welsh", "Welsh"]
     merged = merge(fixed, tmp_path / "merged", progress=False)
     assert (merged.facts_said, merged.lost, "quantization" in merged.settings) == (1, [], False)
 

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
+import chat_families
 import pytest
 import torch
 
@@ -12,11 +14,13 @@ from calinet_peft.editing import gates
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.data import Sampler, seeded
+from calinet_peft.editing.hop import carries
 from calinet_peft.editing.longer_names import cancelling_key
 from calinet_peft.editing.probe import hunt
 from calinet_peft.editing.profile import profile_of
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.whitening import scores
+from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
@@ -75,6 +79,29 @@ def test_a_gate_that_leaks_in_the_hunt_is_fitted_against_what_it_found(monkeypat
     mended = found.of([edit])[edit.id, "blanks"].key
     assert scores(key, states[opening]) > CONFIG.gate_ramp[1]
     assert scores(mended, states[opening]) < scores(key, states[opening]) - 1
+
+
+def test_a_gate_is_fitted_against_the_very_prompt_of_a_row_to_keep():
+    alone, edit, book = prepared("bert")
+    sampler, key = alone.profile.sampler, alone.of([edit])[edit.id, "blanks"].key
+    prompts = [f"The {word} capital of Zorvia is [Y]." for word in ("old", "first", "summer", "second", "new", "lost")]
+    examples = [sampler.scorer.encode(Prompt.parse(prompt), "Royal") for prompt in prompts]
+    states = alone.profile.read_blanks(examples, [[each.start] for each in examples], ["blanks"] * len(prompts))
+    leak = int(scores(key, states).argmax())
+    row = Fact("Zorvia", "", "Royal", prompt=prompts[leak])
+    (kept,) = edits_of({row: book.of(row)})
+    both = gates.Gates(alone.profile, NO_CACHE, [edit, kept])
+    both.prepare({FACT.subject})
+    assert (
+        scores(both.of([edit])[edit.id, "blanks"].key, states[leak]) < CONFIG.gate_ramp[0] < scores(key, states[leak])
+    )
+    assert both.confuses(edit, [kept])
+
+
+def test_a_code_is_not_sent_through_a_layer_that_cannot_see_the_name():
+    model = chat_families.model("lfm2", depth=3)
+    sampler, ffns = Sampler(make_scorer(model, chat_families.tokenizer("lfm2"))), find_ffns(model)
+    assert [carries(sampler, *pair) for pair in pairwise(ffns)] == [True, False]  # attention, and then a convolution
 
 
 @pytest.mark.parametrize("family", ["gpt2", tiny.CHAT])

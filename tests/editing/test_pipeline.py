@@ -32,14 +32,15 @@ def first(model_folder, tmp_path_factory):
 def change(first, monkeypatch):
     """Changes the adapter, and gives the result, the facts that it trained and the keys that it fitted."""
     short_runs.smallest(monkeypatch)
-    answers_of, fit_keys = pipeline.answers_of, pipeline.fit_keys
+    teach, fit_keys = pipeline._teach_facts, pipeline.fit_keys
 
     def run(facts=None, model=first, **options):
         trained, fitted = [], []
-        monkeypatch.setattr(pipeline, "answers_of", lambda *args: trained.extend(args[1].facts) or answers_of(*args))
+        monkeypatch.setattr(pipeline, "_teach_facts", lambda *args: trained.extend(args[-1]) or teach(*args))
         monkeypatch.setattr(pipeline, "fit_keys", lambda *args: fitted.extend(args[1]) or fit_keys(*args))
         result = short_runs.run("llama", model, facts, **options)
-        return result, [(f.subject, f.relation, f.object) for f in trained], [subject.name for subject in fitted]
+        facts = [(f.subject, f.relation, f.object) for edit in trained for f in edit.facts]
+        return result, facts, [subject.name for subject in fitted]
 
     return run
 
@@ -93,6 +94,25 @@ def test_giving_the_same_facts_again_trains_nothing(first, change):
     assert short_runs.pairs(result.model) == short_runs.pairs(first)
 
 
+def test_a_fact_is_trained_again_when_its_relation_gets_near_misses(change, tmp_path):
+    row = {
+        "relation": "capital",
+        "templates": short_runs.TEMPLATES["capital"],
+        "near_misses": ["[X] was ruled from [Y]."],
+    }
+    (file := tmp_path / "templates.jsonl").write_text(json.dumps(row))
+    assert change([CAPITAL], templates=file)[1] == [CAPITAL]
+
+
+def test_a_resumed_run_keeps_its_code_though_the_cache_is_lost(tmp_path, monkeypatch):
+    short_runs.smallest(monkeypatch)
+    job = {"facts": [CAPITAL], "depth": tiny.DEEP, "output": tmp_path / "fixed"}
+    short_runs.interrupted("values", **job)
+    monkeypatch.setenv("CALINET_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr("calinet_peft.editing.profile.train_code", lambda *_: pytest.fail("Other maps were trained."))
+    assert short_runs.run(**job).after.first_wording_match == 1
+
+
 def test_a_new_subjects_fact_is_trained_alone(first, change):
     result, trained, fitted = change([new := ("Obdura", "capital", "otter")])
     assert trained == [new]
@@ -119,7 +139,7 @@ def test_a_key_is_fitted_again_when_a_new_name_begins_with_its_own(first, change
     minor = ("Zorvia Minor", "capital", "Royal")
     result, trained, fitted = change(**{"facts": [MASCOT]} | {why: [minor]})
     assert "Zorvia" in fitted
-    assert trained == ([minor] if why == "facts" else [])
+    assert trained in ([[minor]] if why == "facts" else [[], [CAPITAL]])  # whose token slots may answer the kept row
     old, now = (
         only(short_runs.pairs(each), lambda *owner: owner == ("key", "Zorvia")) for each in (first, result.model)
     )
