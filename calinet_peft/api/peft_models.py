@@ -5,16 +5,13 @@ import os
 import shutil
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
 
 import peft
-from huggingface_hub import HfApi
 from peft.utils import WEIGHTS_NAME
 
 from calinet_peft.api.pushing import push
 from calinet_peft.api.record import Record, digest, take_along
 from calinet_peft.errors import CaliNetError
-from calinet_peft.hub import Token, failure_of
 from calinet_peft.report.card import Card, figures_of
 from calinet_peft.storage import (
     ADAPTER_CONFIG,
@@ -29,8 +26,6 @@ from calinet_peft.storage import (
     write_json,
 )
 from calinet_peft.tuner.config import CaliNetConfig
-
-_CHECKED_TRAINERS: WeakSet[Any] = WeakSet()  # so that an outage of the Hub at a later checkpoint does not end a run
 
 
 class PeftModel(peft.PeftModel):
@@ -61,8 +56,6 @@ class PeftModel(peft.PeftModel):
         folders = {name: Path("" if name == "default" else name) for name in names}
         options = safe_serialization, selected_adapters, save_embedding_layers, is_main_process, *args
         if _may_be_uploaded(target):
-            if any(isinstance(self.peft_config.get(name), CaliNetConfig) for name in names):
-                _check_destination()
             super().save_pretrained(save_directory, *options, **kwargs)
             for folder in folders.values():
                 share_like(target / folder / ADAPTER_CONFIG, [target / folder / ADAPTER_WEIGHTS])
@@ -140,45 +133,3 @@ def _may_be_uploaded(target: Path) -> bool:
                 "output_dir, or upload with `calinet_peft.push`."
             )
     return for_trainer or bool(sent)
-
-
-def _check_destination() -> None:
-    """Stop a save that transformers is about to send to a public repository, unless the user asked for one.
-
-    transformers creates the repository before it saves, and sends nothing until it has saved.
-    """
-    trainer, frame = None, inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("transformers."):
-            given, function = frame.f_locals, frame.f_code.co_name
-            holder: Any = given.get("self")
-            if function == "push_to_hub":
-                repo, private = given.get("repo_id"), given.get("private")
-                if hasattr(holder, "hub_model_id"):
-                    repo, private = holder.hub_model_id, holder.args.hub_private_repo if private is None else private
-                _check_visibility(repo, private, given.get("token"))
-                return
-            if function == "_save_checkpoint" and holder.args.push_to_hub and holder.args.hub_strategy != "end":
-                trainer = holder
-        frame = frame.f_back
-    if trainer is not None and trainer not in _CHECKED_TRAINERS:
-        _check_visibility(trainer.hub_model_id, trainer.args.hub_private_repo, trainer.args.hub_token)
-        _CHECKED_TRAINERS.add(trainer)
-
-
-def _check_visibility(repo: str | None, private: bool | None, token: Token) -> None:
-    """Ask the Hub even if `private` is True: that does nothing to a repository which a refused push has created."""
-    if repo is None or private is False:  # only a Trainer's main process has a repository
-        return
-    try:
-        is_private = HfApi(token=token).model_info(repo).private
-    except Exception as error:  # the client raises those of its HTTP library too
-        raise CaliNetError(
-            f"Cannot tell whether {repo} is private, so no weights were sent: {failure_of(error)}. Push again."
-        ) from None
-    if not is_private:
-        raise CaliNetError(
-            f"{repo} is public, and the weights say your facts, so they were not sent. Make it private in its "
-            "settings, or push to a new name with private=True. To publish them, pass private=False. A Trainer takes "
-            "either as hub_private_repo in its arguments."
-        )

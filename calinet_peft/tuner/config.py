@@ -11,6 +11,7 @@ from transformers.activations import ACT2CLS
 
 from calinet_peft.choices import Stack
 from calinet_peft.errors import CaliNetError
+from calinet_peft.tuner.visibility import check_destination
 
 FORMAT_VERSION = 3
 _RECORDS_BASE_SINCE = 3
@@ -92,6 +93,11 @@ class CaliNetConfig(PeftConfig):
         if check_base is not None:
             config.check_base = bool(check_base)
         return config
+
+    def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
+        """As in peft. Whatever holds the slots saves their config before it uploads, so the upload is checked here."""
+        super().save_pretrained(save_directory, **kwargs)  # first, since peft has already written the weights
+        check_destination()
 
     @property
     def lacks_base(self) -> bool:

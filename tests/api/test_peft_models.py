@@ -169,6 +169,61 @@ def test_no_push_to_hub_makes_weights_public_unasked(way, hub, pushable, tmp_pat
     assert "adapter_model.safetensors" in hub.repos[REPO].files()
 
 
+@pytest.fixture
+def local_base(stored_adapter, tmp_path):
+    tiny.model("llama").save_pretrained(base := tmp_path / "base")
+    config = json.loads((stored_adapter / "adapter_config.json").read_text())
+    (stored_adapter / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
+
+
+def after_load_adapter(folder):
+    (model := tiny.model("llama")).load_adapter(str(folder))
+    return model
+
+
+def in_a_pipeline(folder):
+    return transformers.pipeline("text-generation", str(folder), tokenizer=tiny.tokenizer("llama"), device="cpu")
+
+
+def for_another_task(_):
+    return get_peft_model(tiny.model("llama").model, CaliNetConfig(task_type="FEATURE_EXTRACTION"))
+
+
+def while_saving(model, folder, private):
+    model.save_pretrained(folder, push_to_hub=True, repo_id=REPO, private=private)
+
+
+@pytest.mark.parametrize(
+    ("make", "send"),
+    [
+        (transformers.AutoModelForCausalLM.from_pretrained, PUSHES["its own"]),
+        (in_a_pipeline, PUSHES["its own"]),
+        (for_another_task, PUSHES["its own"]),
+        (after_load_adapter, PUSHES["its own"]),
+        (after_load_adapter, while_saving),
+        (after_load_adapter, saved_and_then_pushed),
+    ],
+    ids=["from_pretrained", "pipeline", "another task", "load_adapter", "while saving", "Trainer"],
+)
+def test_a_model_of_another_class_is_not_made_public_unasked(make, send, hub, local_base, stored_adapter, tmp_path):
+    model = make(str(stored_adapter))
+    model.save_pretrained(tmp_path / "local")
+    assert (tmp_path / "local" / "adapter_model.safetensors").is_file()
+    assert not hub.steps
+    for private in (None, True):
+        with pytest.raises(CaliNetError, match=r"is public.*private=False"):
+            send(model, tmp_path / "sent", private)
+    assert not hub.repos[REPO].files()
+    assert not hub.large_files
+    send(model, tmp_path / "sent", False)
+    assert "adapter_model.safetensors" in hub.repos[REPO].files()
+
+
+def test_a_config_alone_may_be_public(hub):
+    CaliNetConfig().push_to_hub(REPO)
+    assert "adapter_config.json" in hub.repos[REPO].files()
+
+
 def test_no_push_to_hub_goes_on_if_the_visibility_is_unknown(hub, pushable):
     hub.failing = {"info": 503}
     with pytest.raises(CaliNetError, match=r"Cannot tell whether.*503"):
