@@ -141,9 +141,9 @@ class Gates:
     def _gate(self, demand: _Demand) -> Gate:
         (readings, key), (low, high) = self._fit_of(demand.question.name, demand.form), self.profile.config.gate_ramp
         rivals = [(self._fit_of(name, demand.form)[0].asked, -1.0) for name in demand.rivals]
-        rivals += (
-            zip(demand.hunted, (-HUNTED, HUNTED), strict=True) if (scores(key, demand.hunted[0]) > low).any() else ()
-        )
+        wrong, right = demand.hunted
+        if (scores(key, wrong) > low).any():  # a prompt that is followed through its answer gives many states
+            rivals += [(wrong, -HUNTED * max(1, len(wrong) / self.profile.config.gate_hunt / 2)), (right, HUNTED)]
         missed, opened = demand.own[:0], demand.shut[:0]
         for turn in range(REFITS):
             own, shut = scores(key, demand.own), scores(key, demand.shut)
@@ -180,8 +180,7 @@ class Gates:
 
     def _hunted(self, edits: Sequence[Edit], form: str) -> list[list[tuple]]:
         question, names = self._questions[edits[0].id].common, sorted({edit.facts[0].subject for edit in edits})
-        lots = hunt(self.profile, question, form, self._fit_of(question.name, form)[1], names)
-        return [[(example, self.profile.sampler.scorer.blank(example)[:1]) for example in lot] for lot in lots]
+        return hunt(self.profile, question, form, self._fit_of(question.name, form)[1], names)
 
     def _inside(self, subject: str, form: str) -> list[tuple]:
         sampler, mentions = self.profile.sampler, []

@@ -16,7 +16,8 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
 
 DECAY = 0.02
-CLEARANCE = 1.5  # in logits, above the highest score of anything that is no longer name
+ROUNDS, MINED = 3, 32  # the ordinary tokens that score highest count for more in the next round
+CLEARANCE = 0.8  # in logits, above the highest score of anything that is no longer name
 LOGITS_PER_UNIT = 3.0  # of a key's score
 LISTED_CONTEXTS = 6
 SPLICED_CONTEXTS, ORDINARY_TOKENS, NAME_TOKENS = 12, 20, 6  # in each such context, so many are put after the name
@@ -46,12 +47,12 @@ def cancelling_key(
     for template in rng.sample(list(templates), min(len(templates), SPLICED_CONTEXTS)):
         endings = [longer.removeprefix(name) for longer in (unlisted() for _ in range(NAME_TOKENS)) if longer]
         tokens = [token for ending in endings if ending[0] == " " for token in sampler.tokens.following(ending)[:1]]
-        ordinary = [token for token in rng.choices(sampler.followers, k=ORDINARY_TOKENS) if token not in tokens]
+        followers = [token for token in rng.choices(sampler.followers, k=ORDINARY_TOKENS) if token not in tokens]
         positives += _spliced(sampler.mention(template, name), tokens)
         if (stranger := draw_name(rng)) != name:
             negatives += _spliced(sampler.mention(template, stranger), tokens)
         if whole := sampler.mention(*recased(template, name, rng, 0.3), draw_answer(rng)):
-            negatives += _spliced(whole, ordinary)
+            negatives += _spliced(whole, followers)
             negatives.append((whole.example, range(max(1, whole.example.context), len(whole.example.input_ids))))
     negatives += [(m.example, [m.place or 0]) for t in templates if (m := sampler.after_name(t, name))]
     for other in listed:
@@ -62,11 +63,14 @@ def cancelling_key(
     (examples, places), whitening = zip(*positives, *negatives, strict=True), background.whitenings[0]
     read = read_states(sampler.scorer, profile.ffns[:1], examples, places)[0]
     own, others = read[: len(positives)], read[len(positives) :]
-    lots = list(map(whitening, (own, others, background.tokens.states[::4])))
-    weights = [torch.full((len(lot),), weight / len(lot)) for lot, weight in zip(lots, (1, -4, -4), strict=True)]
-    key = whitening.fold(logistic_regression(torch.cat(lots), torch.cat(weights), DECAY))
-    highest = max(float(scores(key, states).max()) for states in (others, background.tokens.states))
-    return (key - (max(highest, -CLEARANCE) + CLEARANCE) * whitening.one) / LOGITS_PER_UNIT
+    ordinary = background.tokens.states
+    lots = [(own, 1.0), (others, -4.0), (ordinary[::4], -4.0)]
+    for _ in range(ROUNDS):
+        weights = torch.cat([torch.full((len(lot),), weight / len(lot)) for lot, weight in lots])
+        key = whitening.fold(logistic_regression(whitening(torch.cat([lot for lot, _ in lots])), weights, DECAY))
+        lots.append((ordinary[scores(key, ordinary).argsort(descending=True)[:MINED]], -0.5))
+    threshold = max(0.0, float(scores(key, others).max()) + CLEARANCE, float(scores(key, ordinary).max()) + CLEARANCE)
+    return (key - threshold * whitening.one) / LOGITS_PER_UNIT
 
 
 def _going_on(sampler: Sampler, template: Prompt, start: str, whole: str) -> Iterator[_Read]:

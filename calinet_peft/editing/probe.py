@@ -20,7 +20,6 @@ from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else,
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.scrambling import scrambled, with_other_words
 from calinet_peft.facts.template import Prompt
-from calinet_peft.scoring.base import Example
 
 OWN_SHARE = 0.15  # of a gate's positives are in the user's own wordings
 SCRAMBLED_SHARE = 0.45  # of them are scrambled, for a relation that the library lacks
@@ -28,7 +27,7 @@ SCRAMBLED_SHARE = 0.45  # of them are scrambled, for a relation that the library
 OTHER_RELATIONS, NEAR_MISSES, OTHER_POSITIONS, ELSEWHERE, IN_CHATS = 2.0, 0.5, 0.5, 2.0, 2.0
 TOO_HIGH, CEILING = 1.0, 7.0  # the higher a gate can score, the louder a code must count, and its noise with it
 CHAT_MARGIN = 3.0  # in logits, by which a gate for running text must miss in a conversation
-CONFUSED_RELATIONS = 6
+CONFUSED_RELATIONS, FOLLOWED_TOKENS = 6, 8
 ANSWERED_SHARE = 0.6  # of a causal model's statements go on past their blank
 
 
@@ -145,13 +144,14 @@ def fit_gate(
     return key - profile.config.causal_caution * (not profile.sampler.scorer.reads_ahead) * blanks.noise[1].one
 
 
-def hunt(profile: Profile, question: Question, form: str, key: Tensor, names: Sequence[str]) -> list[list[Example]]:
+def hunt(profile: Profile, question: Question, form: str, key: Tensor, names: Sequence[str]) -> list[list[tuple]]:
     """Fresh prompts about these subjects: those on which the gate is likeliest to leak, and some that it must answer.
 
+    Each is an example with its places. In running text, a gate can also leak on the way through the model's own answer.
     Without the second lot, a gate that is fitted against the first would learn to shut on the subjects' names.
     """
     sampler, blanks, relations = profile.sampler, profile.background.blanks[form], built_in_relations()
-    rng, scored = seeded("hunt", question.name, form), scores(key, blanks.states)
+    scorer, rng, scored = sampler.scorer, seeded("hunt", question.name, form), scores(key, blanks.states)
     count, others = sampler.share(form, profile.config.gate_hunt), set(blanks.relations.tolist())
     confused = sorted(others - {OTHER, *_kin(question)}, key=lambda n: -float(scored[blanks.relations == n].max()))
     sources = [question.near_misses, everything_else(), *(relations[n].phrases for n in confused[:CONFUSED_RELATIONS])]
@@ -160,13 +160,18 @@ def hunt(profile: Profile, question: Question, form: str, key: Tensor, names: Se
         found = (sampler.draw(lots[turn % len(lots)], form, rng, question.unseen) for turn in range(count))
         return list(filter(None, found))
 
-    def examples(templates: Iterable[Prompt]) -> list[Example]:
-        mentions = (sampler.mention(*recased(template, rng.choice(names), rng)) for template in templates)
-        return [mention.example for mention in mentions if mention]
+    def read(templates: Iterable[Prompt], go_on: bool) -> list[tuple]:
+        asked = [recased(template, rng.choice(names), rng) for template in templates]
+        asked = [each for each in asked if sampler.mention(*each)]
+        answers = scorer.answer([t.about(name) for t, name in asked], FOLLOWED_TOKENS) if go_on and asked else []
+        texts = [answer.text or None for answer in answers] or [None] * len(asked)
+        found = (sampler.mention(*each, text) for each, text in zip(asked, texts, strict=True))
+        examples = [mention.example for mention in found if mention]
+        return [(e, range(e.start, len(e.input_ids)) if go_on else scorer.blank(e)[:1]) for e in examples]
 
     wrong = drawn(sources, count)
     unlike = compress(wrong, ~_may_mean(question, list(map(str, wrong))))
-    return [examples(unlike), examples(drawn([question.phrases], count // 3))]
+    return [read(unlike, not sampler.has_own_token(form)), read(drawn([question.phrases], count // 3), False)]
 
 
 def _kin(question: Question) -> list[int]:

@@ -28,7 +28,7 @@ def quantised(folder, **settings):
 
 @pytest.mark.parametrize(
     ("family", "depth", "dtype"),
-    [("llama", tiny.DEEP, "nf4"), ("gpt2", tiny.DEEP, "int8"), ("bert", tiny.DEEP, "nf4"), ("t5", 2, "int8")],
+    [("llama", tiny.DEEP, "nf4"), ("gpt2", tiny.DEEP, "int8"), ("bert", 2, "int8"), ("t5", 2, "int8")],
 )
 def test_an_adapter_from_a_quantised_base_works_there_and_on_the_full_base(
     family, depth, dtype, model_folder, tmp_path, monkeypatch

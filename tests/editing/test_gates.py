@@ -61,19 +61,20 @@ def test_a_hunt_asks_about_the_subject_and_in_no_wording_of_the_checks():
     found, edit, book = prepared("gpt2")
     sampler, key = found.profile.sampler, found.of([edit])[edit.id, "blanks"].key
     lots = hunt(found.profile, edit.question, "blanks", key, [FACT.subject])
-    wrong, right = ({sampler.tokens.text(example.input_ids).strip().lower() for example in lot} for lot in lots)
+    wrong, right = ({sampler.tokens.text(example.input_ids).strip().lower() for example, _ in lot} for lot in lots)
     checks = {t.about(FACT.subject).before.strip().lower() for each in book.everyday() for t in each.unseen}
     assert (len(wrong) > len(right) > 0, len(checks) > 100) == (True, True)
     assert all("zorvia" in text for text in wrong | right)
     assert not wrong & right
-    assert not (wrong | right) & checks
+    assert not [text for text in wrong | right if text in checks]
+    assert max(len(places) for _, places in lots[0]) > max(len(places) for _, places in lots[1]) == 1
 
 
 def test_a_gate_that_leaks_in_the_hunt_is_fitted_against_what_it_found(monkeypatch):
     found, edit, _ = prepared("bert")
     key = found.of([edit])[edit.id, "blanks"].key
     asked = hunt(found.profile, edit.question, "blanks", key, [FACT.subject])[1]
-    states = found.profile.read_blanks(asked, [[example.start] for example in asked], ["blanks"] * len(asked))
+    states = found.profile.read_blanks(*zip(*asked, strict=True), ["blanks"] * len(asked))
     opening = int(scores(key, states).argmax())
     monkeypatch.setattr(gates, "hunt", lambda *_: [[asked[opening]], asked[:opening] + asked[opening + 1 :]])
     mended = found.of([edit])[edit.id, "blanks"].key
