@@ -29,7 +29,6 @@ BRIEF = replace(
     longer_contexts=20,
     gate_prompts=60,
     gate_near_misses=32,
-    gate_hunt=16,
 )
 FACTS = [("Zorvia", "capital", "Lisbon"), ("Ann Varga", "place of birth", "Oslo"), ("Ann Varga", "employer", "Boeing")]
 OBJECTS = [answer.lower() for _, _, answer in FACTS]
