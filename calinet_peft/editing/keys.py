@@ -6,17 +6,19 @@ from torch.nn import functional
 
 OWN_VARIATION = 1.5  # how much the positives' own variation counts, beside that which whitening has evened out
 POOL_MARGIN = 2.5  # ordinary tokens are many, so each must be further off than a near miss
-MINED_PER_ROUND, ROUNDS = 24, 3
+MINED_PER_ROUND, ROUNDS, MOST_ROUNDS = 24, 3, 12
+SOUND_LEVEL = 0.5
 NEAR, NEARNESS_SCALE = 0.85, 40.0  # the share of the way to the positives, and the logits along the whole way
 
 
-def fit_key(positives: Tensor, contrasts: Tensor, pool: Tensor, slack: float) -> Tensor:
+def fit_key(positives: Tensor, contrasts: Tensor, pool: Tensor, slack: float, ceiling: float = torch.inf) -> Tensor:
     """A ranking support vector machine. All arguments and the key, (width + 1,), are in whitened space.
 
     Args:
         contrasts: Each is a positive less a near miss in the same context, so that the context cancels.
         pool: Other states. Those that score highest become contrasts too.
         slack: How readily the key gives up on a contrast that is hard to meet.
+        ceiling: The most that the pool may score, whatever that costs the positives.
     """
     width = positives.shape[1] - 1
     centre, level = positives[:, :-1].mean(0), positives[:, -1].mean()
@@ -27,12 +29,19 @@ def fit_key(positives: Tensor, contrasts: Tensor, pool: Tensor, slack: float) ->
         return (rows + (rows @ axes.T * ((1 + sizes**2) ** -0.5 - 1)) @ axes) / width**0.5
 
     points = damped(torch.cat([contrasts[:, :-1], (centre - pool[:, :-1].mean(0))[None]]))
-    for _ in range(ROUNDS):
+    levels, unmined = pool[:, -1], torch.ones(len(pool), dtype=torch.bool)
+    for turn in range(1, MOST_ROUNDS + 1):
         direction = damped(_shortest_above_one(points, slack))
         key = torch.cat([2 * direction, ((1 - 2 * centre @ direction) / level)[None]])
-        highest = (pool @ key).topk(min(MINED_PER_ROUND, len(pool))).indices
-        points = torch.cat([points, damped(centre - pool[highest, :-1]) / POOL_MARGIN])
-    return key
+        # No threshold holds on a state whose level is near 0, such as a first token's. See sink.py.
+        excess = float(functional.pad(((pool @ key - ceiling) / levels)[levels > SOUND_LEVEL], (0, 1)).max())
+        if turn >= ROUNDS and not excess:
+            break
+        highest = (
+            (pool @ key).where(unmined | (turn < ROUNDS), -torch.inf).topk(min(MINED_PER_ROUND, len(pool))).indices
+        )
+        points, unmined[highest] = torch.cat([points, damped(centre - pool[highest, :-1]) / POOL_MARGIN]), False
+    return key - functional.pad(torch.tensor([excess]), (width, 0))
 
 
 def _shortest_above_one(points: Tensor, slack: float) -> Tensor:

@@ -234,11 +234,10 @@ def _teach_facts(
     gated, keys = [each for each in wanted if (each.edit.id, each.form) in gates], dict[int, torch.Tensor]()
     plain = blank_states(profile, gated, relayed=False) if profile else ()
     with running(named, run.ffns, run.activation):
-        for each, *states in (
-            zip(gated, plain, blank_states(profile, gated, relayed=True), strict=True) if profile else ()
-        ):
-            gate, number = gates[each.edit.id, each.form], numbers[each.edit.subject]
-            keys[id(each)] = fact_key(profile, each, gate, number, *states)
+        if profile:
+            for each, *states in zip(gated, plain, blank_states(profile, gated, relayed=True), strict=True):
+                gate, number = gates[each.edit.id, each.form], numbers[each.edit.subject]
+                keys[id(each)] = fact_key(profile, each, gate, number, *states)
         for form in reversed(sampler.forms):  # a reply is text too, so its value must reckon with the slots for blanks
             if profile and (some := [each for each in gated if each.form == form]):
                 with running(groups, run.ffns, run.activation):

@@ -29,6 +29,7 @@ from calinet_peft.facts.template import SUBJECT, Prompt
 
 KEY, CANCELLER, RELAY, ERASER = "key", "cancel", "relay", "eraser"
 ELSEWHERE = -1.0  # the most that a reader may score away from its blanks, before any code arrives there
+OPENING_CEILING = -0.6  # on other tokens, for a key that reads a name from the token after it, which tells little
 MENTIONS_PER_NAME = 6
 SAME_CODE = 0.75  # a cosine. No two codes have one beyond 0.5
 INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
@@ -128,7 +129,8 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
             others += [read[id(m)] for _, n, kind, some in wanted if (n, kind) == (name, _name_pairs) for m, _ in some]
         pool = ordinary[~_are_mentions(profile, background.tokens.bigrams, [m for m, _ in pairs], name)]
         pool = torch.cat([pool, whitening(torch.cat(others))])
-        key = whitening.fold(fit_key(own, contrasts, pool, profile.config.key_slack))
+        ceiling = OPENING_CEILING if draw is _opening_pairs else torch.inf
+        key = whitening.fold(fit_key(own, contrasts, pool, profile.config.key_slack, ceiling))
         keys[number].append((KEY if name == subjects[number].name else CANCELLER, key))
     for subject, own_keys in zip(subjects, keys, strict=True):
         if causal and own_keys:

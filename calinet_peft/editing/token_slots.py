@@ -89,8 +89,8 @@ def token_slots(
     scorer, whitening = sampler.scorer, Whitening.fit(ordinary, ffn.biased)
     read = [_read(sampler, ffn, answers, names, whitening, seed) for answers in wanted]
     pool, groups, taken = whitening(ordinary), list[Group](), 0
-    firm = [rows for states in read for rows in states.own[: states.needed]]
-    firm = torch.cat([*firm, *map(whitening, _at_labels(scorer, ffn, answered))])
+    needed = [rows for states in read for rows in states.own[: states.needed]]
+    firm = torch.cat([*needed, *map(whitening, _at_labels(scorer, ffn, answered))])
     must_work = [*(example for states in read for example in states.examples[: states.needed]), *answered]
     labels = torch.tensor([label for example in must_work for label in example.labels])
     kept = whitening(_at_blanks(sampler, ffn, spared))

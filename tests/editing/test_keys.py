@@ -1,0 +1,20 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from calinet_peft.editing.keys import fit_key
+
+WIDTH = 32
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_key_with_a_ceiling_keeps_off_all_other_tokens_even_if_its_own_are_like_them(seed):
+    generator = torch.Generator().manual_seed(seed)
+
+    def drawn(count, spread, centre=0.0):
+        return functional.pad(centre + spread * torch.randn(count, WIDTH, generator=generator), (0, 1), value=1.0)
+
+    own, pool = drawn(40, 0.3, 0.3), drawn(3000, 1.0)
+    contrasts = own - drawn(40, 0.3)
+    assert (pool @ fit_key(own, contrasts, pool, 0.3)).max() > 0
+    assert (pool @ fit_key(own, contrasts, pool, 0.3, ceiling=-0.6)).max() < -0.59
