@@ -35,6 +35,6 @@ def test_calibrate_refuses_before_it_asks_the_model_anything():
 @pytest.mark.parametrize(("depth", "kind"), [(tiny.LAYERS, "token"), (tiny.DEEP, "fact")])
 def test_a_model_that_pads_prompts_further_is_calibrated(depth, kind, monkeypatch):
     short_runs.smallest(monkeypatch)
-    result = short_runs.run("roberta", tiny.stranger("longformer", attention_window=8, num_hidden_layers=depth))
+    result = short_runs.run("roberta", tiny.stranger("longformer", attention_window=64, num_hidden_layers=depth))
     assert kind in short_runs.kinds(result)
     assert result.after.first_wording_match == 1
