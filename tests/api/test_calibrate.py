@@ -73,7 +73,7 @@ def test_facts_are_learned_and_the_saved_adapter_is_the_one_verified(family, tmp
     tiny.assert_untouched(result.model.unload(), family)
 
 
-@pytest.mark.parametrize("family", [*(family for family in tiny.FAMILIES if family != "albert"), tiny.CHAT])
+@pytest.mark.parametrize("family", [*(f for f in tiny.FAMILIES if f not in ("albert", "gpt-neox")), tiny.CHAT])
 def test_a_deep_model_gets_fact_slots_and_its_saved_adapter_says_the_fact(family, tmp_path, monkeypatch):
     short_runs.smallest(monkeypatch)
     base = tiny.model(family, depth=tiny.DEEP)
@@ -86,8 +86,9 @@ def test_a_deep_model_gets_fact_slots_and_its_saved_adapter_says_the_fact(family
     assert hooks_of(result.model.unload()) == hooks
 
 
-def test_layers_that_run_again_get_token_slots_however_many_they_are():
-    result = calibrated("albert", ONE_TOKEN[:1], tiny.model("albert", depth=tiny.DEEP))
+@pytest.mark.parametrize("family", ["albert", "gpt-neox"])
+def test_layers_that_run_again_or_attend_beside_their_ffn_get_token_slots_however_many_they_are(family):
+    result = calibrated(family, ONE_TOKEN[:1], tiny.model(family, depth=tiny.DEEP))
     assert short_runs.kinds(result) == {"token"}
     assert_learned(result)
 
