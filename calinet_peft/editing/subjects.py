@@ -30,6 +30,7 @@ from calinet_peft.facts.template import SUBJECT, Prompt
 KEY, CANCELLER, RELAY, ERASER = "key", "cancel", "relay", "eraser"
 ELSEWHERE = -1.0  # the most that a reader may score away from its blanks, before any code arrives there
 OPENING_CEILING = -0.6  # on other tokens, for a key that reads a name from the token after it, which tells little
+TEXT_CAUTION = 0.2  # a chat model's reader for running text is trained less, and must not take its noise for a code
 MENTIONS_PER_NAME = 6
 SAME_CODE = 0.75  # a cosine. No two codes have one beyond 0.5
 INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
@@ -226,7 +227,8 @@ def subject_slots(
         return [(form.confined(codes @ own, hop, ELSEWHERE), form.noise[hop].one) for form, own in pairs]
 
     at_name = (codes @ code.written, profile.background.whitenings[1].one)
-    readers = [[*at_blanks(0, code.arrived), at_name], at_blanks(1, code.relayed)]
+    first, *later = at_blanks(0, code.arrived)
+    readers = [[first, *((key - TEXT_CAUTION * one, one) for key, one in later), at_name], at_blanks(1, code.relayed)]
     vectors, values = _rehearse(profile, subjects, readers, seed)
 
     cancelling = code_vector(NOBODY.number) @ code.write[:SIZE] + code.write[FLAG] + code.write[OVERRIDE]
