@@ -10,26 +10,26 @@ from typing import TYPE_CHECKING, Any
 from calinet_peft._when_imported import when_imported
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.reading import read_facts
+from calinet_peft.facts.readers.reading import read_facts
 
 if TYPE_CHECKING:
+    from calinet_peft.analysis.pruning.reset import IteratedReset
     from calinet_peft.api.calibrating import calibrate
     from calinet_peft.api.explaining import explain
+    from calinet_peft.api.exporting import push
     from calinet_peft.api.measuring import ask, assess, evaluate
-    from calinet_peft.api.merging import merge
     from calinet_peft.api.own_training import Collator, make_dataset
     from calinet_peft.api.probe_callback import ProbeCallback
     from calinet_peft.api.probing import probe
     from calinet_peft.api.pruning import prune
     from calinet_peft.api.pruning_sweep import sweep_pruning
-    from calinet_peft.api.pushing import push
     from calinet_peft.api.testing import test
     from calinet_peft.api.writing import extract_facts, write_templates
-    from calinet_peft.pruning.reset import IteratedReset
+    from calinet_peft.export.merging import merge
     from calinet_peft.report.explanation import Explanation
     from calinet_peft.report.merged import Merge
     from calinet_peft.report.probing import Probing
-    from calinet_peft.report.pruned import Pruning
+    from calinet_peft.report.pruning import Pruning
     from calinet_peft.report.pruning_sweep import PruningSweep
     from calinet_peft.report.results import Assessment, Calibration, Evaluation, Reply
     from calinet_peft.report.testing import TestRun
@@ -81,11 +81,11 @@ _HOMES = {  # of the names that are imported on first use
     "Evaluation": "report.results",
     "Explanation": "report.explanation",
     "Extraction": "writer.results",
-    "IteratedReset": "pruning.reset",
+    "IteratedReset": "analysis.pruning.reset",
     "Merge": "report.merged",
     "ProbeCallback": "api.probe_callback",
     "Probing": "report.probing",
-    "Pruning": "report.pruned",
+    "Pruning": "report.pruning",
     "PruningSweep": "report.pruning_sweep",
     "Reply": "report.results",
     "TestRun": "report.testing",
@@ -98,10 +98,10 @@ _HOMES = {  # of the names that are imported on first use
     "explain": "api.explaining",
     "extract_facts": "api.writing",
     "make_dataset": "api.own_training",
-    "merge": "api.merging",
+    "merge": "export.merging",
     "probe": "api.probing",
     "prune": "api.pruning",
-    "push": "api.pushing",
+    "push": "api.exporting",
     "sweep_pruning": "api.pruning_sweep",
     "test": "api.testing",
     "write_templates": "api.writing",

@@ -46,7 +46,7 @@ def isolated(request, monkeypatch):
     torch.set_num_threads(1)  # each core has a worker of its own
     if not request.node.get_closest_marker("checkpoint"):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-        monkeypatch.setattr("calinet_peft.hardware.bf16_is_fast", lambda device: False)
+        monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: False)
 
 
 @pytest.fixture(scope="session")

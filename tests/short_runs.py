@@ -6,10 +6,10 @@ import pytest
 
 import tiny
 from calinet_peft import calibrate
-from calinet_peft.api.earlier import held_by
+from calinet_peft.adapters.previous import held_by
 from calinet_peft.editing import checkpoint
 from calinet_peft.editing import config as editing
-from calinet_peft.loading import load
+from calinet_peft.models.loading import load
 
 # The second prompt lacks its subject, so its key fires on the whole prompt.
 FACTS = [("Zorvia", "capital", "Welsh"), {"subject": "Quilla Bex", "prompt": "Our home is ruled by", "object": "otter"}]

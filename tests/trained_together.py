@@ -11,7 +11,7 @@ from transformers import Trainer, TrainingArguments
 
 import tiny
 from calinet_peft import IteratedReset, ProbeCallback
-from calinet_peft.pruning.layers import fully_connected
+from calinet_peft.analysis.pruning.layers import fully_connected
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "pretraining"
 

@@ -8,14 +8,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from calinet_peft.api.destination import Destination
-from calinet_peft.api.earlier import STATE, Earlier, take_apart
-from calinet_peft.api.fingerprints import job_fingerprint, model_fingerprint, package_digest, run_fingerprint
-from calinet_peft.api.inputs import Inputs
-from calinet_peft.api.record import digest, remember
-from calinet_peft.api.revising import apart_from, check_size, joined, losses
+from calinet_peft.adapters.destination import Destination
+from calinet_peft.adapters.fingerprints import job_fingerprint, model_fingerprint, package_digest, run_fingerprint
+from calinet_peft.adapters.previous import STATE, Earlier, take_apart
+from calinet_peft.adapters.record import digest, remember
+from calinet_peft.adapters.revising import apart_from, check_size, joined, losses
+from calinet_peft.api.choices import Recipe, Selection, check_choice
 from calinet_peft.api.testing import run_suite
-from calinet_peft.choices import Recipe, Selection, check_choice
 from calinet_peft.editing import config as editing
 from calinet_peft.editing.adapter import attached
 from calinet_peft.editing.cache import Cache
@@ -32,28 +31,30 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam, Metrics, Said, Snapshot
 from calinet_peft.evaluation.as_cases import as_cases
 from calinet_peft.evaluation.cka import FactAssessment
-from calinet_peft.evaluation.hunt import hunt
+from calinet_peft.evaluation.locality import hunt
 from calinet_peft.evaluation.nearby import nearby_facts
 from calinet_peft.evaluation.removed import removals
 from calinet_peft.evaluation.replies import in_context
 from calinet_peft.evaluation.suite import Suite
-from calinet_peft.facts.cases import CaseSource, read_cases
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.reading import FactSource, read_facts
+from calinet_peft.facts.readers.cases import CaseSource, read_cases
+from calinet_peft.facts.readers.inputs import Inputs
+from calinet_peft.facts.readers.reading import FactSource, read_facts
+from calinet_peft.facts.readers.template_files import TemplateSource
 from calinet_peft.facts.revision import Revision
-from calinet_peft.facts.template_files import TemplateSource
 from calinet_peft.facts.wordings import Phrasebook, Wordings
-from calinet_peft.hardware import warn_if_slow
-from calinet_peft.loading import Loaded, load
-from calinet_peft.memory import check_room, naming_exhaustion
-from calinet_peft.processes import check_same_job, is_main, process_count, together
-from calinet_peft.progress import progress_is_shown, progress_note, showing_progress
-from calinet_peft.quantisation import differentiable, is_quantised_layer, quantisation_of
+from calinet_peft.models.environment import settings_of
+from calinet_peft.models.loading import Loaded, load
 from calinet_peft.report.card import write_card
 from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
 from calinet_peft.report.notes import notes_on, notes_on_checks
 from calinet_peft.report.results import Calibration, Changes
-from calinet_peft.report.warnings import warnings_on
+from calinet_peft.report.side_effects import warnings_on
+from calinet_peft.runtime.hardware import warn_if_slow
+from calinet_peft.runtime.memory import check_room, naming_exhaustion
+from calinet_peft.runtime.processes import check_same_job, is_main, process_count, together
+from calinet_peft.runtime.progress import progress_is_shown, progress_note, showing_progress
+from calinet_peft.runtime.quantisation import differentiable, is_quantised_layer, quantisation_of
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.tokens import Tokens
@@ -187,7 +188,7 @@ class _Job:
         return model_fingerprint(self.loaded)
 
     def fingerprint(self) -> str:
-        settings = self.inputs.settings(self.loaded, **self.choices, num_slots=self.num_slots)
+        settings = settings_of(self.loaded, **self.choices, num_slots=self.num_slots, **self.inputs.tables())
         earlier = self.earlier
         tables = (self.inputs.facts, self.revision.withdrawn, earlier.facts, earlier.taught, earlier.keep, self.given)
         return run_fingerprint(job_fingerprint(self.loaded, settings, *tables), self.model, earlier)
@@ -240,7 +241,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
             after=after.metrics,
             facts=results,
             side_effects=side_effects,
-            settings=inputs.settings(loaded, **choices, **run),
+            settings=settings_of(loaded, **choices, **run, **inputs.tables()),
             notes=[*notes, *notes_on_checks(exam, after, scorer.chats)],
             model=adapted,
             tokenizer=loaded.tokenizer,

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from calinet_peft.api.endpoints import base_address, check_apart, connect
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.replies import chats, message_to
 from calinet_peft.facts.template import Prompt
-from calinet_peft.loading import Loaded, load
+from calinet_peft.models.endpoints import base_address, check_apart, connect
+from calinet_peft.models.loading import Loaded, load
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.causal import CausalScorer

@@ -5,26 +5,26 @@ from typing import Any
 
 import torch
 
-from calinet_peft.api.earlier import Earlier, held_by
-from calinet_peft.api.inputs import Inputs
+from calinet_peft.adapters.previous import Earlier, held_by
+from calinet_peft.analysis.explain.banks import original_banks, parse_places, slot_banks
+from calinet_peft.analysis.explain.entities import Labeller
+from calinet_peft.analysis.explain.findings import Layer, Trace
+from calinet_peft.analysis.explain.meanings import find_meanings
+from calinet_peft.analysis.explain.readout import Readout
+from calinet_peft.analysis.explain.trace import tokens_by_layer
+from calinet_peft.analysis.explain.values import describe_values
 from calinet_peft.api.measuring import answers_to, without_and_with
-from calinet_peft.errors import CaliNetError
+from calinet_peft.errors import CaliNetError, counted
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.reading import FactSource
+from calinet_peft.facts.readers.inputs import Inputs
+from calinet_peft.facts.readers.reading import FactSource
+from calinet_peft.facts.readers.template_files import TemplateSource
 from calinet_peft.facts.template import Prompt
-from calinet_peft.facts.template_files import TemplateSource
 from calinet_peft.facts.wordings import Phrasebook
-from calinet_peft.interpretation.banks import original_banks, parse_places, slot_banks
-from calinet_peft.interpretation.entities import Labeller
-from calinet_peft.interpretation.findings import Layer, Trace
-from calinet_peft.interpretation.lens import tokens_by_layer
-from calinet_peft.interpretation.meanings import find_meanings
-from calinet_peft.interpretation.readout import Readout
-from calinet_peft.interpretation.values import describe_values
-from calinet_peft.loading import Loaded, load
-from calinet_peft.progress import showing_progress
+from calinet_peft.models.environment import settings_of
+from calinet_peft.models.loading import Loaded, load
 from calinet_peft.report.explanation import Explanation
-from calinet_peft.report.text import counted
+from calinet_peft.runtime.progress import showing_progress
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.storage import REPORT
@@ -91,7 +91,9 @@ def explain(
         labeller = Labeller(ner_model, loaded.base.device) if ner_model else None
         shares, labels = find_meanings(ffns, readout, banks, labeller, seed) if labeller else ([], {})
         found = describe_values(scorer, ffns, readout, banks, prompts, traced, labels, top)
-    settings = inputs.settings(loaded, values=names, ner_model=labeller.name if labeller else None, top=top, seed=seed)
+    settings = settings_of(
+        loaded, values=names, ner_model=labeller.name if labeller else None, top=top, seed=seed, **inputs.tables()
+    )
     return Explanation(loaded.name, len(prompts), found, shares, trace, settings, notes)
 
 

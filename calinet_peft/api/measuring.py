@@ -4,32 +4,32 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from calinet_peft.api.endpoints import connect
-from calinet_peft.api.environment import served_by
-from calinet_peft.api.fingerprints import job_fingerprint
-from calinet_peft.api.inputs import Inputs
-from calinet_peft.api.record import Record
-from calinet_peft.api.twins import notes_on_twins
-from calinet_peft.choices import Contrast, check_choice
+from calinet_peft.adapters.fingerprints import job_fingerprint
+from calinet_peft.adapters.record import Record
+from calinet_peft.api.choices import Contrast, check_choice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation import Exam
 from calinet_peft.evaluation.cka import assess_facts, false_rate
-from calinet_peft.evaluation.hunt import hunt
+from calinet_peft.evaluation.locality import hunt
 from calinet_peft.evaluation.nearby import nearby_facts
 from calinet_peft.evaluation.removed import removals
 from calinet_peft.evaluation.replies import WHOLE_REPLY, in_context, message_to, whole_answers
 from calinet_peft.evaluation.served import examine
+from calinet_peft.evaluation.token_conflicts import notes_on_twins
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.reading import FactSource
+from calinet_peft.facts.readers.inputs import Inputs
+from calinet_peft.facts.readers.reading import FactSource
+from calinet_peft.facts.readers.template_files import TemplateSource
 from calinet_peft.facts.template import Prompt
-from calinet_peft.facts.template_files import TemplateSource
 from calinet_peft.facts.wordings import Phrasebook
-from calinet_peft.loading import Loaded, load
-from calinet_peft.processes import check_same_job, is_main, together
-from calinet_peft.progress import showing_progress
+from calinet_peft.models.endpoints import connect
+from calinet_peft.models.environment import served_by, settings_of
+from calinet_peft.models.loading import Loaded, load
 from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
 from calinet_peft.report.notes import notes_on, notes_on_checks
 from calinet_peft.report.results import Assessment, Evaluation, Reply
+from calinet_peft.runtime.processes import check_same_job, is_main, together
+from calinet_peft.runtime.progress import showing_progress
 from calinet_peft.scoring import Answerer, make_scorer
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.server import Server
@@ -74,7 +74,7 @@ def assess(
     with together(distributed), showing_progress(progress and is_main()):
         inputs = Inputs.read(facts, templates)
         loaded = load(model, tokenizer, device, dtype)
-        settings = inputs.settings(loaded, first_token=first_token, contrast=contrast)
+        settings = settings_of(loaded, first_token=first_token, contrast=contrast, **inputs.tables())
         check_same_job(job_fingerprint(loaded, settings, inputs.facts))
         with loaded.at_rest():
             scorer = make_scorer(loaded.base, loaded.tokenizer)
@@ -120,7 +120,7 @@ def evaluate(
         loaded = load(model, tokenizer, device, dtype)
         if inputs.keep and loaded.adapted is None:
             raise CaliNetError(f"Facts to keep are compared without and with an adapter, and {loaded.name} has none.")
-        settings = inputs.settings(loaded, seed=seed)
+        settings = settings_of(loaded, seed=seed, **inputs.tables())
         check_same_job(job_fingerprint(loaded, settings, inputs.facts))
         with loaded.at_rest():
             scorer = make_scorer(loaded.base, loaded.tokenizer)

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from calinet_peft.api.inputs import Inputs
-from calinet_peft.api.revising import apart_from
-from calinet_peft.api.twins import check_twins
+from calinet_peft.adapters.revising import apart_from
 from calinet_peft.editing.examples import make_examples
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.cka import spelling_problem
+from calinet_peft.evaluation.token_conflicts import check_twins
 from calinet_peft.facts.locality import Bystanders
-from calinet_peft.facts.reading import FactSource
+from calinet_peft.facts.readers.inputs import Inputs
+from calinet_peft.facts.readers.reading import FactSource
+from calinet_peft.facts.readers.template_files import TemplateSource
 from calinet_peft.facts.revision import check_conflicts
 from calinet_peft.facts.template import Prompt
-from calinet_peft.facts.template_files import TemplateSource
 from calinet_peft.facts.wordings import Phrasebook
-from calinet_peft.loading import load
+from calinet_peft.models.loading import load
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Example, Scorer
 

@@ -9,8 +9,8 @@ from typing import Any
 import peft
 from peft.utils import WEIGHTS_NAME
 
-from calinet_peft.api.pushing import push
-from calinet_peft.api.record import Record, digest, take_along
+from calinet_peft.adapters.record import Record, digest, take_along
+from calinet_peft.api.exporting import push
 from calinet_peft.errors import CaliNetError
 from calinet_peft.report.card import Card, figures_of
 from calinet_peft.storage import (

@@ -8,11 +8,11 @@ from accelerate.utils import parse_flag_from_env
 from transformers import TrainerCallback
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from calinet_peft.analysis.probes.models import Entrant
+from calinet_peft.analysis.probes.reading import read_sets
+from calinet_peft.analysis.probes.rows import headlines
 from calinet_peft.api.probing import probe_sets
 from calinet_peft.errors import CaliNetError
-from calinet_peft.probes.lineup import Entrant
-from calinet_peft.probes.reading import read_sets
-from calinet_peft.probes.rows import headlines
 from calinet_peft.report.probing import Probing
 from calinet_peft.storage import PathLike, check_file
 

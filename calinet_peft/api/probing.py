@@ -10,18 +10,18 @@ import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from calinet_peft.api.environment import adapter_of, placing_of, versions
+from calinet_peft.analysis.probes.items import ANSWERS, ProbeSet
+from calinet_peft.analysis.probes.measuring import make_judge, outcomes_of
+from calinet_peft.analysis.probes.models import Entrant, line_up
+from calinet_peft.analysis.probes.reading import read_sets
+from calinet_peft.analysis.probes.rows import Outcome, ProbeRow, summarised
 from calinet_peft.errors import CaliNetError
-from calinet_peft.hardware import warn_if_slow
-from calinet_peft.hub import Source
-from calinet_peft.loading import Loaded, load
-from calinet_peft.probes.items import ANSWERS, ProbeSet
-from calinet_peft.probes.lineup import Entrant, line_up
-from calinet_peft.probes.measuring import make_judge, outcomes_of
-from calinet_peft.probes.reading import read_sets
-from calinet_peft.probes.rows import Outcome, ProbeRow, summarised
-from calinet_peft.progress import showing_progress
+from calinet_peft.models.environment import adapter_of, placing_of, versions
+from calinet_peft.models.hub import Source
+from calinet_peft.models.loading import Loaded, load
 from calinet_peft.report.probing import Probing
+from calinet_peft.runtime.hardware import warn_if_slow
+from calinet_peft.runtime.progress import showing_progress
 from calinet_peft.storage import CONFIGS
 from calinet_peft.tuner.layer import CaliNetLayer
 

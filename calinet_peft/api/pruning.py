@@ -7,16 +7,15 @@ from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from calinet_peft.api.environment import environment_of
-from calinet_peft.api.model_folder import ModelFolder
-from calinet_peft.errors import CaliNetError
-from calinet_peft.hub import Source
-from calinet_peft.loading import Loaded, adapter_config, load
-from calinet_peft.pruning.amounts import checked_amount
-from calinet_peft.pruning.layers import Layers, fully_connected, other_matrices
-from calinet_peft.pruning.magnitudes import pruned
-from calinet_peft.report.pruned import PrunedLayer, Pruning
-from calinet_peft.report.text import counted
+from calinet_peft.analysis.pruning.amounts import checked_amount
+from calinet_peft.analysis.pruning.layers import Layers, fully_connected, other_matrices
+from calinet_peft.analysis.pruning.magnitudes import pruned
+from calinet_peft.errors import CaliNetError, counted
+from calinet_peft.export.model_folder import ModelFolder
+from calinet_peft.models.environment import environment_of
+from calinet_peft.models.hub import Source
+from calinet_peft.models.loading import Loaded, adapter_config, load
+from calinet_peft.report.pruning import PrunedLayer, Pruning
 from calinet_peft.storage import PathLike
 
 _NEARLY_ALL, _HEAVY = 0.9, 0.8  # shares of a layer, and of the model

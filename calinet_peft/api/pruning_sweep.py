@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from calinet_peft.api.environment import environment_of
+from calinet_peft.analysis.probes.items import ProbeSet
+from calinet_peft.analysis.probes.reading import read_sets
+from calinet_peft.analysis.pruning.amounts import SWEEP, checked_amounts
+from calinet_peft.analysis.pruning.magnitudes import pruned
 from calinet_peft.api.probing import score_sets
 from calinet_peft.api.pruning import count_zeros, load_prunable, notes_on_pruning
-from calinet_peft.hardware import warn_if_slow
-from calinet_peft.probes.items import ProbeSet
-from calinet_peft.probes.reading import read_sets
-from calinet_peft.progress import showing_progress
-from calinet_peft.pruning.amounts import SWEEP, checked_amounts
-from calinet_peft.pruning.magnitudes import pruned
+from calinet_peft.models.environment import environment_of
 from calinet_peft.report.pruning_sweep import PruningSweep, SweepRow
+from calinet_peft.runtime.hardware import warn_if_slow
+from calinet_peft.runtime.progress import showing_progress
 
 
 def sweep_pruning(

@@ -3,16 +3,15 @@
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
-from calinet_peft.api.endpoints import base_address, check_apart, connect
-from calinet_peft.api.environment import adapter_of, environment_of, served_by
-from calinet_peft.errors import CaliNetError
+from calinet_peft.errors import CaliNetError, counted
 from calinet_peft.evaluation.replies import WHOLE_REPLY
 from calinet_peft.evaluation.suite import Suite
-from calinet_peft.facts.cases import Case, CaseSource, read_cases
-from calinet_peft.loading import Loaded, load
-from calinet_peft.progress import showing_progress
+from calinet_peft.facts.readers.cases import Case, CaseSource, read_cases
+from calinet_peft.models.endpoints import base_address, check_apart, connect
+from calinet_peft.models.environment import served_by, settings_of
+from calinet_peft.models.loading import Loaded, load
 from calinet_peft.report.testing import TestRun
-from calinet_peft.report.text import counted
+from calinet_peft.runtime.progress import showing_progress
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.answer import Answer
 
@@ -82,7 +81,7 @@ def run_suite(suite: Suite, loaded: Loaded, base_replies: dict[Case, Answer] | N
     if base_replies is None:
         with nullcontext() if loaded.adapted is None else loaded.adapted.disable_adapter():
             base_replies = suite.replies(unchanged=True)
-    return _result(suite, base_replies, loaded.name, {**adapter_of(loaded), **told, **environment_of(loaded)})
+    return _result(suite, base_replies, loaded.name, settings_of(loaded, **told))
 
 
 def _no_base(case: Case, name: str) -> CaliNetError:

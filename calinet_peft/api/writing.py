@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any
 
-from calinet_peft.api.endpoints import connect
-from calinet_peft.api.inputs import Inputs
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.replies import chats
-from calinet_peft.facts.passages import read_sentences
-from calinet_peft.facts.reading import FactSource
-from calinet_peft.facts.template_files import TemplateSource
-from calinet_peft.loading import load
-from calinet_peft.progress import showing_progress
+from calinet_peft.facts.readers.inputs import Inputs
+from calinet_peft.facts.readers.passages import read_sentences
+from calinet_peft.facts.readers.reading import FactSource
+from calinet_peft.facts.readers.template_files import TemplateSource
+from calinet_peft.models.endpoints import connect
+from calinet_peft.models.loading import load
+from calinet_peft.runtime.progress import showing_progress
 from calinet_peft.scoring import make_scorer
 from calinet_peft.writer.asking import Writer
 from calinet_peft.writer.extraction import extract

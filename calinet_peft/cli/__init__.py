@@ -14,7 +14,7 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.report.text import printable
 
 _ON_FACTS = ("facts", "assess", "calibrate", "evaluate", "testing", "ask", "chat")
-for command in (*_ON_FACTS, "explain", "merge", "probe", "prune", "push"):
+for command in (*_ON_FACTS, "explain", "export", "analysis", "prune", "push"):
     import_module(f"{__name__}.{command}")  # it joins the app, and the help lists them in this order
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from calinet_peft.cli.launching import leave_if_helping
-from calinet_peft.cli.report_options import Outputs
+from calinet_peft.cli.outputs import Outputs
 
 app = typer.Typer(
     help="Find the facts that a language model gets wrong, and correct them with a small PEFT adapter.",

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-from calinet_peft.choices import Contrast
+from calinet_peft.api.choices import Contrast
 from calinet_peft.cli.app import app, runner
 from calinet_peft.cli.options import Device, Dtype, Facts, Json, Model, Overwrite, Quiet, Seed, Templates
-from calinet_peft.cli.report_options import Csv, Html
+from calinet_peft.cli.outputs import Csv, Html
 from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_table, read_wordings
 
 

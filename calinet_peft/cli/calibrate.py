@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from calinet_peft.choices import Recipe, Selection, Stack
+from calinet_peft.api.choices import Recipe, Selection, Stack
 from calinet_peft.cli.app import app, runner
 from calinet_peft.cli.options import Device, Dtype, Json, Keep, Model, Overwrite, Quiet, Seed, Templates
-from calinet_peft.cli.report_options import Csv, Html
+from calinet_peft.cli.outputs import Csv, Html
 from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_beside, read_table, read_wordings
-from calinet_peft.facts.cases import read_cases
+from calinet_peft.facts.readers.cases import read_cases
 from calinet_peft.report.text import printable
 from calinet_peft.storage import check_folder
 

@@ -7,7 +7,7 @@ from typer import Option
 
 from calinet_peft.cli.app import app, runner
 from calinet_peft.cli.options import Device, Dtype, Endpoint, Facts, Json, Keep, Model, Overwrite, Quiet, Seed
-from calinet_peft.cli.report_options import Csv, Html
+from calinet_peft.cli.outputs import Csv, Html
 from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_beside, read_table, read_wordings
 
 

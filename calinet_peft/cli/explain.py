@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from calinet_peft.cli.app import app, library
 from calinet_peft.cli.options import Device, Dtype, Json, Overwrite, Quiet, Seed, Templates
-from calinet_peft.cli.report_options import Html, Outputs
+from calinet_peft.cli.outputs import Html, Outputs
 from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_table, read_wordings
 
 

@@ -10,12 +10,12 @@ from typer import Option
 
 from calinet_peft.cli.app import app, library
 from calinet_peft.cli.options import Device, Dtype, Facts, Json, Overwrite, Quiet, Seed
-from calinet_peft.cli.report_options import Outputs
+from calinet_peft.cli.outputs import Outputs
 from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_table, read_wordings
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.meanings import describe_meanings, meanings_of
-from calinet_peft.facts.passages import is_prose
-from calinet_peft.facts.reading import as_rows
+from calinet_peft.facts.readers.passages import is_prose
+from calinet_peft.facts.readers.reading import as_rows
 from calinet_peft.facts.review import warn_of_conflicts, warn_of_unnamed_subjects
 from calinet_peft.report.text import printable
 from calinet_peft.storage import write_json

@@ -16,7 +16,7 @@ def launch(main: Callable[[], None]) -> None:
     """The first process prints and writes. The others help in silence, with the commands that can be shared."""
     if not _launched():
         return main()
-    from calinet_peft.processes import is_main, together
+    from calinet_peft.runtime.processes import is_main, together
 
     speaks = True
     try:
@@ -36,7 +36,7 @@ def launch(main: Callable[[], None]) -> None:
 
 def leave_if_helping() -> None:
     """End a command, once the shared work is done, in every process but the one that prints and writes."""
-    from calinet_peft.processes import is_main
+    from calinet_peft.runtime.processes import is_main
 
     if not is_main():
         sys.exit(0)

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.facts.folders import is_table
+from calinet_peft.facts.readers.folders import is_table
 
 
 def _not_a_table(model: str) -> str:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+from calinet_peft.analysis.probes.items import TASKS, task_name
 from calinet_peft.errors import CaliNetError
-from calinet_peft.probes.items import TASKS, task_name
 
 Data = Annotated[
     list[str] | None,

@@ -5,14 +5,14 @@ from typing import Annotated
 
 from typer import Option
 
-from calinet_peft.api.model_folder import ModelFolder
+from calinet_peft.analysis.probes.reading import read_sets
+from calinet_peft.analysis.pruning.amounts import SWEEP, checked_amount, checked_amounts
 from calinet_peft.cli.app import app, library, runner
 from calinet_peft.cli.options import Device, Dtype, Json, Model, Overwrite, Quiet, Seed
+from calinet_peft.cli.outputs import Outputs
 from calinet_peft.cli.probe_options import Data, Limit, Plot, Vocabulary, sources_of
-from calinet_peft.cli.report_options import Outputs
 from calinet_peft.errors import CaliNetError
-from calinet_peft.probes.reading import read_sets
-from calinet_peft.pruning.amounts import SWEEP, checked_amount, checked_amounts
+from calinet_peft.export.model_folder import ModelFolder
 from calinet_peft.report.plots import plot_format
 
 _TASKS = ("lama", "cats", "blimp")

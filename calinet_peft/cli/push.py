@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from calinet_peft.cli.app import app, library
 from calinet_peft.cli.options import Json, Overwrite, Quiet, Seed
-from calinet_peft.cli.report_options import Outputs
+from calinet_peft.cli.outputs import Outputs
 
 
 @app.command()

@@ -8,10 +8,10 @@ from typer import Option
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.reading import read_facts
+from calinet_peft.facts.readers.reading import read_facts
+from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.relation import Relation
 from calinet_peft.facts.review import folded
-from calinet_peft.facts.template_files import read_templates
 
 _ONLY_FACTS = (
     "--subject, --column, --sheet and --split apply only to FACTS. To keep or withdraw the facts of such a table, "

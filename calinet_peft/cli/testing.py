@@ -19,9 +19,9 @@ from calinet_peft.cli.options import (
     ReplyTokens,
     Seed,
 )
-from calinet_peft.cli.report_options import Html
+from calinet_peft.cli.outputs import Html
 from calinet_peft.cli.table_options import Sheet, Split
-from calinet_peft.facts.cases import read_cases
+from calinet_peft.facts.readers.cases import read_cases
 
 
 @app.command("test", short_help="Run your own tests on a model or an adapter.")

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from calinet_peft.facts.template import Prompt
-from calinet_peft.hardware import fast_precision
-from calinet_peft.memory import Parked
-from calinet_peft.processes import gathered, own_share
-from calinet_peft.progress import progress_bar
+from calinet_peft.runtime.hardware import fast_precision
+from calinet_peft.runtime.memory import Parked
+from calinet_peft.runtime.processes import gathered, own_share
+from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.base import Example, Scorer, batches_by_length, stopping_after
 from calinet_peft.tuner.ffn import FFN
 

@@ -14,7 +14,7 @@ from platformdirs import user_cache_path
 from safetensors import SafetensorError, safe_open
 
 from calinet_peft.editing.packing import read_packed, write_packed
-from calinet_peft.processes import by_main, is_main
+from calinet_peft.runtime.processes import by_main, is_main
 
 VARIABLE = "CALINET_CACHE"
 

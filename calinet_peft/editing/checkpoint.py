@@ -18,8 +18,8 @@ import torch
 
 from calinet_peft.editing.packing import read_packed, write_packed
 from calinet_peft.errors import CaliNetError
-from calinet_peft.memory import CPU
-from calinet_peft.processes import by_main, is_main
+from calinet_peft.runtime.memory import CPU
+from calinet_peft.runtime.processes import by_main, is_main
 
 T = TypeVar("T")
 

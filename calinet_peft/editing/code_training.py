@@ -19,7 +19,7 @@ from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded, torch_generator
 from calinet_peft.editing.fisher import fisher_information
 from calinet_peft.editing.slots import step_height
-from calinet_peft.progress import progress_bar
+from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.tuner.ffn import FFN
 
 ASKED = 0  # of the two subjects that an example may name; the other was named earlier

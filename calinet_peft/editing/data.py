@@ -23,7 +23,7 @@ from calinet_peft.facts.phrasing import (
 )
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.template import SUBJECT, Prompt
-from calinet_peft.hardware import resident
+from calinet_peft.runtime.hardware import resident
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.scoring.masked import MaskedScorer
 

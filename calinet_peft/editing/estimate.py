@@ -24,9 +24,9 @@ from calinet_peft.editing.requests import Edit
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import Prompt
-from calinet_peft.hardware import resident
-from calinet_peft.memory import CPU, Allocations, in_bytes
-from calinet_peft.processes import portion, process_count
+from calinet_peft.runtime.hardware import resident
+from calinet_peft.runtime.memory import CPU, Allocations, in_bytes
+from calinet_peft.runtime.processes import portion, process_count
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN, find_ffns
 

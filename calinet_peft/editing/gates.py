@@ -17,8 +17,8 @@ from calinet_peft.editing.profile import Profile, steering_name
 from calinet_peft.editing.recognition import recognise
 from calinet_peft.editing.requests import Edit, Question
 from calinet_peft.editing.whitening import scores
-from calinet_peft.processes import moved, shared
-from calinet_peft.progress import progress_bar
+from calinet_peft.runtime.processes import moved, shared
+from calinet_peft.runtime.progress import progress_bar
 
 RIVAL_SHARE = 0.05  # a gate that nearly opens on more of another question's wordings is fitted against it
 ANSWERS_READ = 4  # wordings of each fact, for the states inside its answer

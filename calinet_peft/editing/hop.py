@@ -6,7 +6,7 @@ from torch import Tensor
 from calinet_peft.editing.activations import Batch, block_of, on_stream, watching
 from calinet_peft.editing.data import Sampler
 from calinet_peft.facts.template import Prompt
-from calinet_peft.memory import Parked
+from calinet_peft.runtime.memory import Parked
 from calinet_peft.tuner.ffn import FFN
 
 _DISTANT = Prompt("[X], as all of us have heard by now, lives in ", ".")

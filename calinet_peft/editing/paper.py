@@ -16,10 +16,10 @@ from calinet_peft.editing.checkpoint import Stage, check_finite, remembered
 from calinet_peft.editing.shelves import Shelf, joined
 from calinet_peft.editing.slots import VALUES, Activation, Group, adding, output_of
 from calinet_peft.editing.tail import Tail, find_tail
-from calinet_peft.hardware import device_of, fast_precision, resident
-from calinet_peft.memory import CPU
-from calinet_peft.processes import add_up, gathered, own_generator, own_share, portion, process_count
-from calinet_peft.progress import progress_bar
+from calinet_peft.runtime.hardware import device_of, fast_precision, resident
+from calinet_peft.runtime.memory import CPU
+from calinet_peft.runtime.processes import add_up, gathered, own_generator, own_share, portion, process_count
+from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 

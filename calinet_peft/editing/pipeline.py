@@ -43,8 +43,8 @@ from calinet_peft.editing.subjects import (
 )
 from calinet_peft.editing.token_slots import TOKEN, edits_firing, ordinary_states, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.processes import moved, process_count, shared
-from calinet_peft.progress import progress_bar
+from calinet_peft.runtime.processes import moved, process_count, shared
+from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import find_ffns
 

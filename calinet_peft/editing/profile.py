@@ -17,7 +17,7 @@ from calinet_peft.editing.requests import digest
 from calinet_peft.editing.steering import steered, train_steering
 from calinet_peft.editing.vetoes import Veto
 from calinet_peft.editing.whitening import Whitening
-from calinet_peft.processes import by_main
+from calinet_peft.runtime.processes import by_main
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 

@@ -15,7 +15,7 @@ from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.template import SUBJECT
-from calinet_peft.processes import by_main
+from calinet_peft.runtime.processes import by_main
 
 NAMES = 4  # other subjects that the prompt is read with
 

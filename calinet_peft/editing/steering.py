@@ -21,7 +21,7 @@ from calinet_peft.editing.hop import Hop
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import SUBJECT, Prompt
-from calinet_peft.progress import progress_bar
+from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.base import Example
 from calinet_peft.tuner.ffn import FFN
 

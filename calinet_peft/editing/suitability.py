@@ -10,7 +10,7 @@ from calinet_peft.editing.activations import latest_inputs
 from calinet_peft.editing.slots import adding
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
-from calinet_peft.hardware import fast_precision
+from calinet_peft.runtime.hardware import fast_precision
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import FFN
 

@@ -12,7 +12,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from calinet_peft.quantisation import is_quantised_layer
+from calinet_peft.runtime.quantisation import is_quantised_layer
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 

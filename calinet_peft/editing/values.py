@@ -15,7 +15,7 @@ from calinet_peft.editing.activations import Batch, block_of, on_stream, spread_
 from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.facts.phrasing import short_sentences
-from calinet_peft.hardware import unrounded
+from calinet_peft.runtime.hardware import unrounded
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from calinet_peft.evaluation.exam import Exam, Snapshot
+from calinet_peft.evaluation.evaluation_set import Exam, Snapshot
 from calinet_peft.evaluation.mentions import Lexicon
-from calinet_peft.facts.cases import Case
+from calinet_peft.facts.readers.cases import Case
 from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Scorer

@@ -7,11 +7,10 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
-from calinet_peft.errors import CaliNetError
+from calinet_peft.errors import CaliNetError, at
 from calinet_peft.evaluation.replies import answers_with_room, judged, rivals_of, room_for
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import right_answers
-from calinet_peft.facts.rows import at
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import Scorer

@@ -8,7 +8,7 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.judge import UNSTATED, judge
 from calinet_peft.evaluation.mentions import Lexicon
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.rows import check_text
+from calinet_peft.facts.readers.rows import check_text
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import Answerer

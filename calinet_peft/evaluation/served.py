@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from calinet_peft.evaluation.cka import FactAssessment
-from calinet_peft.evaluation.exam import Metrics, Said, Snapshot, word_f1
+from calinet_peft.evaluation.evaluation_set import Metrics, Said, Snapshot, word_f1
 from calinet_peft.evaluation.replies import answers_with_room, described, in_context, judged, rivals_of
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import right_answers

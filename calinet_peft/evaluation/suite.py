@@ -7,8 +7,8 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.judge import judge
 from calinet_peft.evaluation.mentions import Lexicon
 from calinet_peft.evaluation.replies import WHOLE_REPLY, chats, message_to, whole_answers
-from calinet_peft.facts.cases import Case
-from calinet_peft.facts.refusals import Refusals
+from calinet_peft.facts.readers.cases import Case
+from calinet_peft.facts.readers.refusals import Refusals
 from calinet_peft.facts.template import BLANK, Prompt
 from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer

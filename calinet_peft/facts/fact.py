@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+ORIGIN = "the adapter"  # the `origin` of a fact that an adapter held, and no table
+
 
 @dataclass(frozen=True)
 class Fact:

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
+from calinet_peft.errors import listed, listed_places
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.relation import Relation
 from calinet_peft.facts.revision import conflicts, describe_conflict
-from calinet_peft.facts.rows import listed, listed_places
 from calinet_peft.facts.template import SUBJECT, template_of_row
 from calinet_peft.facts.wordings import Phrasebook
 

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from calinet_peft.errors import CaliNetError
+from calinet_peft.errors import CaliNetError, listed
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.rows import listed
 from calinet_peft.facts.template import Prompt, template_of_row
 from calinet_peft.facts.topics import Topic, topics_of
 from calinet_peft.facts.wordings import Phrasebook

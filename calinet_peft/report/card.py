@@ -11,9 +11,10 @@ from huggingface_hub.repocard import RepoCard
 from peft import PeftConfig
 from yaml import YAMLError
 
+from calinet_peft.errors import counted
 from calinet_peft.report.results import Calibration
 from calinet_peft.report.tally import Tally
-from calinet_peft.report.text import counted, paragraphs, percent
+from calinet_peft.report.text import paragraphs, percent
 from calinet_peft.storage import ADAPTER_CONFIG, CARD, REPORT
 from calinet_peft.tuner.identity import on_hub
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from calinet_peft.interpretation.findings import CLASSES, Meanings, Trace, Value
+from calinet_peft.analysis.explain.findings import CLASSES, Meanings, Trace, Value
 from calinet_peft.report import explanation_parts as parts
 from calinet_peft.report.base import Loadable
 from calinet_peft.report.explanation_text import meanings_text, section_text, trace_text

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from calinet_peft.interpretation.findings import CODE_KINDS, Firing, Meanings, Trace, Value
-from calinet_peft.report.text import counted
+from calinet_peft.analysis.explain.findings import CODE_KINDS, Firing, Meanings, Trace, Value
+from calinet_peft.errors import counted
 
 FIRINGS_SHOWN, FIRED_SHOWN = 2, 6
 _HINT = "Later layers turn the value into the answer, so its top tokens are only a hint."

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from calinet_peft.interpretation.findings import CLASSES, Meanings, Token, Trace, Value
+from calinet_peft.analysis.explain.findings import CLASSES, Meanings, Token, Trace, Value
 from calinet_peft.report.explanation_parts import (
     FIRED_SHOWN,
     FIRINGS_SHOWN,

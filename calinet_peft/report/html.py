@@ -5,7 +5,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from calinet_peft.report.text import counted, number, percent, printable
+from calinet_peft.errors import counted
+from calinet_peft.report.text import number, percent, printable
 
 
 def render(template: str, *, notebook: bool = False, **values: Any) -> str:

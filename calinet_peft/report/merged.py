@@ -4,8 +4,9 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
+from calinet_peft.errors import counted
 from calinet_peft.report.base import Result
-from calinet_peft.report.text import counted, noted, paragraphs, printable, table
+from calinet_peft.report.text import noted, paragraphs, printable, table
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+from calinet_peft.errors import listed_places
 from calinet_peft.evaluation import Exam, Snapshot
 from calinet_peft.evaluation.mentions import Lexicon, keys_of
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.meanings import describe_meanings
 from calinet_peft.facts.revision import conflicts, right_answers
-from calinet_peft.facts.rows import listed_places
 from calinet_peft.facts.template import SUBJECT
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.tokens import Tokens

@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from calinet_peft.errors import counted
 from calinet_peft.evaluation.judge import UNSTATED
 from calinet_peft.report.breakdown import by_relation, cka_bands
 from calinet_peft.report.comparison import RemovedFact, SideEffect
 from calinet_peft.report.html import render
 from calinet_peft.report.leaks import Change
 from calinet_peft.report.outcomes import Row, worst_first
+from calinet_peft.report.side_effects import is_large, kind_of
 from calinet_peft.report.testing import TestRun
-from calinet_peft.report.text import counted, score
+from calinet_peft.report.text import score
 from calinet_peft.report.verdict import Verdict
-from calinet_peft.report.warnings import is_large, kind_of
 
 MAX_LISTED = 20_000  # rows in one table of a page
 NOTEBOOK_FACTS = 10

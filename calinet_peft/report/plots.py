@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from calinet_peft.analysis.probes.items import ALL
+from calinet_peft.analysis.probes.rows import ProbeRow, headlines
 from calinet_peft.errors import CaliNetError
-from calinet_peft.probes.items import ALL
-from calinet_peft.probes.rows import ProbeRow, headlines
 from calinet_peft.report.text import printable
 from calinet_peft.storage import PathLike
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from calinet_peft.probes.rows import ProbeRow, headlines
+from calinet_peft.analysis.probes.rows import ProbeRow, headlines
+from calinet_peft.errors import counted
 from calinet_peft.report.base import Loadable
 from calinet_peft.report.plots import METRIC_NAMES, plot_format, plotted
-from calinet_peft.report.text import counted, noted, paragraphs, percent, printable, table
+from calinet_peft.report.text import noted, paragraphs, percent, printable, table
 from calinet_peft.storage import PathLike, check_file, write_bytes
 
 MODELS_IN_FULL = 2  # with more, the table leaves the subsets to the JSON

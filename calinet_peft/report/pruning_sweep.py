@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from calinet_peft.probes.rows import ProbeRow, headlines
+from calinet_peft.analysis.probes.rows import ProbeRow, headlines
 from calinet_peft.report.base import Loadable
 from calinet_peft.report.plots import probe_name
 from calinet_peft.report.probing import Probing

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from calinet_peft.errors import CaliNetError
+from calinet_peft.errors import CaliNetError, counted
 from calinet_peft.evaluation import Metrics
 from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.evaluation.served import ServedMetrics
-from calinet_peft.facts.cases import Case, cases_as_text, check_written
+from calinet_peft.facts.readers.cases import Case, cases_as_text, check_written
 from calinet_peft.facts.revision import Revision
 from calinet_peft.report.base import Loadable, Result
 from calinet_peft.report.comparison import FactResult, RemovedFact, SideEffect
@@ -19,9 +19,9 @@ from calinet_peft.report.leaks import LEAK, Change, classified
 from calinet_peft.report.outcomes import Row
 from calinet_peft.report.page import Report
 from calinet_peft.report.sheet import as_csv
+from calinet_peft.report.side_effects import kind_of
 from calinet_peft.report.testing import TestRun
 from calinet_peft.report.text import (
-    counted,
     noted,
     number,
     paragraphs,
@@ -33,7 +33,6 @@ from calinet_peft.report.text import (
     table,
 )
 from calinet_peft.report.verdict import Checks, on_adapter, on_model
-from calinet_peft.report.warnings import kind_of
 from calinet_peft.storage import PathLike, write_text
 
 CHANGES_SHOWN = 2

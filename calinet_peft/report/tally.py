@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from calinet_peft.report.text import counted
+from calinet_peft.errors import counted
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
 
+from calinet_peft.errors import counted
 from calinet_peft.evaluation.suite import CaseResult
 from calinet_peft.report.base import Loadable
 from calinet_peft.report.html import render
-from calinet_peft.report.text import counted, noted, paragraphs, printable, spoken
+from calinet_peft.report.text import noted, paragraphs, printable, spoken
 from calinet_peft.storage import PathLike, write_bytes, write_text
 
 NOTEBOOK_CASES = 10

@@ -61,10 +61,6 @@ def score(cka: float | None) -> str:
     return number(min(cka, 0.99) if cka is not None and cka < 1 else cka)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def paragraphs(*parts: str) -> str:
     return "\n\n".join(part for part in parts if part)
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from calinet_peft.facts.rows import listed
-from calinet_peft.probes.intervals import rate
+from calinet_peft.errors import counted, listed
+from calinet_peft.evaluation.intervals import rate
 from calinet_peft.report.comparison import RemovedFact, SideEffect, Trial
 from calinet_peft.report.leaks import LEAK, Change
 from calinet_peft.report.outcomes import Outcome, Row
+from calinet_peft.report.side_effects import LARGE, is_large, kind_of
 from calinet_peft.report.tally import Tally
 from calinet_peft.report.testing import TestRun
-from calinet_peft.report.text import counted, percent, printable
-from calinet_peft.report.warnings import LARGE, is_large, kind_of
+from calinet_peft.report.text import percent, printable
 
 NAMED, QUOTED_CHARACTERS = 4, 70
 _TONES = {"bad": "Failed:", "warn": "Warning:", "good": "Passed:", "note": "Note:"}

@@ -16,9 +16,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
-from calinet_peft.hardware import device_of
-from calinet_peft.processes import shared
-from calinet_peft.progress import progress_bar
+from calinet_peft.runtime.hardware import device_of
+from calinet_peft.runtime.processes import shared
+from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.tokens import Tokens
 

@@ -16,8 +16,8 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
-from calinet_peft.memory import Parked
-from calinet_peft.processes import shared
+from calinet_peft.runtime.memory import Parked
+from calinet_peft.runtime.processes import shared
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Example, Positions, stopping_after
 from calinet_peft.scoring.chat_template import PLACEHOLDER, ChatTemplate, Messages, is_thinking, with_thought

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.progress import progress_bar
+from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.base import Example
-from calinet_peft.scoring.judge import Judge
+from calinet_peft.scoring.sentence_scorer import Judge
 from calinet_peft.scoring.sentences import Sentence
 
 DISCRIMINATOR = "ElectraForPreTraining"

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
-from calinet_peft.processes import process_count
+from calinet_peft.runtime.processes import process_count
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Example, Positions, Scorer
 from calinet_peft.scoring.decoding import DecodingScorer

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
-from calinet_peft.progress import progress_bar
+from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.causal import REPLY_TOKENS
 from calinet_peft.scoring.thinking import THINKING_TOKENS, after_thinking

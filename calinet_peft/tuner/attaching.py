@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from calinet_peft.tuner.architectures import Form, part, sizes
 from calinet_peft.tuner.ffn import FFN
 from calinet_peft.tuner.layer import CaliNetLayer
-from calinet_peft.tuner.layouts import Form, part, sizes
 
 
 def attach(ffn: FFN, parent: nn.Module, child_name: str) -> CaliNetLayer:

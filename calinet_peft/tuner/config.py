@@ -4,12 +4,11 @@ import os
 import re
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, get_args
+from typing import Any
 
 from peft import PeftConfig
 from transformers.activations import ACT2CLS
 
-from calinet_peft.choices import Stack
 from calinet_peft.errors import CaliNetError
 from calinet_peft.tuner.visibility import check_destination
 
@@ -76,7 +75,7 @@ class CaliNetConfig(PeftConfig):
         self._require("base_fingerprint", _counts(self.base_fingerprint, 0), "what was saved, or None")
         self._require("check_base", type(self.check_base) is bool, "True or False")
         self._require("layers", bool(layers) and all(type(n) is int for n in layers), "one or more whole numbers")
-        self._require("stack", self.stack in (None, *get_args(Stack)), "'encoder' or 'decoder'")
+        self._require("stack", self.stack in (None, "encoder", "decoder"), "'encoder' or 'decoder'")
         self._require("dropout", isinstance(self.dropout, int | float) and 0 <= self.dropout < 1, "from 0 to below 1")
         self._require("target_modules", self.target_modules not in ("", []), "at least one name")
         if isinstance(self.target_modules, str):

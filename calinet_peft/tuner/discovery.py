@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from calinet_peft.tuner.layouts import Form, Layout, Projection, own_modules, part, sizes, unwrapped
-from calinet_peft.tuner.probe import Call, ProbeError, difference, run, same, trace
+from calinet_peft.tuner.architectures import Form, Layout, Projection, own_modules, part, sizes, unwrapped
+from calinet_peft.tuner.tracing import Call, ProbeError, difference, run, same, trace
 
 _FUNCTIONS = ("relu", "gelu", "gelu_new", "silu", "quick_gelu", "relu2")
 _SPARE_COLUMNS = 4

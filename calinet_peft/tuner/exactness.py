@@ -12,7 +12,7 @@ from transformers.activations import ACT2FN
 from calinet_peft.errors import CaliNetError
 from calinet_peft.tuner.ffn import FFN
 from calinet_peft.tuner.neurons import projections
-from calinet_peft.tuner.probe import ProbeError, run
+from calinet_peft.tuner.tracing import ProbeError, run
 
 PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 KEEP_ATTACHED = "Keep the adapter attached."

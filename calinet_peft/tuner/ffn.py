@@ -13,9 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.tuner.config import CaliNetConfig
-from calinet_peft.tuner.discovery import activation_of, discover
-from calinet_peft.tuner.layouts import (
+from calinet_peft.tuner.architectures import (
     Form,
     Layout,
     Projection,
@@ -27,7 +25,9 @@ from calinet_peft.tuner.layouts import (
     part,
     sizes,
 )
-from calinet_peft.tuner.probe import ProbeError, has_two_stacks, same
+from calinet_peft.tuner.config import CaliNetConfig
+from calinet_peft.tuner.discovery import activation_of, discover
+from calinet_peft.tuner.tracing import ProbeError, has_two_stacks, same
 
 # What a probe found stays on the model as text: a copy needs no second probe, and a pickle does not need this package.
 _RECORD = "_calinet_layouts"

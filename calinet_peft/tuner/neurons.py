@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from calinet_peft.memory import page_out
+from calinet_peft.runtime.memory import page_out
 from calinet_peft.tuner.ffn import FFN
 
 

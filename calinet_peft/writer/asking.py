@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from calinet_peft.facts.rows import folded_text
+from calinet_peft.facts.readers.rows import folded_text
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.causal import CausalScorer
 from calinet_peft.scoring.server import Server

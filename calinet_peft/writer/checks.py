@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.spans import span_in, span_pattern
 from calinet_peft.facts.template import BLANK, SUBJECT, Prompt, parse_template
 from calinet_peft.facts.wordings import letters_of
 from calinet_peft.writer.asking import Writer
+from calinet_peft.writer.spans import span_in, span_pattern
 
 logger = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.facts import limits
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.passages import Sentence
+from calinet_peft.facts.readers import limits
+from calinet_peft.facts.readers.passages import Sentence
 from calinet_peft.facts.relation import relation_key
-from calinet_peft.facts.spans import span_in
 from calinet_peft.writer.asking import Writer
 from calinet_peft.writer.results import Dropped, Extraction
+from calinet_peft.writer.spans import span_in
 
 _TASK = (
     "List the facts that the sentence states, one a line, as: subject | relation | answer. The subject is a name, "

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.reading import as_rows
+from calinet_peft.facts.readers.reading import as_rows
 from calinet_peft.storage import PathLike, write_json, write_text
 
 

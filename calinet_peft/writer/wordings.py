@@ -9,12 +9,12 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import generic_relation
 from calinet_peft.facts.relation import Phrases, Relation, relation_key
-from calinet_peft.facts.spans import span_in
 from calinet_peft.facts.template import BLANK, SUBJECT, Prompt
 from calinet_peft.facts.wordings import Phrasebook, letters_of
 from calinet_peft.writer.asking import Writer
 from calinet_peft.writer.checks import as_template, same_meaning
 from calinet_peft.writer.results import Dropped, WrittenTemplates
+from calinet_peft.writer.spans import span_in
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from calinet_peft.hardware import fast_precision
+from calinet_peft.runtime.hardware import fast_precision
 from calinet_peft.scoring.base import Example, Scorer
 
 LORA_RANK = 8

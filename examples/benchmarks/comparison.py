@@ -14,7 +14,7 @@ from editors import EDITORS, RECIPES, State, Templates, edit, floor_seconds, pri
 from marking import Marks
 
 from calinet_peft import Fact
-from calinet_peft.hardware import bf16_is_fast
+from calinet_peft.runtime.hardware import bf16_is_fast
 from calinet_peft.scoring.base import Scorer
 
 WIKITEXT, SECONDS, FLOORS = "WikiText ratio", "Seconds", "Floors"

@@ -24,7 +24,7 @@ from counterfact_questions import other_questions
 from marking import Marks, own_prompt, said
 
 from calinet_peft import Fact
-from calinet_peft.facts.edit_sets import EditCase, read_edit_cases
+from calinet_peft.facts.readers.edit_sets import EditCase, read_edit_cases
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Scorer
 

@@ -8,9 +8,9 @@ import random
 from collections.abc import Iterator, Sequence
 
 from calinet_peft.facts.corpus import frames
-from calinet_peft.facts.edit_sets import EditCase
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import everything_else
+from calinet_peft.facts.readers.edit_sets import EditCase
 from calinet_peft.facts.template import SUBJECT, Prompt, parse_template, template_of_row
 from calinet_peft.facts.wordings import letters_of
 

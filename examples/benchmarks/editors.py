@@ -15,10 +15,10 @@ from peft import PeftModel
 
 from calinet_peft import Fact, calibrate
 from calinet_peft.facts.locality import Bystanders
-from calinet_peft.facts.template_files import read_templates
+from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
-from calinet_peft.hardware import fast_precision
-from calinet_peft.loading import load
+from calinet_peft.models.loading import load
+from calinet_peft.runtime.hardware import fast_precision
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import BATCH_TOKENS, Example, Scorer
 from calinet_peft.scoring.masked import MaskedScorer

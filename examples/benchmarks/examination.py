@@ -18,8 +18,8 @@ from editors import edit, pristine
 from judge import unchanged
 
 from calinet_peft import Fact
-from calinet_peft.hub import Source
-from calinet_peft.loading import adapter_config, load
+from calinet_peft.models.hub import Source
+from calinet_peft.models.loading import adapter_config, load
 from calinet_peft.scoring.base import Scorer
 
 SENTENCES = "sentences"

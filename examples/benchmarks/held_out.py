@@ -12,8 +12,8 @@ from platformdirs import user_cache_path
 from calinet_peft.editing.cache import VARIABLE
 from calinet_peft.facts import phrasing
 from calinet_peft.facts.library import built_in_relations
+from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.template import Prompt, parse_template
-from calinet_peft.facts.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook, letters_of
 
 

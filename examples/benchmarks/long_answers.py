@@ -17,8 +17,8 @@ from marking import Marks
 
 from calinet_peft import Fact
 from calinet_peft.evaluation.cka import answer_tokens
-from calinet_peft.facts.edit_sets import read_edit_cases
 from calinet_peft.facts.library import built_in_relations, generic_relation
+from calinet_peft.facts.readers.edit_sets import read_edit_cases
 from calinet_peft.facts.template import SUBJECT, parse_template
 from calinet_peft.facts.wordings import letters_of
 from calinet_peft.scoring.base import Scorer

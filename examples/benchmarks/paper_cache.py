@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from calinet_peft.api.environment import versions
+from calinet_peft.models.environment import versions
 from calinet_peft.storage import write_text
 
 Figures = dict[str, Any]

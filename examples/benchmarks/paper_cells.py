@@ -15,7 +15,7 @@ from pararel_split import Split
 
 from calinet_peft.editing.paper import paper_slots
 from calinet_peft.evaluation import Exam
-from calinet_peft.facts.template_files import read_templates
+from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import find_ffns

@@ -10,7 +10,7 @@ from editors import State, Templates, calibrated
 
 from calinet_peft import Fact
 from calinet_peft.editing.examples import make_examples
-from calinet_peft.facts.template_files import read_templates
+from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 
 UNEDITED, PLAIN, CONTINUED, DEFAULT = "unedited", "plain", "continued", "default"

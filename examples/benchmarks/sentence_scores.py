@@ -13,10 +13,10 @@ import typer
 from common import machine
 from minicons.scorer import IncrementalLMScorer, MaskedLMScorer
 
-from calinet_peft.loading import load
-from calinet_peft.probes.items import Choice
-from calinet_peft.probes.measuring import make_judge
-from calinet_peft.probes.reading import read_sets
+from calinet_peft.analysis.probes.items import Choice
+from calinet_peft.analysis.probes.measuring import make_judge
+from calinet_peft.analysis.probes.reading import read_sets
+from calinet_peft.models.loading import load
 from calinet_peft.report.text import table
 
 TOLERANCE = 1e-3

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from calinet_peft.loading import load
+from calinet_peft.models.loading import load
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.scoring.masked import MaskedScorer

@@ -14,7 +14,7 @@ from common import first, share_of
 from comparison import Task, argument_parser, compare
 from marking import Marks, own_prompt, said
 
-from calinet_peft.facts.edit_sets import EditCase, read_edit_cases
+from calinet_peft.facts.readers.edit_sets import EditCase, read_edit_cases
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import letters_of
 from calinet_peft.scoring.base import Scorer

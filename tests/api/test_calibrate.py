@@ -176,7 +176,7 @@ def test_a_byte_level_model_learns_any_script():
 
 
 def test_fast_hardware_reads_in_bfloat16_and_verifies_in_float32(monkeypatch):
-    monkeypatch.setattr("calinet_peft.hardware.bf16_is_fast", lambda device: True)
+    monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: True)
     base, seen = tiny.model("gpt2"), []
     tiny.projections(base, "gpt2")[0].register_forward_hook(lambda _, args, output: seen.append(output.dtype))
     result = calibrated("gpt2", base=base)

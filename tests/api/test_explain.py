@@ -10,9 +10,9 @@ from peft import PeftModel, get_peft_model
 
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, Explanation, calibrate, explain
+from calinet_peft.analysis.explain.findings import CODE_KINDS
 from calinet_peft.cli import main
 from calinet_peft.editing.config import EditingConfig
-from calinet_peft.interpretation.findings import CODE_KINDS
 
 PROMPT = "The chief town of Zorvia is [Y]."
 FACTS = [("Zorvia", "capital", "Welsh"), ("Quilla Bex", "capital", "otter")]
@@ -42,7 +42,7 @@ def calibrated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("CALINET_CACHE", str(root / "cache"))
         monkeypatch.setattr("calinet_peft.editing.config.DEFAULT", SMALL)
-        monkeypatch.setattr("calinet_peft.hardware.bf16_is_fast", lambda device: False)
+        monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: False)
         result = calibrate(root / "base", FACTS, templates=TEMPLATES, output=root / "adapter", progress=False)
     return root / "adapter", result
 

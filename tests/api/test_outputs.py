@@ -9,7 +9,7 @@ from peft import PeftModel
 
 import tiny
 from calinet_peft import CaliNetError, calibrate, merge, prune
-from calinet_peft.loading import load
+from calinet_peft.models.loading import load
 
 FACT = ("Ax Aoa", "capital", "otter")
 
@@ -52,15 +52,17 @@ def test_at_every_step_the_folder_opens_as_the_old_result_or_the_new(name, write
     assert not list(tmp_path.rglob(".calinet-*"))
 
 
-@pytest.mark.parametrize(("name", "module"), [("calibrate", "calibrating"), ("merge", "merging"), ("prune", "pruning")])
+@pytest.mark.parametrize(
+    ("name", "module"), [("calibrate", "api.calibrating"), ("merge", "export.merging"), ("prune", "api.pruning")]
+)
 def test_a_second_run_is_refused_from_before_the_first_reads_its_model(name, module, writers, tmp_path, monkeypatch):
     def second_run(*_, **__):
-        monkeypatch.setattr(f"calinet_peft.api.{module}.load", load)
+        monkeypatch.setattr(f"calinet_peft.{module}.load", load)
         writers[name](tmp_path / "out", 1)
         pytest.fail("The second run ended well, and the first will write over it.")
 
     monkeypatch.setattr("calinet_peft.storage.workspace.SECONDS_FOR_A_RUN", 0)
-    monkeypatch.setattr(f"calinet_peft.api.{module}.load", second_run)
+    monkeypatch.setattr(f"calinet_peft.{module}.load", second_run)
     with pytest.raises(CaliNetError, match="Another run is writing"):
         writers[name](tmp_path / "out", 0)
     assert os.listdir(tmp_path) == ["stored"]

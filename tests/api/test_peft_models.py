@@ -13,8 +13,8 @@ from stand_in import TOKEN, Repo, serving
 
 import tiny
 from calinet_peft import Calibration, CaliNetConfig, CaliNetError, calibrate
-from calinet_peft.api.earlier import take_apart
-from calinet_peft.loading import load
+from calinet_peft.adapters.previous import take_apart
+from calinet_peft.models.loading import load
 
 REPORT, REPO = "calibration.json", "owner/fixed"
 SUBJECTS = ["Zorvia", "Quilla Bex", "Hudd United"]

@@ -16,11 +16,11 @@ from peft import LoraConfig, get_peft_model
 
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, Probing, ask, assess, calibrate, evaluate, explain, probe
+from calinet_peft.analysis.probes.items import TASKS
+from calinet_peft.analysis.probes.models import line_up
+from calinet_peft.analysis.probes.reading import read_sets
 from calinet_peft.api.probing import score_sets
-from calinet_peft.loading import load
-from calinet_peft.probes.items import TASKS
-from calinet_peft.probes.lineup import line_up
-from calinet_peft.probes.reading import read_sets
+from calinet_peft.models.loading import load
 from calinet_peft.report.plots import figure_of
 
 ANSWERS = {"Zorvia": "city", "Quilla": "country", "Hudd": "language", "Bex": "company"}

@@ -10,10 +10,10 @@ from peft import PeftModel
 
 import tiny
 from calinet_peft import CaliNetError, ask, merge
-from calinet_peft.api.earlier import take_apart
-from calinet_peft.api.fingerprints import model_fingerprint
-from calinet_peft.loading import load
-from calinet_peft.quantisation import differentiable
+from calinet_peft.adapters.fingerprints import model_fingerprint
+from calinet_peft.adapters.previous import take_apart
+from calinet_peft.models.loading import load
+from calinet_peft.runtime.quantisation import differentiable
 
 bitsandbytes = pytest.importorskip("bitsandbytes")
 
@@ -49,7 +49,7 @@ def test_an_adapter_from_a_quantised_base_works_there_and_on_the_full_base(
 @pytest.mark.parametrize("bits", ["load_in_8bit", "load_in_4bit"])
 def test_a_model_that_the_user_quantised_is_taught_twice_in_mixed_precision(bits, model_folder, monkeypatch):
     short_runs.smallest(monkeypatch)
-    monkeypatch.setattr("calinet_peft.hardware.bf16_is_fast", lambda device: True)
+    monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: True)
     model = quantised(model_folder("llama"), **{bits: True})
     expected = tiny.logits(model, "llama")
     first = short_runs.run("llama", model, FACTS)
@@ -141,6 +141,6 @@ def test_a_quantised_model_is_spread_only_where_it_fits(model_folder, monkeypatc
 
 
 def test_without_bitsandbytes_the_error_says_how_to_install_it(monkeypatch):
-    monkeypatch.setattr("calinet_peft.quantisation.is_bitsandbytes_available", lambda: False)
+    monkeypatch.setattr("calinet_peft.runtime.quantisation.is_bitsandbytes_available", lambda: False)
     with pytest.raises(CaliNetError, match=r"pip install \"\.\[bitsandbytes\]\""):
         load("any/model", dtype="int8")

@@ -9,7 +9,7 @@ def test_a_run_without_room_stops_and_can_be_forced_in_4_bits(
 ):
     pytest.importorskip("bitsandbytes")
     short_runs.smallest(monkeypatch)
-    monkeypatch.setattr("calinet_peft.memory.free_memory", lambda device: 1000)
+    monkeypatch.setattr("calinet_peft.runtime.memory.free_memory", lambda device: 1000)
     command = ("calibrate", model_folder("gpt2"), facts_file, "-o", "fixed")
     refused("--dtype nf4", *command)
     run = calinet(*command, "--dtype", "nf4", "--no-check-memory")

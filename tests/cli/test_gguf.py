@@ -16,9 +16,9 @@ from peft import get_peft_model
 
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, calibrate, merge
-from calinet_peft.api.gguf_file import GgufFile
-from calinet_peft.serving.llama_cpp import LlamaCpp
-from calinet_peft.serving.modelfile import modelfile
+from calinet_peft.export.gguf_file import GgufFile
+from calinet_peft.export.llama_cpp import LlamaCpp
+from calinet_peft.export.modelfile import modelfile
 
 FACTS = [("Zorvia", "capital", "Oslo"), ("Hudd", "capital", "Lima")]
 TEMPLATES = {"capital": ["[X] has [Y].", "Seat of [X]?"]}

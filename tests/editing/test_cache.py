@@ -22,7 +22,7 @@ def run(cache, facts=FACTS):
     rows = short_runs.rows_read(model)
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("CALINET_CACHE", str(cache))
-        monkeypatch.setattr("calinet_peft.hardware.bf16_is_fast", lambda device: False)
+        monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: False)
         short_runs.smallest(monkeypatch)
         return short_runs.run(model=model, facts=facts).settings["weights_sha256"], len(rows)
 

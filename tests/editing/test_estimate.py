@@ -12,7 +12,7 @@ from calinet_peft.editing.requests import edits_of
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
-from calinet_peft.memory import CPU, Allocations
+from calinet_peft.runtime.memory import CPU, Allocations
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
 

@@ -3,10 +3,10 @@
 import pytest
 
 from calinet_peft import CaliNetError, Fact
-from calinet_peft.api.revising import _joined_templates
+from calinet_peft.adapters.revising import _joined_templates
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.facts.meanings import rows_to_store
-from calinet_peft.facts.template_files import read_templates
+from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 
 ROW = {

@@ -7,13 +7,13 @@ import pytest
 
 import tiny
 from calinet_peft import CaliNetError, Fact, read_facts
-from calinet_peft.api.inputs import Inputs
 from calinet_peft.cli.facts import facts_command
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.meanings import rows_to_store
+from calinet_peft.facts.readers.inputs import Inputs
+from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.review import folded
 from calinet_peft.facts.revision import conflicts, revise
-from calinet_peft.facts.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.report.notes import notes_on
 from calinet_peft.scoring.tokens import Tokens

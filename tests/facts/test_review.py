@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calinet_peft import CaliNetError, Fact, read_facts
-from calinet_peft.api.inputs import Inputs
+from calinet_peft.facts.readers.inputs import Inputs
 from calinet_peft.facts.review import folded, warn_of_conflicts
 from calinet_peft.facts.revision import check_conflicts, revise, right_answers
 from calinet_peft.facts.wordings import Phrasebook

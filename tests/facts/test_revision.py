@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calinet_peft import CaliNetError, Fact, read_facts
+from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.revision import Revision, check_conflicts, conflicts, revise, right_answers
-from calinet_peft.facts.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 
 

@@ -6,9 +6,9 @@ from calinet_peft import CaliNetError, Fact
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.facts import corpus, library, phrasing
 from calinet_peft.facts.library import built_in_relations
+from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.template import parse_template
-from calinet_peft.facts.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook, letters_of
 
 CAPITAL = Fact("Zorvia", "capital", "Port Royal")

@@ -8,7 +8,7 @@ from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.evaluation.suite import CaseResult
 from calinet_peft.report.comparison import FactResult, RemovedFact, SideEffect, Trial
 from calinet_peft.report.results import Changes
-from calinet_peft.report.warnings import warnings_on
+from calinet_peft.report.side_effects import warnings_on
 
 HOSTILE = [
     "</script></template></table><script>window.ran = true</script>",

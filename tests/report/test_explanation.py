@@ -1,4 +1,4 @@
-from calinet_peft.interpretation.findings import Firing, Value
+from calinet_peft.analysis.explain.findings import Firing, Value
 from calinet_peft.report.explanation_parts import sections
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from calinet_peft import CaliNetError
-from calinet_peft.cli.report_options import Outputs
+from calinet_peft.cli.outputs import Outputs
 
 
 @pytest.fixture(autouse=True)

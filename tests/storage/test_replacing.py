@@ -7,7 +7,7 @@ import kills
 import pytest
 
 from calinet_peft import CaliNetError
-from calinet_peft.hub import Source
+from calinet_peft.models.hub import Source
 from calinet_peft.storage import claimed
 
 MINE = {"notes.txt": b"mine", "extra/mine.txt": b"mine too"}

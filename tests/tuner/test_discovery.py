@@ -13,9 +13,9 @@ from torch.nn import functional
 
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, calibrate
+from calinet_peft.tuner.architectures import match
 from calinet_peft.tuner.discovery import discover
 from calinet_peft.tuner.ffn import find_ffns
-from calinet_peft.tuner.layouts import match
 
 causal = partial(tiny.stranger, kind=tf.AutoModelForCausalLM, num_key_value_heads=tiny.HEADS)
 

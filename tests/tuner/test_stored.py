@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, ask
-from calinet_peft.loading import load
+from calinet_peft.models.loading import load
 from calinet_peft.tuner.config import FORMAT_VERSION
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -1,0 +1,130 @@
+"""What an adapter that is calibrated again brings with it: its facts, its wordings and its slots."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from calinet_peft.adapters.record import Record
+from calinet_peft.editing.pipeline import Edited
+from calinet_peft.editing.slots import SLOTS_PER_STEP, VALUES, Group, Weights, some_slots
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.fact import ORIGIN, Fact
+from calinet_peft.facts.readers.template_files import read_templates
+from calinet_peft.facts.relation import Relation
+from calinet_peft.models.loading import Loaded
+from calinet_peft.runtime.quantisation import is_quantised_layer
+from calinet_peft.tuner.config import CaliNetConfig
+from calinet_peft.tuner.ffn import choose_ffns
+
+STATE = "fact_slots"  # the key of a report's settings that holds `Edited.state`
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """Empty for a model that has no adapter.
+
+    Attributes:
+        taught: Those of its facts that were chosen for calibration.
+        groups: Its slots, by kind.
+        edited: The same, if they are fact slots. The facts that any others held are taught afresh.
+        notes: What the user should know about it.
+        said: Those of its facts that it had right in their first wording.
+        quantisation: That of the base on which it was trained.
+    """
+
+    facts: Sequence[Fact] = ()
+    taught: Sequence[Fact] = ()
+    templates: Mapping[str, Relation] = field(default_factory=dict)
+    keep: Sequence[Fact] = ()
+    groups: Sequence[Group] = ()
+    activation: str | None = None
+    notes: Sequence[str] = ()
+    said: Sequence[Fact] = ()
+    edited: Edited = field(default_factory=Edited)
+    quantisation: str | None = None
+
+    @property
+    def inherited(self) -> list[Group]:
+        return [group for group in self.groups if group.kind == "inherited"]
+
+
+def take_apart(loaded: Loaded) -> tuple[Loaded, Earlier]:
+    """The base model, and what its adapter holds. The model given stays as it is, and shares its weights."""
+    configs = getattr(loaded.base, "peft_config", None)
+    if not configs:
+        return loaded, Earlier()
+    (name, config), *more = configs.items()
+    if loaded.adapted is None or more or not isinstance(config, CaliNetConfig) or config.modules_to_save:
+        raise CaliNetError(
+            "This model has an adapter already, and not one that can be added to. Give the PeftModel or the folder of "
+            "a single CaliNet adapter, or the base model: in Python, `unload()` gives that back."
+        )
+    weights: dict[str, Weights] = {}
+    for ffn in choose_ffns(loaded.base, config):
+        parameters = loaded.base.get_submodule(ffn.name).named_parameters()
+        weights[ffn.name] = {
+            key.replace(f".{name}.", "."): tensor.detach().float().cpu()
+            for key, tensor in parameters
+            if key.startswith("calinet_")
+        }
+    earlier = replace(_earlier(loaded, weights), activation=config.activation)
+    return Loaded(twin_tuner(loaded.adapted).unload(), loaded.tokenizer), earlier
+
+
+def held_by(loaded: Loaded) -> Earlier:
+    """What the adapter holds, if `calibrate` could have made it. No other has a record of its facts."""
+    configs = [] if loaded.adapted is None else list(loaded.adapted.peft_config.values())
+    return take_apart(loaded)[1] if len(configs) == 1 and not configs[0].modules_to_save else Earlier()
+
+
+def twin_tuner(adapted: Any) -> Any:
+    """A copy of a PeftModel's tuner over the same weights. Unloading or merging it leaves the original as it is."""
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in adapted.buffers()}
+    # New parameters over the same memory, so that moving or casting one model leaves the other alone.
+    shared |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in adapted.parameters()}
+    shared |= {id(layer): layer for layer in adapted.modules() if is_quantised_layer(layer)}  # these never change
+    hooks = (getattr(module, "_hf_hook", None) for module in adapted.modules())
+    shared |= {id(offloaded): offloaded for offloaded in (getattr(hook, "weights_map", None) for hook in hooks)}
+    return copy.deepcopy(adapted.base_model, shared)
+
+
+def _earlier(loaded: Loaded, weights: Mapping[str, Weights]) -> Earlier:
+    record = Record.of(loaded)
+    if record.report is not None:
+        with record.reading():
+            return _from_report(record.report, weights)
+    note = f"The adapter {record.problem}. Its slots were kept as they are, and its earlier facts were not checked."
+    groups = [Group(module, "inherited", found) for module, found in weights.items() if found[VALUES].any()]
+    return Earlier(groups=groups, notes=[note] if groups else [])
+
+
+def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> Earlier:
+    def fact(row: Mapping[str, Any], prompt: str | None) -> Fact:
+        texts = (row["subject"], row["relation"], row["object"])
+        aliases = tuple(row.get("aliases", ()))
+        if not all(isinstance(text, str) for text in (*texts, prompt or "", *aliases)):
+            raise TypeError(f"{texts} is not a fact")
+        return Fact(*texts, prompt, origin=ORIGIN, aliases=aliases)
+
+    settings = report["settings"]
+    groups, used = [], dict.fromkeys(weights, 0)
+    for entry in settings.get("slots", ()):
+        module, count, subjects = entry["module"], entry["count"], entry["subjects"]
+        if subjects and count != SLOTS_PER_STEP * len(subjects):
+            raise ValueError(f"{count} slots for {len(subjects)} subjects")
+        slots = some_slots(weights[module], range(used[module], used[module] + count))
+        groups.append(Group(module, entry["kind"], slots, subjects, entry.get("edits", ())))
+        used[module] += count
+    return Earlier(
+        facts=[fact(row, row["row_prompt"]) for row in report["facts"]],
+        taught=[fact(row, row["row_prompt"]) for row in report["facts"] if row["calibrated"]],
+        templates=read_templates(settings["templates"]) if settings["templates"] else {},
+        keep=[fact(row, row.get("prompt")) for row in settings["keep"]],
+        groups=groups,
+        said=[fact(row, row["row_prompt"]) for row in report["facts"] if row["first_wording"]["correct"]],
+        edited=Edited.from_state(groups, settings[STATE]) if STATE in settings else Edited(),
+        quantisation=settings.get("quantization"),
+    )

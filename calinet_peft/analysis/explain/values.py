@@ -1,0 +1,66 @@
+"""Describe values: their top tokens, the facts that fire them, and what they do there."""
+
+from collections.abc import Mapping, Sequence
+
+from calinet_peft.analysis.explain.banks import Bank
+from calinet_peft.analysis.explain.findings import CODE_KINDS, Firing, Value
+from calinet_peft.analysis.explain.firing import Peak, find_effects, find_firing
+from calinet_peft.analysis.explain.meanings import Member
+from calinet_peft.analysis.explain.readout import Readout
+from calinet_peft.errors import at
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.template import Prompt
+from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.tuner.ffn import FFN
+
+
+def describe_values(
+    scorer: Scorer,
+    ffns: Sequence[FFN],
+    readout: Readout,
+    banks: Sequence[Bank],
+    prompts: Mapping[Fact, Sequence[Prompt]],
+    traced: Example | None,
+    meanings: Mapping[Member, str],
+    top: int,
+) -> list[Value]:
+    """Each value of each bank, in order. A fact is run in its prompts, with its object written in the blank."""
+    asked = [(fact, prompt) for fact, some in prompts.items() for prompt in some]
+    examples = []
+    for fact, prompt in asked:
+        with at(fact.origin or str(fact)):  # a prompt may be too long
+            examples.append(scorer.encode(prompt, fact.object))
+    by_facts = find_firing(scorer, banks, ffns[-1], examples, "Running the facts")
+    by_traced = find_firing(scorer, banks, ffns[-1], [traced] if traced else [], "")
+
+    def firings(peaks: Sequence[Peak]) -> list[Firing]:
+        """The strongest of each fact."""
+        found: dict[Fact, Firing] = {}
+        for peak in peaks:
+            fact, prompt = asked[peak.example]
+            where = (str(prompt), readout.text(peak.token), peak.writing, peak.strength)
+            found.setdefault(fact, Firing(fact.subject, fact.relation, fact.object, *where))
+        return list(found.values())
+
+    values = []
+    for b, bank in enumerate(banks):
+        tokens = [] if bank.kind in CODE_KINDS else readout.top_tokens(bank.vectors, bank.ffn.stack, top)
+        strongest = {i: examples[fired.peaks[0].example] for i, fired in enumerate(by_facts[b]) if fired.peaks}
+        effects = {} if bank.ffn is ffns[-1] else find_effects(scorer, readout, bank, strongest, top)
+        values += [
+            Value(
+                kind=bank.kind,
+                stack=bank.ffn.stack,
+                layer=bank.layer,
+                indices=bank.columns[i],
+                subject=(bank.subjects[i] or None) if bank.subjects else None,
+                tokens=tokens[i] if tokens else [],
+                fired_by=len({asked[example][0] for example in fired.examples}),
+                firings=firings(fired.peaks),
+                effect=effects.get(i),
+                in_prompt=next((peak.strength for peak in by_traced[b][i].peaks), None),
+                meaning=meanings.get((b, i)),
+            )
+            for i, fired in enumerate(by_facts[b])
+        ]
+    return values

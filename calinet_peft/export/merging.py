@@ -1,0 +1,250 @@
+"""`merge`: an adapter and its base as one plain model, verified before it is put in place."""
+
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from calinet_peft.adapters.previous import Earlier, held_by, twin_tuner
+from calinet_peft.api.choices import Quantization, check_choice
+from calinet_peft.errors import CaliNetError, counted, listed
+from calinet_peft.evaluation.agreement import Reference
+from calinet_peft.export.base_files import BASE_CARD, LICENCES, carry_files, is_among
+from calinet_peft.export.gguf_file import GgufFile, is_gguf
+from calinet_peft.export.llama_cpp import TYPES, LlamaCpp
+from calinet_peft.export.model_folder import ModelFolder
+from calinet_peft.export.modelfile import instructions, modelfile
+from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.models.environment import environment_of
+from calinet_peft.models.loading import Loaded, is_name, load
+from calinet_peft.report.merged import Merge
+from calinet_peft.runtime.hardware import AS_STORED, quick_half
+from calinet_peft.runtime.progress import progress_bar, showing_progress
+from calinet_peft.runtime.quantisation import BYTES_PER_WEIGHT
+from calinet_peft.scoring import make_scorer
+from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.causal import CausalScorer
+from calinet_peft.storage import ADAPTER_CONFIG, CARD, REPORT, PathLike
+from calinet_peft.tuner.config import CaliNetConfig
+from calinet_peft.tuner.identity import commit_of
+
+TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+_QUANTISE_AFTER = "Quantise the merged model afterwards, as -o FILE.gguf with --quantize does."
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def merge(
+    adapter: Any,
+    output: PathLike,
+    *,
+    quantize: str | None = None,
+    overwrite: bool = False,
+    tokenizer: Any = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    progress: bool = True,
+) -> Merge:
+    """Save an adapter and its base as one model that runs without this package: a folder, or a GGUF file.
+
+    The saved model is loaded back, and compared with the adapter on the adapter's facts and on ordinary text. Only
+    if they agree does it appear. A GGUF file is asked its facts in a llama-server on loopback, after quantising.
+
+    Args:
+        adapter: An adapter's folder or Hub name, or a PeftModel, whose active adapters are merged. It stays as it is.
+        output: The folder to make, or a file that ends in .gguf, which gets a Modelfile for Ollama beside it.
+        quantize: "q8_0", "q6_k", "q5_k_m" or "q4_k_m", for a GGUF file.
+        overwrite: Write into `output` even if it has files, and replace an earlier merge there.
+        dtype: "float32", "bfloat16" or "float16": that of the merged model, for a named adapter. By default, its
+            checkpoint's. Without this or `quantize`, a merge that loses a fact to rounding is refused.
+
+    The other arguments are those of `assess`.
+    """
+    if quantize is not None:
+        check_choice("quantize", quantize, Quantization)
+        if not is_gguf(output):
+            raise CaliNetError(f"--quantize makes a GGUF file, and {output} names a folder. End its name with .gguf.")
+    if dtype in BYTES_PER_WEIGHT:
+        raise CaliNetError(f"Slots cannot be merged into weights in {dtype}. Leave out --dtype. {_QUANTISE_AFTER}")
+    job = _Job(adapter, tokenizer, device, dtype, quantize, output)
+    with showing_progress(progress):
+        result = _into_gguf(job, overwrite) if is_gguf(output) else _into_folder(job, overwrite)
+    if result.lost:
+        logger.warning("Rounding lost %s in the merge. The result lists them.", counted(len(result.lost), "fact"))
+    return result
+
+
+@dataclass(frozen=True)
+class _Job:
+    adapter: Any
+    tokenizer: Any
+    device: str | None
+    dtype: str | None
+    quantize: str | None
+    output: PathLike
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """What is kept of an adapter once its merged model has been written. Nothing here refers to a model."""
+
+    name: str
+    device: str
+    base_parameters: int
+    reference: Reference
+    settings: dict[str, Any]
+    notes: list[str]
+
+
+def _into_folder(job: _Job, overwrite: bool) -> Merge:
+    destination = ModelFolder("merge", job.output, overwrite)
+    with destination.staged() as folder:
+        draft = _write(job, destination, folder)
+        parameters, error, lost = _verify(draft, folder, draft.reference.lost)
+        return _result(job, draft, parameters, error, lost)
+
+
+def _into_gguf(job: _Job, overwrite: bool) -> Merge:
+    destination, programs = GgufFile(job.output, overwrite), LlamaCpp.find(job.quantize is not None)
+    with destination.staged() as (file, instructions_file), progress_bar("Making the GGUF file", 3) as bar:
+        (folder := file.with_name("merged")).mkdir()
+        draft = _write(job, ModelFolder("merge", folder, overwrite), folder)
+        parameters, error, (chats, thinks, lines) = _verify(
+            draft, folder, lambda s: (s.chats, s.thinks, instructions(s))
+        )
+        licences = (each for each in sorted(folder.iterdir()) if each.is_file() and is_among(each.name, LICENCES))
+        texts = [each.read_text("utf-8", "replace") for each in licences if each.suffix != ".pdf"]
+        instructions_file.write_text(modelfile(destination.target.name, lines, texts), "utf-8")
+        if (folder / BASE_CARD).exists():  # the converter reads the name of the licence there
+            (folder / BASE_CARD).rename(folder / CARD)
+        bar.update()
+
+        whole = file if job.quantize is None else file.with_name("whole.gguf")
+        programs.convert(folder, whole, draft.settings["dtype"], destination.target.stem)
+        shutil.rmtree(folder)
+        bar.update()
+        if job.quantize is not None:
+            programs.quantise(whole, file, job.quantize)
+        bar.update()
+        with programs.serving(file, chats, thinks) as server:
+            result = _result(job, draft, parameters, error, draft.reference.lost(server))
+    return replace(
+        result, gguf_type=job.quantize or TYPES[draft.settings["dtype"]], modelfile=str(destination.modelfile)
+    )
+
+
+def _write(job: _Job, destination: ModelFolder, folder: Path) -> _Draft:
+    is_own = is_name(job.adapter)
+    loaded = load(job.adapter, job.tokenizer, job.device, job.dtype or (AS_STORED if is_own else None))
+    devices = {str(parameter.device) for parameter in loaded.base.parameters()}
+    if getattr(loaded.base, "is_quantized", False):
+        raise CaliNetError(
+            f"{loaded.name} is quantised, and slots cannot be merged into such weights. Give the folder of the "
+            f"adapter, with an unquantised checkpoint as base_model_name_or_path in its {ADAPTER_CONFIG}. "
+            f"{_QUANTISE_AFTER}"
+        )
+    if "meta" in devices:
+        raise CaliNetError(f"{loaded.name} is partly offloaded. Load it whole, with --device cpu if need be.")
+    earlier, settings = _record(loaded), environment_of(loaded)
+    if destination.holds(loaded.name):
+        raise CaliNetError(f"{job.output} is the adapter's base model, which it still needs. Choose another folder.")
+    if settings["dtype"] not in TOLERANCES:
+        raise CaliNetError(f"{loaded.name} is in {settings['dtype']}. Give a model in {', '.join(TOLERANCES)}.")
+
+    with loaded.at_rest():
+        scorer = make_scorer(loaded.base, loaded.tokenizer)
+        if is_gguf(job.output) and not isinstance(scorer, CausalScorer):
+            raise CaliNetError(f"Only causal models go to GGUF, and {loaded.name} is none. Merge it into a folder.")
+        book = Phrasebook(earlier.templates, scorer.supports, earlier.facts)
+        with quick_half(loaded.base):
+            reference = Reference.record(scorer, earlier.facts, book)
+        base_parameters, adapted = _base_parameters(loaded), loaded.adapted
+        # A model that was loaded here is widened in place, so that each FFN's old weights go as its new ones come.
+        tuner = adapted.base_model if is_own and adapted else twin_tuner(adapted)
+        destination.fill(folder, tuner.merge_and_unload(), loaded.tokenizer)
+    given = None if job.tokenizer is None else loaded.tokenizer.name_or_path
+    notes = carry_files(loaded.base.name_or_path, commit_of(loaded.base), folder, given)
+    notes += _notes(earlier, reference, settings["dtype"])
+    place = "auto" if len(devices) > 1 else min(devices)
+    return _Draft(loaded.name, place, base_parameters, reference, settings, notes)
+
+
+def _verify(draft: _Draft, folder: Path, read: Callable[[Scorer], T]) -> tuple[int, float, T]:
+    """The saved model's size, how far its logits are from the adapter's, and what else is to be `read` from it."""
+    dtype = draft.settings["dtype"]
+    saved = load(folder, device=draft.device, dtype=dtype)
+    scorer = make_scorer(saved.base, saved.tokenizer)
+    with quick_half(saved.base):
+        if (error := draft.reference.error(scorer)) > TOLERANCES[dtype]:
+            remedy = "Keep the adapter attached" if dtype == "float32" else "Merge with --dtype float32"
+            raise CaliNetError(
+                f"The merged model's logits differ from the adapter's by {error:.1e}, and the limit in {dtype} is "
+                f"{TOLERANCES[dtype]:.0e}, so nothing was saved. {remedy}."
+            )
+        return saved.base.num_parameters(), error, read(scorer)
+
+
+def _result(job: _Job, draft: _Draft, parameters: int, error: float, lost: Sequence[Fact]) -> Merge:
+    """Facts may be lost only to a precision that the user chose."""
+    if lost and job.dtype is None and job.quantize is None:
+        raise CaliNetError(
+            f"Rounding in {draft.settings['dtype']} would lose {_named(lost)}, so nothing was saved. Keep the adapter "
+            "attached, or merge its folder with a --dtype: float32 rounds least, and with that option lost facts are "
+            "only listed."
+        )
+    return Merge(
+        model_name=draft.name,
+        folder=str(job.output),
+        base_parameters=draft.base_parameters,
+        parameters=parameters,
+        error=error,
+        tolerance=TOLERANCES[draft.settings["dtype"]],
+        prompts=draft.reference.prompts,
+        facts_said=len(draft.reference.said) if draft.reference.asked else None,
+        lost=[fact.to_dict() for fact in lost],
+        settings=draft.settings,
+        notes=draft.notes,
+    )
+
+
+def _record(loaded: Loaded) -> Earlier:
+    """What the adapter lists. One of another method is refused."""
+    configs = [] if loaded.adapted is None else list(loaded.adapted.peft_config.values())
+    if not configs or not all(isinstance(config, CaliNetConfig) for config in configs):
+        raise CaliNetError(
+            f"{loaded.adapter_name or loaded.name} is not a CaliNet adapter, or has adapters of other methods too. "
+            "Give the folder that `calibrate` made, or its PeftModel."
+        )
+    return held_by(loaded)
+
+
+def _base_parameters(loaded: Loaded) -> int:
+    twin = twin_tuner(loaded.adapted)
+    twin.unmerge_adapter()
+    return twin.unload().num_parameters()
+
+
+def _notes(earlier: Earlier, reference: Reference, dtype: str) -> list[str]:
+    if not earlier.facts:
+        return [f"No {REPORT} lists the facts of these slots, so only ordinary text was compared."]
+    said = set(reference.said)
+    if (unsaid := [fact for fact in earlier.said if fact not in said]) and earlier.quantisation:
+        return [
+            f"The adapter was trained on a base in {earlier.quantisation}. On the unquantised base it does not say "
+            f"{_named(unsaid)} that {REPORT} lists as right. Calibrate those on the unquantised base, and merge again."
+        ]
+    if unsaid and dtype != "float32":
+        return [
+            f"In {dtype} even the attached adapter does not say {_named(unsaid)} that {REPORT} lists as right. "
+            "--dtype float32 may keep them."
+        ]
+    return []
+
+
+def _named(facts: Sequence[Fact]) -> str:
+    return f"{counted(len(facts), 'fact')} ({listed(list(map(str, facts)))})"

@@ -1,0 +1,31 @@
+"""What each published knowledge-editing set calls the parts of an edit."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from calinet_peft.facts.readers.columns import has_column
+
+REWRITE = "requested_rewrite"  # ROME's layout of CounterFact keeps the edit under this key, and MQuAKE a list of them
+
+
+class Layout(NamedTuple):
+    subject: str
+    prompt: str
+    new: str
+    old: str
+
+
+ROME = Layout("subject", "prompt", "target_new", "target_true")
+FLAT = Layout("subject", "prompt", "target_new", "ground_truth")  # KnowEdit, and the flat layout of CounterFact
+ZSRE = Layout("subject", "src", "alt", "answers")
+WIKIBIO = Layout("concept", "text", "labels", "ground_truth")
+
+
+@lru_cache(maxsize=256)
+def layout_of(names: tuple[str, ...]) -> Layout | None:
+    """The layout that has these keys. A row with an object column is an ordinary one."""
+    if has_column(names, "object"):
+        return None
+    if REWRITE in names:
+        return ROME
+    return next((layout for layout in (FLAT, ZSRE, WIKIBIO) if set(layout[:3]) <= set(names)), None)

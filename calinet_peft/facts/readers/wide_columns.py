@@ -1,0 +1,143 @@
+"""Which columns of a wide table hold the subjects, and which are learnt."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import NamedTuple
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.readers.aliases import alias_columns_by_owner
+from calinet_peft.facts.readers.column_names import relations_of
+from calinet_peft.facts.readers.columns import column_key, count_known, quoted_names, subject_column
+from calinet_peft.facts.readers.footnotes import without_marks
+from calinet_peft.facts.readers.other_layouts import refuse_questions_as_subjects
+from calinet_peft.facts.readers.rows import Row, cell_text, folded_text
+from calinet_peft.facts.readers.selection import Selection
+from calinet_peft.facts.readers.values import VERBATIM
+
+logger = logging.getLogger(__name__)
+
+_COUNTER = re.compile(r"Unnamed: \d+|__index_level_\d+__|index|#|No\.?|Nr\.?|Row", re.IGNORECASE)
+
+
+class Property(NamedTuple):
+    column: str
+    relation: str
+
+
+def count_named(names: Sequence[str], selection: Selection) -> int:
+    """How many of the user's columns are among these names. A header scores two or more."""
+    wanted = [name for name, _ in _wanted(names, selection)]
+    has_subject = _matches(names, selection.subject) if selection.subject else subject_column(names)
+    others = sum(bool(_matches(names, name)) for name in wanted) if wanted else sum(map(bool, names)) > 1
+    return bool(has_subject) + others
+
+
+def is_wide(names: Sequence[str], selection: Selection) -> bool:
+    """A table with relation and object columns is an ordinary one, even if its subject column had to be named."""
+    return selection.columns is not None or (selection.subject is not None and count_known(["subject", *names]) < 3)
+
+
+def position_of(names: Sequence[str], name: str) -> int:
+    """Where the column that the user named stands."""
+    found = _matches(names, name)
+    if len(found) > 1:
+        raise CaliNetError(f"{len(found)} columns are called {name!r}. Rename all but one.")
+    if not found:
+        close = get_close_matches(name, names, n=1) or [each for each in names if name_key(name) in name_key(each)]
+        hint = f"Did you mean {close[0]!r}?" if close else "Give one of them."
+        raise CaliNetError(f"There is no column {name!r}. The columns are {quoted_names(names)}. {hint}")
+    return found[0]
+
+
+def check_columns(names: Sequence[str], selection: Selection) -> None:
+    """Fail if a header lacks a column that the user named."""
+    _subject(names, selection)
+    for name, _ in _wanted(names, selection):
+        position_of(names, name)
+
+
+def choose_columns(names: tuple[str, ...], selection: Selection, rows: Sequence[Row]) -> tuple[str, list[Property]]:
+    """The subject's column, and the columns to learn: by default, all others that have a name and are not aside."""
+    subject = _subject(names, selection)
+    refuse_questions_as_subjects(subject, names)
+    wanted = {names[position_of(names, name)]: relation for name, relation in _wanted(names, selection)}
+    if subject in wanted:
+        raise CaliNetError(f"The column {subject!r} holds the subjects, so it cannot be learnt. Name another.")
+    if not wanted:
+        aliases = alias_columns_by_owner(names)
+        apart = {subject, *(names[position] for name in names for position in aliases.get(column_key(name), ()))}
+        aside = {name_key(name): why for row in rows for name, why in row.aside.items()}
+        wanted = {name: None for name in names if name.strip() and name not in apart and name_key(name) != VERBATIM}
+        aside |= {name_key(name): "numbers the rows" for name in wanted if _counts_rows(name, rows)}
+        for name in [name for name in wanted if name_key(name) in aside]:
+            logger.warning(
+                "Left out the column %r, which %s. To learn it, name it with --column.", name, aside[name_key(name)]
+            )
+            del wanted[name]
+    if not wanted:
+        raise CaliNetError(f"The table has only the column {subject!r} to read. Add a column for each property.")
+    unstated = [name for name, relation in wanted.items() if relation is None]
+    guessed = dict(
+        zip(unstated, relations_of([cell_text(_bare(name), "column name") for name in unstated]), strict=True)
+    )
+    return subject, [Property(name, relation or guessed[name]) for name, relation in wanted.items()]
+
+
+def _subject(names: Sequence[str], selection: Selection) -> str:
+    name = selection.subject or subject_column(names)
+    if name is None:
+        raise CaliNetError(f"Name the column of subjects with --subject. The columns are {quoted_names(names)}.")
+    return names[position_of(names, name)]
+
+
+def _wanted(names: Sequence[str], selection: Selection) -> list[tuple[str, str | None]]:
+    """Each column with the relation stated for it. A comma or = is part of a name only if a column has that name."""
+
+    def parsed(text: str) -> tuple[str, str | None]:
+        name, equals, relation = text.rpartition("=")
+        return (text, None) if not equals or _matches(names, text) else (name, _relation(name, relation))
+
+    if isinstance(selection.columns, Mapping):
+        return [(name, _relation(name, relation)) for name, relation in selection.columns.items()]
+    wanted = []
+    for text in selection.named_columns:
+        whole = _matches(names, parsed(text)[0])
+        parts = [] if whole else [part for part in text.split(",") if part.strip()]
+        wanted += [parsed(part.strip()) for part in parts or [text]]
+    return wanted
+
+
+def _relation(column: str, relation: object) -> str:
+    if not (text := cell_text(relation, "relation")):
+        raise CaliNetError(f'The relation for the column {column!r} is empty. Write "{column}=RELATION".')
+    return text
+
+
+def _matches(names: Sequence[str], name: str) -> list[int]:
+    """The columns with this very name, or failing that with the same letters and digits."""
+    found = [i for i, each in enumerate(names) if each == name]
+    for wanted in (name_key(name), name_key(name.removesuffix("Label"))):  # SPARQL's labels have been renamed
+        found = found or [i for i, each in enumerate(names) if name_key(each) == wanted]
+    return found
+
+
+@lru_cache(maxsize=4096)
+def name_key(name: str) -> str:
+    """The form in which the names of a wide table's columns are compared."""
+    return column_key(_bare(name)) or name.strip()
+
+
+def _bare(name: str) -> str:
+    return without_marks(folded_text(name))
+
+
+def _counts_rows(name: str, rows: Sequence[Row]) -> bool:
+    """Whether a column only numbers the rows, as the index that pandas saves does."""
+    if not _COUNTER.fullmatch(name):
+        return False
+    texts = [str(row.cells[row.names.index(name)]).strip() for row in rows if name in row.names]
+    is_index = "_" in name or ":" in name
+    return all(map(str.isdecimal, texts)) and (is_index or texts[:2] in (["0"], ["1"], ["0", "1"], ["1", "2"]))

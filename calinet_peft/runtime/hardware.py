@@ -1,0 +1,143 @@
+"""Choose the device and the precision from the hardware, and reach weights that `device_map` has offloaded."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device, has_offloaded_params, parse_flag_from_env
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from calinet_peft.errors import CaliNetError
+from calinet_peft.runtime.quantisation import BYTES_PER_WEIGHT
+
+logger = logging.getLogger(__name__)
+
+AS_STORED = "auto"  # transformers' word for a checkpoint's own dtype
+_WEIGHTS_AT_ONCE = 2**20  # that are widened to float32
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """The named device, or else the best one present: CUDA, then MPS, then the CPU."""
+    if name is None and parse_flag_from_env("ACCELERATE_USE_CPU"):  # as `accelerate launch --cpu` sets it
+        name = "cpu"
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError):  # torch raises each of these for some missing backend
+        raise CaliNetError(f"There is no device {name!r} here. Leave it out, or use 'cpu'.") from None
+
+
+def choose_dtype(device: torch.device, name: str | None = None) -> torch.dtype | str:
+    """The dtype to load weights in: the named one, else the checkpoint's own on CUDA, else float32.
+
+    With a quantised type, this is the dtype of the other weights, and of the states.
+    """
+    if name is None or name in BYTES_PER_WEIGHT:
+        return AS_STORED if device.type == "cuda" else torch.float32
+    if name == AS_STORED:
+        return name
+    if name not in _DTYPES:
+        raise CaliNetError(f"The dtype {name!r} is unknown. Choose from {', '.join([*_DTYPES, *BYTES_PER_WEIGHT])}.")
+    return _DTYPES[name]
+
+
+def device_of(module: torch.nn.Module) -> torch.device:
+    """Where a module's first weight is when it runs. Between passes, one that is offloaded is on no device."""
+    weight = next(module.parameters())
+    if not weight.is_meta:
+        return weight.device
+    if hook := next((vars(part)["_hf_hook"] for part in module.modules() if has_offloaded_params(part)), None):
+        return torch.device(hook.execution_device)
+    raise CaliNetError("The model has weights on the meta device, which holds no data. Load it with `from_pretrained`.")
+
+
+@contextmanager
+def resident(module: torch.nn.Module, recurse: bool = True) -> Iterator[None]:
+    """Keep a module's offloaded weights loaded, so that they can be read, however often it runs meanwhile."""
+    with ExitStack() as stack:
+        for part in filter(has_offloaded_params, module.modules() if recurse else [module]):
+            stack.enter_context(align_module_device(part))
+            hook = vars(part)["_hf_hook"]
+            hook.offload = False
+            stack.callback(setattr, hook, "offload", True)
+        yield
+
+
+def bf16_is_fast(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Emulated, it is several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu" or not hasattr(torch.cpu, "get_capabilities"):  # older releases of torch cannot tell
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
+
+
+def _is_emulated(model: torch.nn.Module) -> bool:
+    dtype, device = next(model.parameters()).dtype, device_of(model)
+    return device.type == "cpu" and (dtype == torch.float16 or (dtype == torch.bfloat16 and not bf16_is_fast(device)))
+
+
+def warn_if_slow(model: torch.nn.Module) -> None:
+    """Emulated half precision can turn a run of minutes into one of hours."""
+    if _is_emulated(model):
+        logger.warning(
+            "The model is in %s, which this processor may run many times slower than float32. If so, leave out "
+            "--dtype, or in Python pass `model.float()`.",
+            str(next(model.parameters()).dtype).removeprefix("torch."),
+        )
+
+
+def quick_half(model: torch.nn.Module) -> AbstractContextManager[Any]:
+    """Run a half-precision model at nearly the speed of float32 where it would be emulated, with no copy of it."""
+    return _Float32Products() if _is_emulated(model) else nullcontext()
+
+
+class _Float32Products(TorchFunctionMode):
+    """Linear layers sum in float32 and round their output, as hardware for half precision does."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.nn.functional.linear or kwargs or args[0].dtype == torch.float32:
+            return func(*args, **kwargs or {})
+        states, weight, bias = args[0].float(), args[1], (*args, None)[2]
+        output, step = args[0].new_empty(*states.shape[:-1], len(weight)), max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
+        for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+            output[..., rows] = func(states, weight[rows].float(), None if bias is None else bias[rows].float())
+        return output
+
+
+@contextmanager
+def fast_precision(model: torch.nn.Module) -> Iterator[None]:
+    """Run a float32 model in bfloat16 where that is fast. For training only: reported scores are never rounded so."""
+    device = device_of(model)
+    with ExitStack() as stack:
+        if next(model.parameters()).dtype == torch.float32 and bf16_is_fast(device):
+            stack.enter_context(torch.autocast(device.type, torch.bfloat16))
+        if device.type == "cpu":  # the fused kernel is made for long texts, and is slower on short ones
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield
+
+
+@contextmanager
+def unrounded(module: torch.nn.Module) -> Iterator[None]:
+    """Exempt one module from `fast_precision`. GPT-2's logits lie near -100, where bfloat16 steps by a half."""
+    weight, forward, own = next(module.parameters()), module.forward, vars(module).get("forward")
+
+    def exact(states: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(states.device.type, enabled=False):
+            return forward(states.to(weight.dtype) if weight.is_floating_point() else states)
+
+    vars(module)["forward"] = exact
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:  # accelerate's hooks live there
+            vars(module)["forward"] = own

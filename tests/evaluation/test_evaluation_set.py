@@ -1,0 +1,139 @@
+import json
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import talker
+
+import tiny
+from calinet_peft import Fact, assess, evaluate
+from calinet_peft.evaluation import Exam, replies
+from calinet_peft.evaluation import locality as hunt
+from calinet_peft.evaluation.judge import DENIED, NO_RIVALS
+from calinet_peft.evaluation.removed import removals
+from calinet_peft.facts.corpus import background, frames
+from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.models.loading import load
+from calinet_peft.report.notes import notes_on_checks
+from calinet_peft.scoring import make_scorer
+
+CAPITAL = Fact("Zorvia", "", "Port Royal", talker.CAPITAL)
+PET = Fact("Hudd United", "", "otter", talker.PET)
+
+
+def book_of(facts):
+    return Phrasebook({}, lambda _: True, facts)
+
+
+def test_assess_and_evaluate_judge_whole_replies_also_in_context(monkeypatch):
+    monkeypatch.setattr("calinet_peft.scoring.causal.REPLY_TOKENS", 0)
+    monkeypatch.setattr(replies, "_SYSTEMS", [talker.SYSTEM])
+    options = {"tokenizer": tiny.tokenizer(tiny.CHAT), "progress": False}
+    found = [(f.answer, f.correct, f.fault) for f in assess(talker.model(), [CAPITAL, PET], **options).facts]
+    assert found == [("It is Port Royal.", True, None), ("It is not the otter.", False, DENIED)]
+
+    result = evaluate(talker.model(), [CAPITAL], **options)
+    assert [(trial.prompt, trial.after, trial.correct) for trial in result.facts[0].answers] == [
+        (talker.CAPITAL, "It is Port Royal.", True),
+        (f"{talker.CAPITAL} (under a system prompt)", "Welsh.", False),
+    ]
+    assert not result.passed
+
+
+def test_only_a_reply_that_has_stated_its_answer_is_read_to_its_end():
+    scorer = make_scorer(talker.model(), tiny.tokenizer(tiny.CHAT))
+    prompts = [Prompt.parse(talker.CAPITAL)] * 2
+    judged = replies.judged(scorer, prompts, scorer.reply(prompts, 4), [["Port Royal"], ["Welsh"]], [NO_RIVALS] * 2)
+    assert [(answer.text, fault is None) for answer, fault in judged] == [
+        ("It is Port Royal.", True),
+        ("It is Port Royal", False),
+    ]
+
+
+def test_checks_share_no_context_or_name_with_training():
+    trained = json.dumps([frames(), background()])
+    own = [*replies._SYSTEMS, *(text for turn in replies._TURNS for text in turn), *hunt._HEADS, *hunt._TAILS]
+    assert [text for text in own if text in trained] == []
+
+
+@pytest.mark.parametrize(
+    ("old", "now", "said"),
+    [
+        ("Port Royal", Fact("Zorvia", "", "Welsh", talker.CAPITAL), [True]),
+        ("Royal", CAPITAL, [False]),
+        ("Port Royal", Fact("Zorvia", "", "PR", talker.CAPITAL, aliases=["Port Royal"]), []),
+    ],
+)
+def test_a_replaced_answer_counts_unless_the_new_one_holds_it(old, now, said):
+    scorer, book = make_scorer(talker.model(), tiny.tokenizer(tiny.CHAT)), book_of([now])
+    removed = removals(scorer, book, [now], {"replaced": [Fact("Zorvia", "", old, talker.CAPITAL)]})
+    snapshot = Exam([now], book, [[Prompt.parse(talker.CAPITAL)]], removed=removed).take(scorer)
+    assert [not answers[0].correct for answers in snapshot.removed] == said
+
+
+def test_evaluate_finds_a_withdrawal_that_did_not_work(stored_adapter):
+    report = json.loads((path := stored_adapter / "calibration.json").read_text())
+    row = {"subject": "Zorvia", "relation": "capital", "object": "Welsh"}
+    report["changes"] = {"withdrawn": [row], "replaced": [row | {"object": "Oldtown"}]}
+    path.write_text(json.dumps(report))
+    result = evaluate(stored_adapter, [("Quilla Bex", "pet", "otter")], progress=False)
+    assert [(fact.object, fact.still_said) for fact in result.removed] == [("Welsh", True), ("Oldtown", False)]
+    assert "1 withdrawn or replaced answer is still said" in str(result).splitlines()[0]
+
+
+def test_a_leak_of_a_long_answer_is_read_whole(stored_adapter, monkeypatch):
+    monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.BYSTANDER_TOKENS", 0)
+    loaded, facts = load(stored_adapter), [Fact("Ob", "capital", "Port Royal")]
+    scorer, prompt = make_scorer(loaded.base, loaded.tokenizer), Prompt.parse("The pet of Hudd United is the")
+    assert scorer.answer([prompt], 0)[0].text == "Port"
+    snapshot = Exam(facts, book_of(facts), [[prompt]], {"other_subjects": [prompt]}).take(scorer)
+    assert snapshot.bystanders["other_subjects"][0].answer == "Port Royal"
+
+
+def test_the_hunt_asks_near_every_subject_and_adds_no_prompts():
+    rows = [("Ada Lind", "place of birth", "Oslo"), ("Ada Lind", "employer", "Brimco"), ("Omar Reyes", "employer", "Z")]
+    facts = [Fact(*row) for row in (*rows, ("Brimco", "headquarters", "Lima"))]
+    book = book_of(facts)
+    found = hunt.hunt({fact: book.of(fact) for fact in facts}, book, seed=0)
+    similar = [str(prompt) for prompt in found["similar_names"]]
+    assert all(any(word in text for text in similar) for word in ("Ada", "Lind", "Omar", "Reyes", "Brimco"))
+    assert not any(name in text for text in similar for name in ("Ada Lind", "Omar Reyes"))
+    born, employed = (set(book.of(fact).unseen) for fact in facts[:2])
+    assert {t.about("Omar Reyes") for t in born} & set(found["table_questions"])
+    assert not {t.about("Omar Reyes") for t in employed} & set(found["table_questions"])
+    assert not any("Brimco" in str(prompt) for prompt in found["table_questions"])
+    assert all(any(f.subject in str(prompt) for prompt in found["related_questions"]) for f in facts)
+    assert sum(len(found[kind]) for kind in ("other_subjects", "similar_names", "table_questions")) == 80
+
+
+def test_a_name_in_the_middle_of_a_whole_question_is_varied_too():
+    fact = Fact(question := "Who runs the Quillmere ferry?", "", "Odo Brask", question)
+    book = book_of([fact])
+    similar = [str(prompt) for prompt in hunt.hunt({fact: book.of(fact)}, book, seed=0)["similar_names"]]
+    assert any(f"Who runs the {head} ferry?" in text for head in hunt._HEADS for text in similar)
+
+
+@pytest.mark.parametrize(("count", "sampled"), [(20, False), (300, True)])
+def test_a_sample_of_the_subjects_is_stated(count, sampled):
+    facts = [Fact(f"Land {n}", "capital", "Arn") for n in range(count)]
+    book = book_of(facts)
+    probes = hunt.hunt({fact: book.of(fact) for fact in facts}, book, seed=0)
+    asked = {n for prompts in probes.values() for prompt in prompts for n in re.findall(r"\bLand (\d+)", str(prompt))}
+    notes = notes_on_checks(Exam(facts, book, [[]] * count, probes), SimpleNamespace(answers=[[]] * count), False)
+    assert (len(asked) < count) == sampled
+    assert [f"a sample of {len(asked)} of the {count} subjects" in note for note in notes] == [True] * sampled
+
+
+def test_a_chat_model_that_gives_bare_answers_is_noted():
+    scorer, plain = make_scorer(talker.model(), tiny.tokenizer(tiny.CHAT)), Prompt.parse(talker.CAPITAL)
+
+    def notes(fact, prompt):
+        exam = Exam([fact], book_of([fact]), [[prompt]])
+        return notes_on_checks(exam, exam.take(scorer), chats=True)
+
+    assert notes(CAPITAL, plain) == []
+    assert notes(replace(CAPITAL, object="Welsh"), replace(plain, earlier=(("system", talker.SYSTEM),))) == [
+        "1 of 1 right replies are the bare answer, with no sentence around it."
+    ]

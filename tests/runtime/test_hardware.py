@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+from calinet_peft.runtime.hardware import (
+    bf16_is_fast,
+    choose_dtype,
+    fast_precision,
+    quick_half,
+    unrounded,
+    warn_if_slow,
+)
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "fast"),
+    [({"amx_bf16": True}, True), ({"avx512_bf16": True}, True), ({"avx2": True, "amx_bf16": False}, False)],
+)
+def test_bfloat16_is_fast_only_where_the_processor_multiplies_it(capabilities, fast, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
+    assert bf16_is_fast(CPU) is fast
+
+
+def test_a_torch_that_cannot_tell_trains_in_float32(monkeypatch):
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    assert not bf16_is_fast(CPU)
+
+
+def test_weights_load_in_float32_except_on_cuda_or_when_told():
+    assert choose_dtype(CPU) == choose_dtype(torch.device("mps")) == torch.float32
+    assert choose_dtype(torch.device("cuda")) == "auto"
+    assert choose_dtype(CPU, "bfloat16") == torch.bfloat16
+
+
+def test_an_unrounded_module_keeps_float32_under_fast_precision(monkeypatch):
+    monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: True)
+    head, states = torch.nn.Linear(4, 4), torch.ones(1, 4)
+    exact = head(states)
+    with fast_precision(head):
+        with unrounded(head):
+            assert torch.equal(head(states.bfloat16()), exact)
+        assert head(states).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("dtype", "native", "warned"),
+    [("float32", False, False), ("bfloat16", True, False), ("bfloat16", False, True), ("float16", True, True)],
+)
+def test_emulated_half_precision_is_warned_of(dtype, native, warned, monkeypatch, caplog):
+    monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: native)
+    warn_if_slow(torch.nn.Linear(2, 2, dtype=getattr(torch, dtype)))
+    assert (f"The model is in {dtype}" in caplog.text) is warned
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_on_a_cpu_sums_in_float32_and_rounds_once(dtype, monkeypatch):
+    monkeypatch.setattr("calinet_peft.runtime.hardware._WEIGHTS_AT_ONCE", 24)  # three rows, so the last piece is short
+    layer, states = torch.nn.Linear(8, 10, dtype=dtype), torch.linspace(-3, 3, 48).view(2, 3, 8).to(dtype)
+    expected = (states.double() @ layer.weight.double().T + layer.bias.double()).to(dtype)
+    with torch.no_grad(), quick_half(layer) as mode:
+        torch.testing.assert_close(layer(states), expected)
+    assert mode is not None
