@@ -16,21 +16,19 @@ if TYPE_CHECKING:
     from calinet_peft.analysis.pruning.reset import IteratedReset
     from calinet_peft.api.calibrating import calibrate
     from calinet_peft.api.explaining import explain
-    from calinet_peft.api.exporting import push
+    from calinet_peft.api.exporting import merge, push
     from calinet_peft.api.measuring import ask, assess, evaluate
-    from calinet_peft.api.own_training import Collator, make_dataset
+    from calinet_peft.api.own_training import make_dataset
     from calinet_peft.api.probe_callback import ProbeCallback
     from calinet_peft.api.probing import probe
-    from calinet_peft.api.pruning import prune
-    from calinet_peft.api.pruning_sweep import sweep_pruning
+    from calinet_peft.api.pruning import prune, sweep_pruning
     from calinet_peft.api.testing import test
     from calinet_peft.api.writing import extract_facts, write_templates
-    from calinet_peft.export.merging import merge
+    from calinet_peft.editing.trainer_rows import Collator
     from calinet_peft.report.explanation import Explanation
     from calinet_peft.report.merged import Merge
     from calinet_peft.report.probing import Probing
-    from calinet_peft.report.pruning import Pruning
-    from calinet_peft.report.pruning_sweep import PruningSweep
+    from calinet_peft.report.pruning import Pruning, PruningSweep
     from calinet_peft.report.results import Assessment, Calibration, Evaluation, Reply
     from calinet_peft.report.testing import TestRun
     from calinet_peft.report.upload import Upload
@@ -77,7 +75,7 @@ _HOMES = {  # of the names that are imported on first use
     "Assessment": "report.results",
     "CaliNetConfig": "tuner.config",
     "Calibration": "report.results",
-    "Collator": "api.own_training",
+    "Collator": "editing.trainer_rows",
     "Evaluation": "report.results",
     "Explanation": "report.explanation",
     "Extraction": "writer.results",
@@ -86,7 +84,7 @@ _HOMES = {  # of the names that are imported on first use
     "ProbeCallback": "api.probe_callback",
     "Probing": "report.probing",
     "Pruning": "report.pruning",
-    "PruningSweep": "report.pruning_sweep",
+    "PruningSweep": "report.pruning",
     "Reply": "report.results",
     "TestRun": "report.testing",
     "Upload": "report.upload",
@@ -98,11 +96,11 @@ _HOMES = {  # of the names that are imported on first use
     "explain": "api.explaining",
     "extract_facts": "api.writing",
     "make_dataset": "api.own_training",
-    "merge": "export.merging",
+    "merge": "api.exporting",
     "probe": "api.probing",
     "prune": "api.pruning",
     "push": "api.exporting",
-    "sweep_pruning": "api.pruning_sweep",
+    "sweep_pruning": "api.pruning",
     "test": "api.testing",
     "write_templates": "api.writing",
 }

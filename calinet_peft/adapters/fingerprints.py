@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-import calinet_peft
 from calinet_peft.adapters.previous import Earlier
 from calinet_peft.editing.shelves import raw
 from calinet_peft.facts.fact import Fact
@@ -61,5 +60,5 @@ def _weights(model: nn.Module) -> Iterator[Tensor]:
 @cache
 def package_digest() -> str:
     """A checkout changes without a new version number."""
-    files = (file for kind in ("py", "json", "txt") for file in Path(calinet_peft.__path__[0]).rglob(f"*.{kind}"))
+    files = (file for kind in ("py", "json", "txt") for file in Path(__file__).parents[1].rglob(f"*.{kind}"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()

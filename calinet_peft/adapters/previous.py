@@ -1,11 +1,9 @@
 """What an adapter that is calibrated again brings with it: its facts, its wordings and its slots."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from calinet_peft.adapters.record import Record
 from calinet_peft.editing.pipeline import Edited
@@ -14,8 +12,8 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import ORIGIN, Fact
 from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.relation import Relation
-from calinet_peft.models.loading import Loaded
-from calinet_peft.runtime.quantisation import is_quantised_layer
+from calinet_peft.models.loading import Loaded, twin_tuner
+from calinet_peft.storage import REPORT, PathLike
 from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.ffn import choose_ffns
 
@@ -50,6 +48,14 @@ class Earlier:
     def inherited(self) -> list[Group]:
         return [group for group in self.groups if group.kind == "inherited"]
 
+    def check_output(self, output: PathLike | None) -> None:
+        """An adapter whose facts are unknown must not take the place of one that lists its own."""
+        if self.notes and output is not None and Path(output, REPORT).expanduser().exists():
+            raise CaliNetError(
+                f"This adapter's facts are unknown, and writing into {output} would lose those that its {REPORT} "
+                "lists. Give that folder as the model, or choose another output."
+            )
+
 
 def take_apart(loaded: Loaded) -> tuple[Loaded, Earlier]:
     """The base model, and what its adapter holds. The model given stays as it is, and shares its weights."""
@@ -78,17 +84,6 @@ def held_by(loaded: Loaded) -> Earlier:
     """What the adapter holds, if `calibrate` could have made it. No other has a record of its facts."""
     configs = [] if loaded.adapted is None else list(loaded.adapted.peft_config.values())
     return take_apart(loaded)[1] if len(configs) == 1 and not configs[0].modules_to_save else Earlier()
-
-
-def twin_tuner(adapted: Any) -> Any:
-    """A copy of a PeftModel's tuner over the same weights. Unloading or merging it leaves the original as it is."""
-    shared: dict[int, Any] = {id(buffer): buffer for buffer in adapted.buffers()}
-    # New parameters over the same memory, so that moving or casting one model leaves the other alone.
-    shared |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in adapted.parameters()}
-    shared |= {id(layer): layer for layer in adapted.modules() if is_quantised_layer(layer)}  # these never change
-    hooks = (getattr(module, "_hf_hook", None) for module in adapted.modules())
-    shared |= {id(offloaded): offloaded for offloaded in (getattr(hook, "weights_map", None) for hook in hooks)}
-    return copy.deepcopy(adapted.base_model, shared)
 
 
 def _earlier(loaded: Loaded, weights: Mapping[str, Weights]) -> Earlier:

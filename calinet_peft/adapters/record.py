@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,12 +16,16 @@ from safetensors.torch import load
 from torch import Tensor
 
 from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.fact import Fact
 from calinet_peft.models.hub import Source
 from calinet_peft.models.loading import Loaded, weights_of
 from calinet_peft.storage import ADAPTER_WEIGHTS, REPORT, RESULT_VERSION
 
 _KEPT = "calinet_records"
 _ABSENT = f"came without its {REPORT}"
+
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -157,3 +162,16 @@ def _state(slots: Mapping[str, Tensor]) -> str:
     """Changes when the slots are trained further, and survives a cast to bfloat16."""
     rounded = (slots[key].float().bfloat16().float().cpu() for key in sorted(slots))
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in rounded)).hexdigest()
+
+
+def removed_facts(loaded: Loaded) -> dict[str, list[Fact]]:
+    """The facts that the adapter's last run withdrew or replaced. A report that cannot be read stops no measuring."""
+    if loaded.adapted is None or len(loaded.adapted.peft_config) > 1:
+        return {}
+    try:
+        with (record := Record.of(loaded)).reading():
+            changes = (record.report or {}).get("changes")
+            return {how: [Fact(**row) for row in changes[how]] for how in ("withdrawn", "replaced")} if changes else {}
+    except CaliNetError as error:
+        logger.warning("Withdrawn and replaced facts were not checked. %s", error)
+        return {}

@@ -6,12 +6,11 @@ from dataclasses import replace
 from calinet_peft.adapters.previous import Earlier
 from calinet_peft.errors import CaliNetError, counted, listed
 from calinet_peft.evaluation.token_conflicts import check_twins, twin_conflicts
-from calinet_peft.facts.fact import ORIGIN, Fact
+from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import canonical_name
 from calinet_peft.facts.readers.inputs import Inputs
 from calinet_peft.facts.relation import Phrases, Relation
-from calinet_peft.facts.revision import Revision, check_conflicts, revise
-from calinet_peft.facts.topics import Topic, topics_of
+from calinet_peft.facts.revision import Revision, Topic, check_conflicts, revise, topics_of
 from calinet_peft.facts.wordings import Phrasebook, letters_of
 from calinet_peft.report.comparison import FactResult
 from calinet_peft.scoring.tokens import Tokens
@@ -50,18 +49,6 @@ def joined(earlier: Earlier, given: Inputs, withdraw: Sequence[Fact], tokens: To
     keep = revise([fact for fact in earlier.keep if fact not in stale], given.keep, [], book).facts
     check_twins(revision.facts, keep, book, tokens)
     return Inputs(revision.facts, book.templates, keep), revision
-
-
-def apart_from(facts: Sequence[Fact], keep: Sequence[Fact], book: Phrasebook, strict: bool = True) -> list[Fact]:
-    """The facts to keep, less those on a topic that is taught anyway. If `strict`, these must agree with it."""
-    topics = topics_of([*facts, *keep], book)
-    taught = {topics[fact]: fact for fact in facts}
-    for kept in keep:
-        fact = taught.get(topics[kept], kept)
-        if strict and kept.object not in (fact.object, *fact.aliases) and not topics[kept].many:
-            remedy = "that row, or name the adapter's fact in --withdraw" if fact.origin == ORIGIN else "one row"
-            raise CaliNetError(f"{kept.origin} keeps {kept}, but {fact.origin} teaches {fact.object}. Remove {remedy}.")
-    return [kept for kept in keep if topics[kept] not in taught]
 
 
 def losses(earlier: Earlier, now: Inputs, results: Sequence[FactResult], book: Phrasebook) -> list[str]:

@@ -1,1 +1,1 @@
-"""The public functions. They put the parts together, and print nothing but progress bars."""
+"""The public functions. They check their arguments and put the parts together, and print only progress bars."""

@@ -5,15 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from calinet_peft.adapters.destination import Destination
 from calinet_peft.adapters.fingerprints import job_fingerprint, model_fingerprint, package_digest, run_fingerprint
 from calinet_peft.adapters.previous import STATE, Earlier, take_apart
 from calinet_peft.adapters.record import digest, remember
-from calinet_peft.adapters.revising import apart_from, check_size, joined, losses
-from calinet_peft.api.choices import Recipe, Selection, check_choice
+from calinet_peft.adapters.revising import check_size, joined, losses
+from calinet_peft.api.choices import RecipeName, Selection, check_choice
 from calinet_peft.api.testing import run_suite
 from calinet_peft.editing import config as editing
 from calinet_peft.editing.adapter import attached
@@ -24,43 +23,38 @@ from calinet_peft.editing.examples import make_examples
 from calinet_peft.editing.paper import paper_slots, train_paper_slots
 from calinet_peft.editing.pipeline import edit
 from calinet_peft.editing.profile import is_profiled
+from calinet_peft.editing.recipe import Recipe, check_quantisation
 from calinet_peft.editing.requests import edits_of
-from calinet_peft.editing.slots import VALUES, Group, by_module, makes_steps, running
+from calinet_peft.editing.slots import VALUES, Group, by_module, running
 from calinet_peft.editing.suitability import check_trainable
-from calinet_peft.errors import CaliNetError
-from calinet_peft.evaluation import Exam, Metrics, Said, Snapshot
-from calinet_peft.evaluation.as_cases import as_cases
 from calinet_peft.evaluation.cka import FactAssessment
-from calinet_peft.evaluation.locality import hunt
-from calinet_peft.evaluation.nearby import nearby_facts
-from calinet_peft.evaluation.removed import removals
-from calinet_peft.evaluation.replies import in_context
-from calinet_peft.evaluation.suite import Suite
+from calinet_peft.evaluation.evaluation_set import Exam, Metrics, Said, Snapshot
+from calinet_peft.evaluation.suite import Suite, as_cases
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers.cases import CaseSource, read_cases
 from calinet_peft.facts.readers.inputs import Inputs
 from calinet_peft.facts.readers.reading import FactSource, read_facts
 from calinet_peft.facts.readers.template_files import TemplateSource
-from calinet_peft.facts.revision import Revision
+from calinet_peft.facts.revision import Revision, apart_from
 from calinet_peft.facts.wordings import Phrasebook, Wordings
 from calinet_peft.models.environment import settings_of
 from calinet_peft.models.loading import Loaded, load
 from calinet_peft.report.card import write_card
 from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
-from calinet_peft.report.notes import notes_on, notes_on_checks
+from calinet_peft.report.notes import notes_on, notes_on_checks, notes_on_quantisation
 from calinet_peft.report.results import Calibration, Changes
 from calinet_peft.report.side_effects import warnings_on
 from calinet_peft.runtime.hardware import warn_if_slow
 from calinet_peft.runtime.memory import check_room, naming_exhaustion
 from calinet_peft.runtime.processes import check_same_job, is_main, process_count, together
 from calinet_peft.runtime.progress import progress_is_shown, progress_note, showing_progress
-from calinet_peft.runtime.quantisation import differentiable, is_quantised_layer, quantisation_of
+from calinet_peft.runtime.quantisation import differentiable, quantisation_of
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.tokens import Tokens
 from calinet_peft.storage import ADAPTER_WEIGHTS, REPORT, PathLike
 from calinet_peft.tuner.config import CaliNetConfig
-from calinet_peft.tuner.ffn import FFN, choose_ffns, find_ffns
+from calinet_peft.tuner.ffn import choose_ffns, find_ffns
 from calinet_peft.tuner.layer import slot_activation
 
 logger = logging.getLogger(__name__)
@@ -122,18 +116,12 @@ def calibrate(
     The other arguments are those of `assess`.
     """
     placement: dict[str, Any] = {"layers": layers, "stack": stack, "target_modules": target_modules}
-    shaping = {"mask_subject": mask_subject or None, "num_slots": num_slots, **placement, "activation": activation}
-    shaped = [name for name, option in shaping.items() if option is not None]
-    notes = [_implied(shaped)] if shaped and recipe != "paper" else []
-    activation_by_default = "gelu" if recipe == "paper" else None
-    recipe, select, mask_subject = _settle(recipe, select, mask_subject, bool(shaped))
-    if quick and recipe == "paper":
-        raise CaliNetError(
-            "--quick thins the prompts of fact slots, and the paper's recipe has none. Leave it out, or else leave out "
-            "--recipe paper and the options that describe its slots."
-        )
+    check_choice("recipe", recipe, RecipeName)
+    if select is not None:
+        check_choice("select", select, Selection)
+    slot_options = {"num_slots": num_slots, **placement, "activation": activation}
+    training = Recipe.of(recipe, quick, select, mask_subject, slot_options)
     config = CaliNetConfig(num_slots=1 if num_slots is None else num_slots, activation=activation, **placement)
-    choices = {"seed": seed, "recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject}
     with (
         together(distributed),
         naming_exhaustion(),
@@ -145,16 +133,18 @@ def calibrate(
         cases = [] if test is None else read_cases(test)
         check_size(given.facts)
         loaded, earlier = take_apart(load(model, tokenizer, device, dtype, check_memory=check_memory))
-        _check_model(loaded, earlier, destination.output)
+        check_quantisation(loaded.base, loaded.name)
+        earlier.check_output(destination.output)
         if is_main():
             warn_if_slow(loaded.base)
         inputs, revision = joined(earlier, given, unwanted, Tokens(loaded.tokenizer))
-        config = replace(
-            config, activation=_activation(activation, activation_by_default, recipe, earlier, find_ffns(loaded.base))
+        activation = training.activation(
+            activation, find_ffns(loaded.base), bool(earlier.inherited), earlier.activation
         )
+        config = replace(config, activation=activation)
+        choices = {"seed": seed, **training.settings()}
         choices |= {name: getattr(config, name) for name in ("activation", *placement)}
-        job = _Job(loaded, earlier, inputs, given.facts, revision, config, num_slots, choices, notes, check_memory)
-
+        job = _Job(loaded, earlier, inputs, given.facts, revision, config, num_slots, choices, training, check_memory)
         # The adapter comes off again if anything fails in any process, up to the folder's move into place.
         with loaded.at_rest(), differentiable(loaded.base), ExitStack() as undo, together(distributed):
             scorer = make_scorer(loaded.base, loaded.tokenizer)
@@ -180,7 +170,7 @@ class _Job:
     config: CaliNetConfig
     num_slots: int | None
     choices: dict[str, Any]
-    notes: Sequence[str]
+    recipe: Recipe
     check_memory: bool
 
     @cached_property
@@ -199,27 +189,18 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     is_paper = choices["recipe"] == "paper"
     check_trainable(scorer, choose_ffns(loaded.base, job.config) if is_paper else find_ffns(loaded.base)[-1:])
     book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
-    wordings = {fact: book.of(fact) for fact in inputs.facts}
-    keep_apart = apart_from(inputs.facts, inputs.keep, book)
-    gone = apart_from(inputs.facts, revision.withdrawn, book, strict=False)
-    spared = {fact: book.of(fact) for fact in (*keep_apart, *gone)}
-    probes = hunt(wordings, book, choices["seed"], spared)
-    probes["withdrawn_facts"] = [prompt for prompts in book.unseen_prompts(gone) for prompt in prompts]
-    removed = removals(scorer, book, inputs.facts, {"withdrawn": revision.withdrawn, "replaced": revision.replaced})
-    prompts = in_context(scorer, book.unseen_prompts(inputs.facts))
-    nearby = nearby_facts(wordings, book, choices["seed"], scorer.chats, spared)
-    exam = Exam(inputs.facts, book, prompts, probes, keep_apart, removed=removed, nearby=nearby)
-    before = remembered("assessment", lambda: exam.take(scorer), Snapshot, Metrics, FactAssessment, Said)
+    keep = apart_from(inputs.facts, inputs.keep, book)
+    withdrawn = apart_from(inputs.facts, revision.withdrawn, book, strict=False)
 
-    verdicts = dict(zip(inputs.facts, before.assessments, strict=True))
-    selects = dict.fromkeys(inputs.facts, choices["select"])
-    selects |= dict.fromkeys(earlier.taught, "failing")  # what the adapter said, it must go on saying
-    chosen = {fact for fact, verdict in verdicts.items() if _needs_calibration(verdict, selects[fact])}
-    notes = [*job.notes, *earlier.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
-    notes += [_quantised(kind)] if (kind := quantisation_of(loaded.base.config)) else []
-    # A fact that is right is taught too, so that it stays right. Any other stays as it is, unless its topic is taught.
-    taught = {fact: wordings[fact] for fact, verdict in verdicts.items() if fact in chosen or verdict.correct}
-    spared |= {fact: wordings[fact] for fact in apart_from(list(taught), inputs.facts, book, strict=False)}
+    # Assess the base model.
+    exam = Exam.for_calibration(scorer, book, revision, keep, withdrawn, choices["seed"])
+    before = remembered("assessment", lambda: exam.take(scorer), Snapshot, Metrics, FactAssessment, Said)
+    assessments = dict(zip(inputs.facts, before.assessments, strict=True))
+    chosen, taught, spared = job.recipe.select_facts(assessments, book, set(earlier.taught), [*keep, *withdrawn])
+    notes = [*job.recipe.notes, *earlier.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
+    notes += notes_on_quantisation(quantisation_of(loaded.base.config))
+
+    # Edit.
     run: dict[str, Any]
     groups, run = earlier.inherited, {"steps": 0, "cached_states": False}
     if chosen or (taught and earlier.inherited):
@@ -228,6 +209,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
         outcome = "no slots were added" if earlier.inherited else "this adapter changes nothing"
         notes.append(f"No fact needed calibration, so {outcome}.")
 
+    # Save a draft, check the adapter that loads from it, and report. The draft then becomes the output.
     with destination.draft(loaded.base, job.config, groups) as folder:
         adapted = undo.enter_context(attached(loaded.base, folder))
         after = exam.take(scorer)
@@ -247,7 +229,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
             tokenizer=loaded.tokenizer,
             changes=Changes.of(revision, results) if earlier.facts else None,
             warnings=[*earlier.notes, *losses(earlier, inputs, results, book), *warnings_on(side_effects)],
-            removed=compare_removed(removed, before, after),
+            removed=compare_removed(exam.removed, before, after),
             tests=run_suite(suite, Loaded(loaded.base, loaded.tokenizer, adapted)) if suite.cases else None,
             cases=as_cases(exam, scorer, before),
         )
@@ -295,59 +277,3 @@ def _look_ahead(job: _Job, estimate: Callable[[bool], Estimate]) -> None:
     if job.check_memory:
         smaller = "" if quantisation_of(job.loaded.base.config) else ", load the model with --dtype int8 or --dtype nf4"
         check_room(found.memory, "Beside the model, training", f"Free some memory{smaller}, or choose a smaller model.")
-
-
-def _check_model(loaded: Loaded, earlier: Earlier, output: PathLike | None) -> None:
-    if getattr(loaded.base, "is_quantized", False) and not any(map(is_quantised_layer, loaded.base.modules())):
-        raise CaliNetError(
-            f"{loaded.name} is quantised, but not by bitsandbytes, and cannot be calibrated. Give the unquantised "
-            "checkpoint, with --dtype int8 or --dtype nf4 if memory is short."
-        )
-    if earlier.notes and output is not None and Path(output, REPORT).expanduser().exists():
-        raise CaliNetError(
-            f"This adapter's facts are unknown, and writing into {output} would lose those that its {REPORT} lists. "
-            "Give that folder as the model, or choose another output."
-        )
-
-
-def _settle(recipe: str, select: str | None, mask_subject: bool | None, shaped: bool) -> tuple[str, str, bool]:
-    """The recipe, selection and masking that the arguments come to."""
-    check_choice("recipe", recipe, Recipe)
-    select = select if select is not None else "cka" if recipe == "paper" else "failing"
-    check_choice("select", select, Selection)
-    masked = recipe == "paper" if mask_subject is None else mask_subject
-    return "paper" if shaped else recipe, select, masked
-
-
-def _implied(options: Sequence[str]) -> str:
-    return (
-        f"This run used the paper's recipe, which protects no other answer, because it was given {', '.join(options)}. "
-        "For fact slots, leave out the options that describe the paper's slots."
-    )
-
-
-def _quantised(kind: str) -> str:
-    return (
-        f"The adapter was trained and verified on a base in {kind}. It also loads on the unquantised base, whose "
-        "states differ, so run `calinet evaluate` before you use it there."
-    )
-
-
-def _activation(
-    wanted: str | None, default: str | None, recipe: str, earlier: Earlier, ffns: Sequence[FFN]
-) -> str | None:
-    """An adapter has one activation, so slots that it inherits decide it. Fact slots need one that can make a step."""
-    if earlier.inherited and wanted not in (None, earlier.activation):
-        raise CaliNetError(
-            f"The adapter's slots do not use {wanted}, and it has one activation. Leave that option out."
-        )
-    chosen = earlier.activation if earlier.inherited else wanted or default
-    if recipe == "paper" or all(makes_steps(slot_activation(ffn, CaliNetConfig(activation=chosen))) for ffn in ffns):
-        return chosen
-    if earlier.inherited:
-        raise CaliNetError("Fact slots cannot share this adapter's activation. Add to it with --recipe paper.")
-    return "relu"
-
-
-def _needs_calibration(verdict: FactAssessment, select: str) -> bool:
-    return verdict.problem is None and (verdict.is_false or (select == "failing" and not verdict.correct))

@@ -6,7 +6,7 @@ from calinet_peft.errors import CaliNetError
 
 Contrast = Literal["relation", "object"]
 Quantization = Literal["q8_0", "q6_k", "q5_k_m", "q4_k_m"]
-Recipe = Literal["auto", "paper"]
+RecipeName = Literal["auto", "paper"]
 Selection = Literal["failing", "cka"]
 Stack = Literal["encoder", "decoder"]
 

@@ -8,31 +8,24 @@ import torch
 from calinet_peft.adapters.previous import Earlier, held_by
 from calinet_peft.analysis.explain.banks import original_banks, parse_places, slot_banks
 from calinet_peft.analysis.explain.entities import Labeller
-from calinet_peft.analysis.explain.findings import Layer, Trace
 from calinet_peft.analysis.explain.meanings import find_meanings
 from calinet_peft.analysis.explain.readout import Readout
-from calinet_peft.analysis.explain.trace import tokens_by_layer
-from calinet_peft.analysis.explain.values import describe_values
-from calinet_peft.api.measuring import answers_to, without_and_with
-from calinet_peft.errors import CaliNetError, counted
-from calinet_peft.facts.fact import Fact
+from calinet_peft.analysis.explain.trace import trace_prompt
+from calinet_peft.analysis.explain.values import describe_values, fact_prompts
+from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.readers.inputs import Inputs
 from calinet_peft.facts.readers.reading import FactSource
 from calinet_peft.facts.readers.template_files import TemplateSource
 from calinet_peft.facts.template import Prompt
-from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.environment import settings_of
-from calinet_peft.models.loading import Loaded, load
+from calinet_peft.models.loading import load
 from calinet_peft.report.explanation import Explanation
 from calinet_peft.runtime.progress import showing_progress
 from calinet_peft.scoring import make_scorer
-from calinet_peft.scoring.base import Example, Scorer
-from calinet_peft.storage import REPORT
-from calinet_peft.tuner.ffn import FFN, find_ffns
+from calinet_peft.tuner.ffn import find_ffns
 
 NER_MODEL = "dslim/bert-base-NER"
 MOST_TOKENS = 30
-_ANSWER_TOKENS = 12
 
 
 def explain(
@@ -86,8 +79,8 @@ def explain(
             slots = slot_banks(loaded.base, ffns, earlier.groups)
         banks, readout = [*slots, *original_banks(ffns, places)], Readout(scorer, ffns)
         inputs = Inputs(inputs.facts or list(earlier.facts), inputs.templates or dict(earlier.templates), [])
-        prompts, notes = _prompts(scorer, inputs) if banks else ({}, [])
-        trace, traced = _trace(loaded, scorer, ffns, readout, parsed, top) if parsed else (None, None)
+        prompts, notes = fact_prompts(scorer, inputs) if banks else ({}, [])
+        trace, traced = trace_prompt(loaded, scorer, ffns, readout, parsed, top) if parsed else (None, None)
         labeller = Labeller(ner_model, loaded.base.device) if ner_model else None
         shares, labels = find_meanings(ffns, readout, banks, labeller, seed) if labeller else ([], {})
         found = describe_values(scorer, ffns, readout, banks, prompts, traced, labels, top)
@@ -95,38 +88,3 @@ def explain(
         loaded, values=names, ner_model=labeller.name if labeller else None, top=top, seed=seed, **inputs.tables()
     )
     return Explanation(loaded.name, len(prompts), found, shares, trace, settings, notes)
-
-
-def _prompts(scorer: Scorer, inputs: Inputs) -> tuple[dict[Fact, list[Prompt]], list[str]]:
-    """Each fact's first wording, and notes on what could not be run.
-
-    A chat model has other slots for a question than for a blank, so it gets the first wording of each form.
-    """
-    if not inputs.facts:
-        return {}, [f"No facts were run, since the model has no {REPORT} that matches it. Give a table of them."]
-    book = Phrasebook(inputs.templates, scorer.supports, inputs.facts)
-    lost = [fact for fact in inputs.facts if scorer.tokens.unspellable(fact.object)]
-    prompts = {}
-    for fact in inputs.facts:
-        firsts: dict[bool, Prompt] = {}
-        for template in book.of(fact).own:
-            firsts.setdefault(scorer.chats and template.question, template)
-        prompts[fact] = [template.about(fact.subject) for template in firsts.values()]
-    for fact in lost:
-        prompts.pop(fact, None)
-    if not lost:
-        return prompts, []
-    return prompts, [
-        f"Left out {counted(len(lost), 'fact')} whose object the tokenizer cannot spell, such as {lost[0]}."
-    ]
-
-
-def _trace(
-    loaded: Loaded, scorer: Scorer, ffns: Sequence[FFN], readout: Readout, prompt: Prompt, top: int
-) -> tuple[Trace, Example]:
-    """The trace, and the prompt with its answer written in: a masked model gets as many masks as that takes."""
-    base_answer, answer = answers_to(prompt, loaded, scorer, _ANSWER_TOKENS)
-    example = scorer.encode(prompt, answer) if scorer.tokens.of(answer) else scorer.opening(prompt)
-    before, after = without_and_with(loaded, lambda: tokens_by_layer(scorer, ffns, readout, example, top))
-    layers = [Layer(n, before[n] if before else None, tokens) for n, tokens in enumerate(after)]
-    return Trace(str(prompt), answer, base_answer, layers), example

@@ -1,22 +1,63 @@
-"""`push`: upload an adapter to the Hub in one commit, with a card and without its list of facts."""
+"""The functions that send an adapter elsewhere: `merge` into a plain model, and `push` to the Hub."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
-
-from calinet_peft.errors import CaliNetError
-from calinet_peft.export.uploading import pack
-from calinet_peft.models.hub import Token, failure_of, refusal_in
+from calinet_peft.api.choices import Quantization, check_choice
+from calinet_peft.errors import CaliNetError, counted
+from calinet_peft.export.gguf_file import is_gguf
+from calinet_peft.export.merging import QUANTISE_AFTER, MergeJob, merge_into_folder, merge_into_gguf
+from calinet_peft.export.uploading import CommitOptions, pack, send
+from calinet_peft.models.hub import Token
+from calinet_peft.report.merged import Merge
 from calinet_peft.report.upload import Upload
-from calinet_peft.storage import CARD, REPORT, scratch
+from calinet_peft.runtime.progress import showing_progress
+from calinet_peft.runtime.quantisation import BYTES_PER_WEIGHT
+from calinet_peft.storage import CARD, PathLike, scratch
 from calinet_peft.tuner.identity import is_repo_id
 
 logger = logging.getLogger(__name__)
+
+
+def merge(
+    adapter: Any,
+    output: PathLike,
+    *,
+    quantize: str | None = None,
+    overwrite: bool = False,
+    tokenizer: Any = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    progress: bool = True,
+) -> Merge:
+    """Save an adapter and its base as one model that runs without this package: a folder, or a GGUF file.
+
+    The saved model is loaded back, and compared with the adapter on the adapter's facts and on ordinary text. Only
+    if they agree does it appear. A GGUF file is asked its facts in a llama-server on loopback, after quantising.
+
+    Args:
+        adapter: An adapter's folder or Hub name, or a PeftModel, whose active adapters are merged. It stays as it is.
+        output: The folder to make, or a file that ends in .gguf, which gets a Modelfile for Ollama beside it.
+        quantize: "q8_0", "q6_k", "q5_k_m" or "q4_k_m", for a GGUF file.
+        overwrite: Write into `output` even if it has files, and replace an earlier merge there.
+        dtype: "float32", "bfloat16" or "float16": that of the merged model, for a named adapter. By default, its
+            checkpoint's. Without this or `quantize`, a merge that loses a fact to rounding is refused.
+
+    The other arguments are those of `assess`.
+    """
+    if quantize is not None:
+        check_choice("quantize", quantize, Quantization)
+        if not is_gguf(output):
+            raise CaliNetError(f"--quantize makes a GGUF file, and {output} names a folder. End its name with .gguf.")
+    if dtype in BYTES_PER_WEIGHT:
+        raise CaliNetError(f"Slots cannot be merged into weights in {dtype}. Leave out --dtype. {QUANTISE_AFTER}")
+    job = MergeJob(adapter, tokenizer, device, dtype, quantize, output)
+    with showing_progress(progress):
+        result = merge_into_gguf(job, overwrite) if is_gguf(output) else merge_into_folder(job, overwrite)
+    if result.lost:
+        logger.warning("Rounding lost %s in the merge. The result lists them.", counted(len(result.lost), "fact"))
+    return result
 
 
 def push(
@@ -58,71 +99,5 @@ def push(
         upload = Upload(repo, revision, [*parcel.files, CARD], parcel.notes)
         if dry_run:
             return upload
-        with _explained(repo):
-            hub = HfApi(token=token)
-            found = _open(hub, repo, private, revision, create_pr)
-            present = _files(found)
-            earlier = ""
-            if CARD in present:
-                path = hub.hf_hub_download(found.id, CARD, revision=found.sha, cache_dir=folder / ".hub")
-                earlier = Path(str(path)).read_text("utf-8", "replace")
-            card = replace(parcel.card, repo=found.id, revision=revision, tags=tags or ()).text(earlier)
-            files = parcel.files | {CARD: card.encode()}
-            operations: list[CommitOperation] = [CommitOperationAdd(name, content) for name, content in files.items()]
-            notes = list(parcel.notes)
-            if REPORT in present and not include_facts:
-                operations.append(CommitOperationDelete(REPORT))
-                notes.append(f"The {REPORT} of an earlier upload was removed. The repository's history still has it.")
-            logger.warning(
-                "Sending %s to the %s repository %s. Whoever can read it can get the facts from the weights%s.",
-                ", ".join(files),
-                "private" if found.private else "public",
-                found.id,
-                f", and their list from {REPORT}" if include_facts else "",
-            )
-            commit = hub.create_commit(
-                found.id,
-                operations,
-                commit_message=commit_message or "Upload a CaliNet adapter",
-                commit_description=commit_description,
-                revision=revision,
-                create_pr=create_pr,
-            )
-    url = commit.pr_url or commit.commit_url
-    return replace(upload, repo=found.id, notes=notes, url=url, private=bool(found.private), commit=commit)
-
-
-def _open(hub: HfApi, repo: str, private: bool | None, revision: str | None, create_pr: bool) -> ModelInfo:
-    """Create the repository and the branch if need be, and say what is there."""
-    found = hub.model_info(hub.create_repo(repo, private=private is not False, exist_ok=True).repo_id)
-    if private and not found.private:
-        raise CaliNetError(
-            f"{found.id} exists and is public, so nothing was sent. Make it private in its settings, or choose "
-            "another name."
-        )
-    if "config.json" in _files(found):
-        raise CaliNetError(f"{found.id} holds a whole model, which an adapter's files would spoil. Choose another.")
-    if revision is None:
-        return found
-    if not create_pr and not revision.startswith("refs/pr/"):
-        hub.create_branch(found.id, branch=revision, exist_ok=True)
-    return hub.model_info(found.id, revision=revision)
-
-
-def _files(found: ModelInfo) -> set[str]:
-    return {file.rfilename for file in found.siblings or ()}
-
-
-@contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except CaliNetError:
-        raise
-    except Exception as error:  # the client raises those of its HTTP library too, which differs between its releases
-        remedy = "Check the connection, and push again."
-        if refusal := refusal_in(error):
-            remedy = "Push again when that is mended."
-            if refusal.response.status_code in (401, 403):
-                remedy = "Log in with `hf auth login`, or give a token that may write to it."
-        raise CaliNetError(f"The upload to {repo} failed: {failure_of(error)}. {remedy}") from None
+        options = CommitOptions(private, token, create_pr, commit_message, commit_description, tags or ())
+        return send(parcel, upload, options, folder)

@@ -1,22 +1,16 @@
 """The functions that only measure: `assess`, `evaluate` and `ask`."""
 
-import logging
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from calinet_peft.adapters.fingerprints import job_fingerprint
-from calinet_peft.adapters.record import Record
+from calinet_peft.adapters.record import removed_facts
 from calinet_peft.api.choices import Contrast, check_choice
 from calinet_peft.errors import CaliNetError
-from calinet_peft.evaluation import Exam
 from calinet_peft.evaluation.cka import assess_facts, false_rate
-from calinet_peft.evaluation.locality import hunt
-from calinet_peft.evaluation.nearby import nearby_facts
-from calinet_peft.evaluation.removed import removals
-from calinet_peft.evaluation.replies import WHOLE_REPLY, in_context, message_to, whole_answers
+from calinet_peft.evaluation.evaluation_set import Exam
+from calinet_peft.evaluation.replies import WHOLE_REPLY, answer_to, answers_to, message_to
 from calinet_peft.evaluation.served import examine
 from calinet_peft.evaluation.token_conflicts import notes_on_twins
-from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers.inputs import Inputs
 from calinet_peft.facts.readers.reading import FactSource
 from calinet_peft.facts.readers.template_files import TemplateSource
@@ -24,7 +18,7 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.endpoints import connect
 from calinet_peft.models.environment import served_by, settings_of
-from calinet_peft.models.loading import Loaded, load
+from calinet_peft.models.loading import load
 from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
 from calinet_peft.report.notes import notes_on, notes_on_checks
 from calinet_peft.report.results import Assessment, Evaluation, Reply
@@ -33,10 +27,6 @@ from calinet_peft.runtime.progress import showing_progress
 from calinet_peft.scoring import Answerer, make_scorer
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.server import Server
-
-logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 def assess(
@@ -124,16 +114,10 @@ def evaluate(
         check_same_job(job_fingerprint(loaded, settings, inputs.facts))
         with loaded.at_rest():
             scorer = make_scorer(loaded.base, loaded.tokenizer)
-            gone = _gone_from(loaded)
+            gone = removed_facts(loaded)
             book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
-            wordings = {fact: book.of(fact) for fact in inputs.facts}
-            kept = {fact: book.of(fact) for fact in inputs.keep}
-            prompts = in_context(scorer, book.test_prompts(inputs.facts))
-            probes = hunt(wordings, book, seed, kept) if loaded.adapted else {}
-            nearby = nearby_facts(wordings, book, seed, scorer.chats, kept) if loaded.adapted else {}
-            removed = removals(scorer, book, inputs.facts, gone)
-            exam = Exam(inputs.facts, book, prompts, probes, inputs.keep, True, seed, removed, nearby)
-            before, after = without_and_with(loaded, lambda: exam.take(scorer))
+            exam = Exam.for_evaluation(scorer, book, inputs.facts, inputs.keep, gone, seed, loaded.adapted is not None)
+            before, after = loaded.without_and_with(lambda: exam.take(scorer))
     return Evaluation(
         model_name=loaded.name,
         before=before.metrics if before else None,
@@ -142,7 +126,7 @@ def evaluate(
         side_effects=compare_bystanders(before, after) if before else [],
         settings=settings,
         notes=[*_notes(inputs, book, scorer), *(notes_on_checks(exam, after, scorer.chats) if before else ())],
-        removed=compare_removed(removed, before, after) if before else [],
+        removed=compare_removed(exam.removed, before, after) if before else [],
     )
 
 
@@ -197,47 +181,12 @@ def ask(
 
     if endpoint is not None:
         with connect(model, endpoint, tokenizer=tokenizer, device=device, dtype=dtype) as server:
-            return Reply(prompt, _answer_to(put_to(server), server.name, server, *lengths), None)
+            return Reply(prompt, answer_to(put_to(server), server.name, server, *lengths), None)
     loaded = load(model, tokenizer, device, dtype)
     with showing_progress(progress), loaded.at_rest():
         scorer = make_scorer(loaded.base, loaded.tokenizer)
         base_answer, answer = answers_to(put_to(scorer), loaded, scorer, *lengths)
     return Reply(prompt, answer, base_answer)
-
-
-def answers_to(
-    prompt: Prompt, loaded: Loaded, scorer: Scorer, max_tokens: int, reply_tokens: int = WHOLE_REPLY
-) -> tuple[str | None, str]:
-    """Without the adapter, and with it."""
-    return without_and_with(loaded, lambda: _answer_to(prompt, loaded.name, scorer, max_tokens, reply_tokens))
-
-
-def _answer_to(prompt: Prompt, name: str, scorer: Answerer, max_tokens: int, reply_tokens: int) -> str:
-    if not scorer.supports(prompt):
-        raise CaliNetError(f"{name} reads from left to right. End the prompt with [Y], or ask a question.")
-    return whole_answers(scorer, [prompt], max_tokens, reply_tokens)[0].text
-
-
-def without_and_with(loaded: Loaded, measure: Callable[[], T]) -> tuple[T | None, T]:
-    """A measurement without the adapter (None if there is no adapter), and with it."""
-    if loaded.adapted is None:
-        return None, measure()
-    with loaded.adapted.disable_adapter():
-        without = measure()
-    return without, measure()
-
-
-def _gone_from(loaded: Loaded) -> dict[str, list[Fact]]:
-    """The facts that the adapter's last run withdrew or replaced. A report that cannot be read stops no measuring."""
-    if loaded.adapted is None or len(loaded.adapted.peft_config) > 1:
-        return {}
-    try:
-        with (record := Record.of(loaded)).reading():
-            changes = (record.report or {}).get("changes")
-            return {how: [Fact(**row) for row in changes[how]] for how in ("withdrawn", "replaced")} if changes else {}
-    except CaliNetError as error:
-        logger.warning("Withdrawn and replaced facts were not checked. %s", error)
-        return {}
 
 
 def _notes(inputs: Inputs, book: Phrasebook, scorer: Scorer) -> list[str]:

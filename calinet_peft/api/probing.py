@@ -1,21 +1,13 @@
 """`probe`, and its steps for those who read the items once and score them many times."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
-import torch
-from peft import PeftModel
-from peft.tuners.tuners_utils import BaseTunerLayer
-
-from calinet_peft.analysis.probes.items import ANSWERS, ProbeSet
-from calinet_peft.analysis.probes.measuring import make_judge, outcomes_of
+from calinet_peft.analysis.probes.items import ProbeSet
+from calinet_peft.analysis.probes.measuring import Scored, random_state_kept, score_sets, wrapper_of
 from calinet_peft.analysis.probes.models import Entrant, line_up
 from calinet_peft.analysis.probes.reading import read_sets
-from calinet_peft.analysis.probes.rows import Outcome, ProbeRow, summarised
-from calinet_peft.errors import CaliNetError
 from calinet_peft.models.environment import adapter_of, placing_of, versions
 from calinet_peft.models.hub import Source
 from calinet_peft.models.loading import Loaded, load
@@ -23,16 +15,6 @@ from calinet_peft.report.probing import Probing
 from calinet_peft.runtime.hardware import warn_if_slow
 from calinet_peft.runtime.progress import showing_progress
 from calinet_peft.storage import CONFIGS
-from calinet_peft.tuner.layer import CaliNetLayer
-
-
-@dataclass(frozen=True)
-class Scored:
-    """One model on some sets. `outcomes` has, for each task, one for each item in the set's order."""
-
-    rows: list[ProbeRow]
-    outcomes: dict[str, list[Outcome]]
-    notes: list[str]
 
 
 def probe(
@@ -90,15 +72,15 @@ def probe_sets(
     def run(entrant: Entrant) -> tuple[Scored, dict[str, Any]]:
         loaded = loaded_from(entrant)
         warn_if_slow(loaded.base)
-        around = _wrapper_of(entrant, entrants)
+        around = wrapper_of(entrant, entrants)
         with loaded.at_rest(), around.disable_adapter() if around else nullcontext():
             return score_sets(loaded, sets, entrant.label, entrant.series, entrant.step), _description(loaded)
 
     rows, described = [], {}
     notes = [note for probe_set in sets for note in probe_set.notes]
-    with showing_progress(progress), _random_state_kept():
+    with showing_progress(progress), random_state_kept():
         for entrant in entrants[1:]:  # a mistake in the last name should not wait for the other models
-            _wrapper_of(entrant, entrants)
+            wrapper_of(entrant, entrants)
             if not entrant.is_named or not any(map(Source.of(entrant.model).optional_file, CONFIGS)):
                 loaded_from(entrant)
         for entrant in entrants:
@@ -116,48 +98,5 @@ def probe_sets(
     return Probing(rows, settings, list(dict.fromkeys(notes)))
 
 
-def score_sets(
-    loaded: Loaded, sets: Sequence[ProbeSet], label: str, series: str | None = None, step: int | None = None
-) -> Scored:
-    """Score one model as it is now. Its mode, its `requires_grad` and torch's random state stay as they were."""
-    with loaded.at_rest(), _random_state_kept():
-        judge = make_judge(loaded.base, loaded.tokenizer)
-        outcomes = {probe_set.task: outcomes_of(judge, probe_set) for probe_set in sets}
-    rows = [
-        replace(row, series=series, step=step) for task in outcomes for row in summarised(label, task, outcomes[task])
-    ]
-    notes = [
-        f"{series or label} skipped {count:,} of {len(own):,} items of {task}, since {reason}."
-        for task, own in outcomes.items()
-        for reason, count in Counter(outcome.skipped for outcome in own if outcome.skipped).items()
-    ]
-    if judge.needs_candidates and any(each.task == "lama" and each.vocabulary is None for each in sets):
-        notes.append(
-            f"{series or label} is a discriminator, and ranked only the answers of each subset, which is easier than "
-            f"ranking all tokens. To compare it with other models, give them all the vocabulary {ANSWERS!r}."
-        )
-    return Scored(rows, outcomes, notes)
-
-
-def _wrapper_of(entrant: Entrant, entrants: Sequence[Entrant]) -> PeftModel | None:
-    """A PeftModel's adapter lies inside its base, which is meant without it when both are listed."""
-    wrappers = (other.model for other in entrants if isinstance(other.model, PeftModel))
-    around = next((wrapper for wrapper in wrappers if wrapper.get_base_model() is entrant.model), None)
-    layers = (module for module in around.modules() if isinstance(module, BaseTunerLayer)) if around else ()
-    if any(layer.merged and not isinstance(layer, CaliNetLayer) for layer in layers):  # peft would unmerge it for good
-        raise CaliNetError(
-            f"An adapter is merged into {entrant.label}, which cannot be scored without it and stay as it is. Call "
-            "unmerge_adapter() first, or give the base model by its name."
-        )
-    return around
-
-
 def _description(loaded: Loaded) -> dict[str, Any]:
     return {"model_name": loaded.name, **adapter_of(loaded), **placing_of(loaded)}
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """Some models draw numbers even without dropout. Only the GPU in use is touched, to spare the others' memory."""
-    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        yield

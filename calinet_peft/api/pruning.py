@@ -1,24 +1,21 @@
-"""`prune`: a plain transformers checkpoint whose smallest weights are zero."""
+"""`prune` saves a checkpoint whose smallest weights are zero, and `sweep_pruning` probes a model at several amounts."""
 
-import os
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from peft import PeftModel
-from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import nn
-
-from calinet_peft.analysis.pruning.amounts import checked_amount
-from calinet_peft.analysis.pruning.layers import Layers, fully_connected, other_matrices
+from calinet_peft.analysis.probes.items import ProbeSet
+from calinet_peft.analysis.probes.measuring import score_sets
+from calinet_peft.analysis.probes.reading import read_sets
+from calinet_peft.analysis.pruning.amounts import SWEEP, checked_amount, checked_amounts
+from calinet_peft.analysis.pruning.layers import count_zeros, load_prunable, notes_on_pruning
 from calinet_peft.analysis.pruning.magnitudes import pruned
-from calinet_peft.errors import CaliNetError, counted
+from calinet_peft.errors import CaliNetError
 from calinet_peft.export.model_folder import ModelFolder
 from calinet_peft.models.environment import environment_of
-from calinet_peft.models.hub import Source
-from calinet_peft.models.loading import Loaded, adapter_config, load
-from calinet_peft.report.pruning import PrunedLayer, Pruning
+from calinet_peft.report.pruning import Pruning, PruningSweep, SweepRow
+from calinet_peft.runtime.hardware import warn_if_slow
+from calinet_peft.runtime.progress import showing_progress
 from calinet_peft.storage import PathLike
-
-_NEARLY_ALL, _HEAVY = 0.9, 0.8  # shares of a layer, and of the model
 
 
 def prune(
@@ -68,48 +65,52 @@ def prune(
     )
 
 
-def load_prunable(model: Any, tokenizer: Any, device: str | None, dtype: str | None) -> tuple[Loaded, Layers]:
-    """A model and its fully connected layers. An adapter is refused before its base loads."""
-    if _has_adapter(model):
-        name = os.fspath(model) if isinstance(model, str | os.PathLike) else "The model"
-        raise CaliNetError(
-            f"{name} is an adapter, or carries one, and an adapter fits only the weights that it was trained on. "
-            "Prune its base model and calibrate that; or `calinet merge` it, and prune the merged model."
-        )
-    loaded = load(model, tokenizer, device, dtype, discriminator=True)
-    if getattr(loaded.base, "is_quantized", False):
-        raise CaliNetError(f"{loaded.name} is quantised. Prune the plain model, then quantise it.")
-    if not (layers := fully_connected(loaded.base)):
-        raise CaliNetError(f"{loaded.name} has no Linear or Conv1D layer to prune. Choose another model.")
-    return loaded, layers
+def sweep_pruning(
+    model: Any,
+    task: str | Iterable[str],
+    data: Any = None,
+    *,
+    amounts: Iterable[float] = SWEEP,
+    per_layer: bool = False,
+    tokenizer: Any = None,
+    limit: int | None = None,
+    seed: int = 0,
+    vocabulary: Any = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    progress: bool = True,
+) -> PruningSweep:
+    """Probe a model unpruned and at each amount, on the same items, and give each probe's relative loss.
+
+    No model is saved, and a loaded one is left as it was. `model` and `per_layer` are those of `prune`, and the
+    other arguments those of `probe`.
+    """
+    amounts = checked_amounts(amounts)
+    sets = read_sets(task, data, limit, seed, vocabulary)
+    return sweep_sets(model, sets, amounts, per_layer, tokenizer, device, dtype, progress)
 
 
-def count_zeros(layers: Layers) -> list[PrunedLayer]:
-    return [
-        PrunedLayer(name, sum(w.numel() for w in layer), sum(w.numel() - int(w.count_nonzero()) for w in layer))
-        for name, layer in layers.items()
-    ]
-
-
-def notes_on_pruning(model: nn.Module, counts: list[PrunedLayer], amount: float) -> list[str]:
-    """What a reader would not expect of this amount."""
-    notes = []
-    if amount < _HEAVY and (emptied := [layer for layer in counts if layer.sparsity > _NEARLY_ALL]):
-        notes.append(
-            f"At {amount * 100:g}%, over {_NEARLY_ALL:.0%} of the weights are zero in "
-            f"{counted(len(emptied), 'layer')}, such as {emptied[0].name}. If the layers differ in scale, "
-            "--per-layer prunes them evenly."
-        )
-    if others := other_matrices(model):
-        notes.append(
-            f"Left alone, since they are in no Linear or Conv1D layer: {sum(w.numel() for w in others.values()):,} "
-            f"weights, such as those of {next(iter(others))}."
-        )
-    return notes
-
-
-def _has_adapter(model: Any) -> bool:
-    if isinstance(model, str | os.PathLike):
-        return adapter_config(Source.of(os.path.expanduser(model))) is not None
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    return any(isinstance(module, PeftModel | BaseTunerLayer) for module in modules)
+def sweep_sets(
+    model: Any,
+    sets: Sequence[ProbeSet],
+    amounts: Sequence[float],
+    per_layer: bool,
+    tokenizer: Any,
+    device: str | None,
+    dtype: str | None,
+    progress: bool,
+) -> PruningSweep:
+    """The sweep, over sets that have been read and amounts that have been checked."""
+    loaded, layers = load_prunable(model, tokenizer, device, dtype)
+    warn_if_slow(loaded.base)
+    with showing_progress(progress):
+        unpruned = score_sets(loaded, sets, loaded.name)
+        rows = [SweepRow.of(row, 0.0, row) for row in unpruned.rows]
+        notes = [*(note for each in sets for note in each.notes), *unpruned.notes]
+        for amount in amounts:
+            with pruned(layers, amount, per_layer):
+                notes += notes_on_pruning(loaded.base, count_zeros(layers), amount)
+                scored = score_sets(loaded, sets, f"{loaded.name}, {amount * 100:g}% pruned")
+            rows += [SweepRow.of(row, amount, first) for row, first in zip(scored.rows, unpruned.rows, strict=True)]
+    settings = {"per_layer": per_layer, "tasks": {each.task: dict(each.settings) for each in sets}}
+    return PruningSweep(loaded.name, rows, settings | environment_of(loaded), list(dict.fromkeys(notes)))

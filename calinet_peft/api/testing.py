@@ -1,6 +1,6 @@
 """`test`: the user's own regression suite."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from calinet_peft.errors import CaliNetError, counted
@@ -79,7 +79,7 @@ test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect i
 def run_suite(suite: Suite, loaded: Loaded, base_replies: dict[Case, Answer] | None = None, **told: str) -> TestRun:
     """Without `base_replies`, those are the model's own with its adapter off. `told` joins the settings."""
     if base_replies is None:
-        with nullcontext() if loaded.adapted is None else loaded.adapted.disable_adapter():
+        with loaded.without_adapter():
             base_replies = suite.replies(unchanged=True)
     return _result(suite, base_replies, loaded.name, settings_of(loaded, **told))
 

@@ -13,9 +13,8 @@ from calinet_peft.cli.launching import launch
 from calinet_peft.errors import CaliNetError
 from calinet_peft.report.text import printable
 
-_ON_FACTS = ("facts", "assess", "calibrate", "evaluate", "testing", "ask", "chat")
-for command in (*_ON_FACTS, "explain", "export", "analysis", "prune", "push"):
-    import_module(f"{__name__}.{command}")  # it joins the app, and the help lists them in this order
+for group in ("facts", "calibrate", "chat", "analysis", "export"):
+    import_module(f"{__name__}.{group}")  # its commands join the app, and the help lists them in this order
 
 
 def main() -> None:

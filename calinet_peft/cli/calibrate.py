@@ -1,4 +1,4 @@
-"""`calinet calibrate`."""
+"""The commands that find, correct and check facts: `assess`, `calibrate`, `evaluate` and `test`."""
 
 import sys
 from pathlib import Path
@@ -6,14 +6,58 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from calinet_peft.api.choices import Recipe, Selection, Stack
+from calinet_peft.api.choices import Contrast, RecipeName, Selection, Stack
 from calinet_peft.cli.app import app, runner
-from calinet_peft.cli.options import Device, Dtype, Json, Keep, Model, Overwrite, Quiet, Seed, Templates
+from calinet_peft.cli.options import (
+    Base,
+    BaseEndpoint,
+    Device,
+    Dtype,
+    Endpoint,
+    Facts,
+    Json,
+    Keep,
+    Model,
+    Overwrite,
+    Quiet,
+    ReplyTokens,
+    Seed,
+    Templates,
+)
 from calinet_peft.cli.outputs import Csv, Html
 from calinet_peft.cli.table_options import Columns, Sheet, Split, Subject, read_beside, read_table, read_wordings
 from calinet_peft.facts.readers.cases import read_cases
 from calinet_peft.report.text import printable
 from calinet_peft.storage import check_folder
+
+
+@app.command(short_help="Find the facts that a model has wrong.")
+def assess(
+    model: Model,
+    facts: Facts,
+    templates: Templates = None,
+    first_token: Annotated[
+        bool, Option("--first-token", help="Score only the answer's first token, as the paper's authors did.")
+    ] = False,
+    contrast: Annotated[Contrast, Option(help="What CKA replaces to make a wrong statement.")] = "relation",
+    subject: Subject = None,
+    columns: Columns = None,
+    sheet: Sheet = None,
+    split: Split = None,
+    json_file: Json = None,
+    html: Html = None,
+    csv: Csv = None,
+    overwrite: Overwrite = False,
+    seed: Seed = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    quiet: Quiet = False,
+) -> None:
+    """Score each fact by CKA and by rank, and show the model's own answer."""
+    run = runner(json_file, overwrite, device, dtype, quiet, html=html, csv=csv, inputs=(model, facts, templates))
+    wordings = read_wordings(templates)
+    rows = read_table(facts, subject, columns, sheet, split, wordings)
+    run("assess", model, rows, templates=wordings, first_token=first_token, contrast=contrast)
 
 
 @app.command(short_help="Correct them with an adapter, and verify it.")
@@ -36,7 +80,7 @@ def calibrate(
         Path | None, Option(metavar="FILE", help="Also save the run's own checks as tests, in .jsonl or .csv.")
     ] = None,
     recipe: Annotated[
-        Recipe,
+        RecipeName,
         Option(help="Fact slots, or the paper's recipe, which protects nothing. Options for its slots choose it too."),
     ] = "auto",
     quick: Annotated[bool, Option("--quick", help="Fit keys and gates to half as many prompts.")] = False,
@@ -95,4 +139,66 @@ def calibrate(
     if not quiet:
         print(f"Saved the adapter and its report in {printable(str(output))}", file=sys.stderr)
     if result.tests is not None and not result.tests.passed:
+        raise Exit(1)
+
+
+@app.command(short_help="Measure a model or an adapter on some facts.")
+def evaluate(
+    model: Model,
+    facts: Facts,
+    templates: Annotated[
+        Path | None, Option(metavar="FILE", help="A table of wordings to test in, in place of the built-in ones.")
+    ] = None,
+    keep: Keep = None,
+    endpoint: Endpoint = None,
+    subject: Subject = None,
+    columns: Columns = None,
+    sheet: Sheet = None,
+    split: Split = None,
+    json_file: Json = None,
+    html: Html = None,
+    csv: Csv = None,
+    overwrite: Overwrite = False,
+    seed: Seed = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    quiet: Quiet = False,
+) -> None:
+    """Measure exact match, F1, false rate and perplexities; for an adapter, beside its base model's."""
+    run = runner(json_file, overwrite, device, dtype, quiet, html=html, csv=csv, inputs=(model, facts, templates, keep))
+    wordings = read_wordings(templates)
+    rows = read_table(facts, subject, columns, sheet, split, wordings)
+    kept = read_beside(keep, "--keep", wordings)
+    run("evaluate", model, rows, templates=wordings, keep=kept, seed=seed, endpoint=endpoint)
+
+
+@app.command("test", short_help="Run your own tests on a model or an adapter.")
+def run_tests(
+    model: Model,
+    cases: Annotated[
+        str,
+        Argument(
+            metavar="CASES",
+            help="A table with prompt or messages, and says, never_says or unchanged; - for standard input.",
+        ),
+    ],
+    base: Base = None,
+    max_tokens: ReplyTokens = 256,
+    endpoint: Endpoint = None,
+    base_endpoint: BaseEndpoint = None,
+    sheet: Sheet = None,
+    split: Split = None,
+    json_file: Json = None,
+    html: Html = None,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Also save the result as JUnit XML.")] = None,
+    overwrite: Overwrite = False,
+    seed: Seed = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    quiet: Quiet = False,
+) -> None:
+    """Print each failure with its reply. Exit with 0 if all tests pass, 1 if any fails, and 2 on bad input."""
+    run = runner(json_file, overwrite, device, dtype, quiet, html=html, junit=junit, inputs=(model, cases, base))
+    served = {"endpoint": endpoint, "base_endpoint": base_endpoint}
+    if not run("test", model, read_cases(cases, sheet, split), base=base, max_tokens=max_tokens, **served).passed:
         raise Exit(1)

@@ -1,4 +1,4 @@
-"""`calinet chat`."""
+"""The commands that put your own prompts to a model: `ask` and `chat`."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -11,21 +11,58 @@ from rich.console import Console
 from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
-from typer import Option
+from typer import Argument, Option
 
-from calinet_peft.cli.app import app, library
-from calinet_peft.cli.options import Base, BaseEndpoint, Device, Dtype, Endpoint, Model, Quiet, ReplyTokens, System
+from calinet_peft.cli.app import app, library, runner
+from calinet_peft.cli.options import (
+    Base,
+    BaseEndpoint,
+    Device,
+    Dtype,
+    Endpoint,
+    Json,
+    Model,
+    Overwrite,
+    Quiet,
+    ReplyTokens,
+    Seed,
+    System,
+)
 from calinet_peft.errors import CaliNetError
 from calinet_peft.report.text import printable, printable_lines
 
 if TYPE_CHECKING:
-    from calinet_peft.api.chatting import Speaker
+    from calinet_peft.evaluation.conversation import Speaker
+
 
 _TITLES = ("Model", "Base model")
 _UNFINISHED = "\ufffd"  # what a character decodes as until all of its tokens have come
 
 Show = Callable[[int, str, bool], None]
 """Takes a speaker's number, its reply so far, and whether that is all."""
+
+
+@app.command(short_help="Ask a model, with and without its adapter.")
+def ask(
+    model: Model,
+    prompt: Annotated[
+        str, Argument(metavar="PROMPT", help="A sentence with [Y] for the blank, a sentence start, or a question.")
+    ],
+    system: System = None,
+    max_tokens: Annotated[
+        int, Option(min=1, help="The longest answer to allow for. A chat reply always gets at least 256.")
+    ] = 12,
+    endpoint: Endpoint = None,
+    json_file: Json = None,
+    overwrite: Overwrite = False,
+    seed: Seed = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    quiet: Quiet = False,
+) -> None:
+    """Print the model's answer, with and without its adapter."""
+    run = runner(json_file, overwrite, device, dtype, quiet, inputs=(model,))
+    run("ask", model, prompt, system=system, max_tokens=max_tokens, endpoint=endpoint)
 
 
 @app.command(short_help="Talk with a chat model, beside its base model if you like.")

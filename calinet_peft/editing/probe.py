@@ -14,8 +14,7 @@ from calinet_peft.editing.keys import logistic_regression
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.requests import Question
 from calinet_peft.editing.whitening import scores
-from calinet_peft.facts.kinship import kin_of
-from calinet_peft.facts.library import built_in_relations, find_relation
+from calinet_peft.facts.library import built_in_relations, find_relation, kin_of
 from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else, reserved
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.scrambling import scrambled, with_other_words

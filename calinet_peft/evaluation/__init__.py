@@ -1,5 +1,1 @@
-"""Measure what a model says, and return plain dataclasses."""
-
-from calinet_peft.evaluation.evaluation_set import Exam, Metrics, Said, Snapshot, word_f1
-
-__all__ = ["Exam", "Metrics", "Said", "Snapshot", "word_f1"]
+"""Measure what a model says, and return plain dataclasses. `evaluation_set.py` has the questions of a run."""

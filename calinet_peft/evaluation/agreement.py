@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from calinet_peft.evaluation.mentions import Lexicon
-from calinet_peft.evaluation.replies import answers_with_room, judged, rivals_of
+from calinet_peft.evaluation.replies import answers_with_room, first_of_each_form, judged, rivals_of
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import right_answers
@@ -97,14 +97,9 @@ class Reference:
 
 
 def _prompts(scorer: Scorer, book: Phrasebook, fact: Fact) -> list[Prompt]:
-    """The first wording. A chat model has other slots for questions than for blanks, so it gets the first of each.
-
-    One that can think gets the question with thinking off and on.
-    """
-    firsts: dict[bool, Prompt] = {}
-    for template in book.of(fact).own:
-        firsts.setdefault(scorer.chats and template.question, template.about(fact.subject))
-    return [*firsts.values(), *(replace(p, thinking=True) for p in firsts.values() if p.question and scorer.thinks)]
+    """A model that can think gets each question with thinking off and on."""
+    firsts = first_of_each_form(scorer, book, fact)
+    return [*firsts, *(replace(prompt, thinking=True) for prompt in firsts if prompt.question and scorer.thinks)]
 
 
 def _faults(scorer: Answerer, questions: Sequence[_Question], label: str) -> list[str | None]:

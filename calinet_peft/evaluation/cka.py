@@ -76,7 +76,7 @@ def assess_facts(
         contrast: What the wrong statements replace: the "relation", or the "object".
     """
     problems = [None if first_token else spelling_problem(scorer, fact) for fact in facts]
-    prompts = [book.of(fact).own[0].about(fact.subject) for fact in facts]
+    prompts = [book.first_prompt(fact) for fact in facts]
     rivals = rival_objects(facts, book) if contrast == "object" else None
     statements: dict[int, list[tuple[Prompt, str]]] = {}
     for i, fact in enumerate(facts):

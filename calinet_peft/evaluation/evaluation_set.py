@@ -8,13 +8,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Self
 
 from calinet_peft.evaluation.cka import FactAssessment, answer_tokens, assess_facts, false_rate, rival_objects
 from calinet_peft.evaluation.judge import judge_reply
-from calinet_peft.evaluation.removed import Removal
-from calinet_peft.evaluation.replies import answers_with_room, described, judged, rivals_of, whole_answers
+from calinet_peft.evaluation.locality import hunt
+from calinet_peft.evaluation.nearby import nearby_facts
+from calinet_peft.evaluation.removed import Removal, removals
+from calinet_peft.evaluation.replies import answers_with_room, described, in_context, judged, rivals_of, whole_answers
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.revision import right_answers
+from calinet_peft.facts.revision import Revision, right_answers
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.answer import Answer
@@ -91,6 +94,50 @@ class Exam:
     removed: Sequence[Removal] = ()
     nearby: Mapping[Fact, Prompt] = field(default_factory=dict)
 
+    @classmethod
+    def for_calibration(
+        cls,
+        scorer: Scorer,
+        book: Phrasebook,
+        revision: Revision,
+        keep: Sequence[Fact],
+        withdrawn: Sequence[Fact],
+        seed: int,
+    ) -> Self:
+        """Each fact in wordings that training does not see, and all that training should leave as it is.
+
+        `keep` and `withdrawn` are the facts that training holds still. No fact of the `revision` shares their topics.
+        """
+        facts = revision.facts
+        wordings, spared = ({fact: book.of(fact) for fact in some} for some in (facts, (*keep, *withdrawn)))
+        probes = hunt(wordings, book, seed, spared)
+        probes["withdrawn_facts"] = [prompt for prompts in book.unseen_prompts(withdrawn) for prompt in prompts]
+        removed = removals(scorer, book, facts, {"withdrawn": revision.withdrawn, "replaced": revision.replaced})
+        prompts = in_context(scorer, book.unseen_prompts(facts))
+        nearby = nearby_facts(wordings, book, seed, scorer.chats, spared)
+        return cls(facts, book, prompts, probes, keep, removed=removed, nearby=nearby)
+
+    @classmethod
+    def for_evaluation(
+        cls,
+        scorer: Scorer,
+        book: Phrasebook,
+        facts: Sequence[Fact],
+        keep: Sequence[Fact],
+        gone: Mapping[str, Sequence[Fact]],
+        seed: int,
+        compared: bool,
+    ) -> Self:
+        """Each fact in its test wordings, with perplexities. Only a model that is `compared` gets the other prompts.
+
+        `gone` has the facts that have left the adapter, by how they left.
+        """
+        wordings, kept = ({fact: book.of(fact) for fact in some} for some in (facts, keep))
+        prompts = in_context(scorer, book.test_prompts(facts))
+        probes = hunt(wordings, book, seed, kept) if compared else {}
+        nearby = nearby_facts(wordings, book, seed, scorer.chats, kept) if compared else {}
+        return cls(facts, book, prompts, probes, keep, True, seed, removals(scorer, book, facts, gone), nearby)
+
     def take(self, scorer: Scorer) -> Snapshot:
         """Put them to the model as it is now."""
         assessments = assess_facts(scorer, self.facts, self.book)
@@ -104,10 +151,6 @@ class Exam:
             **(self._perplexities(scorer, assessments) if self.perplexities else {}),
         )
         return Snapshot(metrics, assessments, answers, self._bystanders(scorer), self._removed(scorer))
-
-    def first_prompt(self, fact: Fact) -> Prompt:
-        """The wording that CKA scores."""
-        return self.book.of(fact).own[0].about(fact.subject)
 
     def _ask(
         self, scorer: Scorer, facts: Sequence[Fact], prompts: Sequence[Sequence[Prompt]], label: str
@@ -141,7 +184,7 @@ class Exam:
         if self.nearby:
             said["nearby_facts"] = self._nearby(scorer)
         if self.keep:
-            kept = [[self.first_prompt(fact)] for fact in self.keep]
+            kept = [[self.book.first_prompt(fact)] for fact in self.keep]
             said["known_facts"] = [group[0] for group in self._ask(scorer, self.keep, kept, "Asking known facts")]
         return said
 

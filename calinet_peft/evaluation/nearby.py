@@ -8,7 +8,7 @@ from itertools import chain, islice, zip_longest
 from calinet_peft.evaluation.mentions import Lexicon, keys_of
 from calinet_peft.facts.corpus import well_known
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.kinship import kin_of
+from calinet_peft.facts.library import kin_of
 from calinet_peft.facts.locality import answer_kinds
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook, Wordings

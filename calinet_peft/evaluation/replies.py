@@ -11,8 +11,10 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers.rows import check_text
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.models.loading import Loaded
 from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
+from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import CausalScorer
 from calinet_peft.scoring.chat_template import Messages
 from calinet_peft.scoring.server import Server
@@ -66,6 +68,14 @@ def in_context(scorer: Answerer, prompts: Sequence[Sequence[Prompt]]) -> list[li
         return [*(replace(prompt, earlier=(system, turn, system + turn)[i % 3]) for prompt in last), *thinking]
 
     return [[*group, *(again(i, group) if scorer.chats else ())] for i, group in enumerate(prompts)]
+
+
+def first_of_each_form(scorer: Scorer, book: Phrasebook, fact: Fact) -> list[Prompt]:
+    """A fact's first wording. A chat model has other slots for questions than for blanks, so it gets one of each."""
+    firsts: dict[bool, Prompt] = {}
+    for template in book.of(fact).own:
+        firsts.setdefault(scorer.chats and template.question, template.about(fact.subject))
+    return list(firsts.values())
 
 
 def described(prompt: Prompt) -> str:
@@ -136,3 +146,17 @@ def rivals_of(facts: Sequence[Fact], book: Phrasebook) -> dict[Fact, Lexicon]:
         objects.setdefault(book.of(fact).relation, []).append(fact.object)
     lexicons = {relation: Lexicon(found) for relation, found in objects.items()}
     return {fact: lexicons[book.of(fact).relation] for fact in facts}
+
+
+def answers_to(
+    prompt: Prompt, loaded: Loaded, scorer: Scorer, max_tokens: int, reply_tokens: int = WHOLE_REPLY
+) -> tuple[str | None, str]:
+    """The answer without the adapter (None if there is no adapter), and with it."""
+    return loaded.without_and_with(lambda: answer_to(prompt, loaded.name, scorer, max_tokens, reply_tokens))
+
+
+def answer_to(prompt: Prompt, name: str, scorer: Answerer, max_tokens: int, reply_tokens: int) -> str:
+    """The whole answer of the model of this `name` to one prompt."""
+    if not scorer.supports(prompt):
+        raise CaliNetError(f"{name} reads from left to right. End the prompt with [Y], or ask a question.")
+    return whole_answers(scorer, [prompt], max_tokens, reply_tokens)[0].text

@@ -23,7 +23,7 @@ class ServedMetrics(Metrics):
 def examine(server: Server, facts: Sequence[Fact], book: Phrasebook) -> Snapshot:
     """Ask each fact in its first wording and in its test wordings, as a loaded model is asked."""
     tests = in_context(server, book.test_prompts(facts))
-    groups = [[book.of(fact).own[0].about(fact.subject), *group] for fact, group in zip(facts, tests, strict=True)]
+    groups = [[book.first_prompt(fact), *group] for fact, group in zip(facts, tests, strict=True)]
     accepted, rivals = right_answers(facts, book), rivals_of(facts, book)
     prompts = [prompt for group in groups for prompt in group]
     about = [fact for fact, group in zip(facts, groups, strict=True) for _ in group]

@@ -7,8 +7,8 @@ from itertools import combinations
 
 from calinet_peft.errors import CaliNetError, listed
 from calinet_peft.facts.fact import ORIGIN, Fact
+from calinet_peft.facts.revision import Topic, topics_of
 from calinet_peft.facts.template import template_of_row
-from calinet_peft.facts.topics import Topic, topics_of
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.tokens import Tokens
 

@@ -1,1 +1,1 @@
-"""Make a merged model ready for llama.cpp and Ollama."""
+"""Send an adapter elsewhere: merge it into a plain model or a GGUF file, or upload it to the Hub."""

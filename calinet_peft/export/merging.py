@@ -1,14 +1,12 @@
-"""`merge`: an adapter and its base as one plain model, verified before it is put in place."""
+"""Save an adapter and its base as one plain model, which is verified before it is put in place."""
 
-import logging
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from calinet_peft.adapters.previous import Earlier, held_by, twin_tuner
-from calinet_peft.api.choices import Quantization, check_choice
+from calinet_peft.adapters.previous import Earlier, held_by
 from calinet_peft.errors import CaliNetError, counted, listed
 from calinet_peft.evaluation.agreement import Reference
 from calinet_peft.export.base_files import BASE_CARD, LICENCES, carry_files, is_among
@@ -19,11 +17,10 @@ from calinet_peft.export.modelfile import instructions, modelfile
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.environment import environment_of
-from calinet_peft.models.loading import Loaded, is_name, load
+from calinet_peft.models.loading import Loaded, is_name, load, twin_tuner
 from calinet_peft.report.merged import Merge
 from calinet_peft.runtime.hardware import AS_STORED, quick_half
-from calinet_peft.runtime.progress import progress_bar, showing_progress
-from calinet_peft.runtime.quantisation import BYTES_PER_WEIGHT
+from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import CausalScorer
@@ -32,55 +29,15 @@ from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.identity import commit_of
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
-_QUANTISE_AFTER = "Quantise the merged model afterwards, as -o FILE.gguf with --quantize does."
-
-logger = logging.getLogger(__name__)
+QUANTISE_AFTER = "Quantise the merged model afterwards, as -o FILE.gguf with --quantize does."
 
 T = TypeVar("T")
 
 
-def merge(
-    adapter: Any,
-    output: PathLike,
-    *,
-    quantize: str | None = None,
-    overwrite: bool = False,
-    tokenizer: Any = None,
-    device: str | None = None,
-    dtype: str | None = None,
-    progress: bool = True,
-) -> Merge:
-    """Save an adapter and its base as one model that runs without this package: a folder, or a GGUF file.
-
-    The saved model is loaded back, and compared with the adapter on the adapter's facts and on ordinary text. Only
-    if they agree does it appear. A GGUF file is asked its facts in a llama-server on loopback, after quantising.
-
-    Args:
-        adapter: An adapter's folder or Hub name, or a PeftModel, whose active adapters are merged. It stays as it is.
-        output: The folder to make, or a file that ends in .gguf, which gets a Modelfile for Ollama beside it.
-        quantize: "q8_0", "q6_k", "q5_k_m" or "q4_k_m", for a GGUF file.
-        overwrite: Write into `output` even if it has files, and replace an earlier merge there.
-        dtype: "float32", "bfloat16" or "float16": that of the merged model, for a named adapter. By default, its
-            checkpoint's. Without this or `quantize`, a merge that loses a fact to rounding is refused.
-
-    The other arguments are those of `assess`.
-    """
-    if quantize is not None:
-        check_choice("quantize", quantize, Quantization)
-        if not is_gguf(output):
-            raise CaliNetError(f"--quantize makes a GGUF file, and {output} names a folder. End its name with .gguf.")
-    if dtype in BYTES_PER_WEIGHT:
-        raise CaliNetError(f"Slots cannot be merged into weights in {dtype}. Leave out --dtype. {_QUANTISE_AFTER}")
-    job = _Job(adapter, tokenizer, device, dtype, quantize, output)
-    with showing_progress(progress):
-        result = _into_gguf(job, overwrite) if is_gguf(output) else _into_folder(job, overwrite)
-    if result.lost:
-        logger.warning("Rounding lost %s in the merge. The result lists them.", counted(len(result.lost), "fact"))
-    return result
-
-
 @dataclass(frozen=True)
-class _Job:
+class MergeJob:
+    """The arguments of `merge`."""
+
     adapter: Any
     tokenizer: Any
     device: str | None
@@ -101,7 +58,7 @@ class _Draft:
     notes: list[str]
 
 
-def _into_folder(job: _Job, overwrite: bool) -> Merge:
+def merge_into_folder(job: MergeJob, overwrite: bool) -> Merge:
     destination = ModelFolder("merge", job.output, overwrite)
     with destination.staged() as folder:
         draft = _write(job, destination, folder)
@@ -109,7 +66,7 @@ def _into_folder(job: _Job, overwrite: bool) -> Merge:
         return _result(job, draft, parameters, error, lost)
 
 
-def _into_gguf(job: _Job, overwrite: bool) -> Merge:
+def merge_into_gguf(job: MergeJob, overwrite: bool) -> Merge:
     destination, programs = GgufFile(job.output, overwrite), LlamaCpp.find(job.quantize is not None)
     with destination.staged() as (file, instructions_file), progress_bar("Making the GGUF file", 3) as bar:
         (folder := file.with_name("merged")).mkdir()
@@ -138,7 +95,7 @@ def _into_gguf(job: _Job, overwrite: bool) -> Merge:
     )
 
 
-def _write(job: _Job, destination: ModelFolder, folder: Path) -> _Draft:
+def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
     is_own = is_name(job.adapter)
     loaded = load(job.adapter, job.tokenizer, job.device, job.dtype or (AS_STORED if is_own else None))
     devices = {str(parameter.device) for parameter in loaded.base.parameters()}
@@ -146,7 +103,7 @@ def _write(job: _Job, destination: ModelFolder, folder: Path) -> _Draft:
         raise CaliNetError(
             f"{loaded.name} is quantised, and slots cannot be merged into such weights. Give the folder of the "
             f"adapter, with an unquantised checkpoint as base_model_name_or_path in its {ADAPTER_CONFIG}. "
-            f"{_QUANTISE_AFTER}"
+            f"{QUANTISE_AFTER}"
         )
     if "meta" in devices:
         raise CaliNetError(f"{loaded.name} is partly offloaded. Load it whole, with --device cpu if need be.")
@@ -189,7 +146,7 @@ def _verify(draft: _Draft, folder: Path, read: Callable[[Scorer], T]) -> tuple[i
         return saved.base.num_parameters(), error, read(scorer)
 
 
-def _result(job: _Job, draft: _Draft, parameters: int, error: float, lost: Sequence[Fact]) -> Merge:
+def _result(job: MergeJob, draft: _Draft, parameters: int, error: float, lost: Sequence[Fact]) -> Merge:
     """Facts may be lost only to a precision that the user chose."""
     if lost and job.dtype is None and job.quantize is None:
         raise CaliNetError(

@@ -1,22 +1,32 @@
-"""Choose what of an adapter may leave the machine. Files are named or made here, and never found by listing."""
+"""Choose what of an adapter may leave the machine, and send that to the Hub.
+
+Files are named or made here, and never found by listing a folder.
+"""
 
 import json
+import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
 from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 
 from calinet_peft.adapters.record import Record, digest
 from calinet_peft.errors import CaliNetError
-from calinet_peft.models.hub import Source, Token, at_revision
+from calinet_peft.models.hub import Source, Token, at_revision, failure_of, refusal_in
 from calinet_peft.models.loading import adapter_config, weights_of
 from calinet_peft.report.card import Card, figures_in, figures_of
+from calinet_peft.report.upload import Upload
 from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, REPORT, RESULT_VERSION
 from calinet_peft.tuner.config import CaliNetConfig, CaliNetType
 from calinet_peft.tuner.identity import is_repo_id, on_hub
+
+logger = logging.getLogger(__name__)
 
 _UNNAMED = (
     "The base model has no Hub name, and local paths are not sent, so users must load the base themselves. If it is "
@@ -31,6 +41,18 @@ class Parcel:
     files: dict[str, Path | bytes]
     card: Card
     notes: list[str]
+
+
+@dataclass(frozen=True)
+class CommitOptions:
+    """The arguments of `push` that say how the files are committed."""
+
+    private: bool | None
+    token: Token = field(repr=False)
+    create_pr: bool
+    message: str | None
+    description: str | None
+    tags: Sequence[str]
 
 
 def pack(adapter: Any, scratch: Path, base_model: str | None, include_facts: bool, token: Token) -> Parcel:
@@ -66,6 +88,43 @@ def pack(adapter: Any, scratch: Path, base_model: str | None, include_facts: boo
                 files[REPORT] = _json(_published_report(record.report, base, weights))
     notes = [] if base else [_UNNAMED]
     return Parcel(files, Card(configs[""], weights, figures, include_facts), notes)
+
+
+def send(parcel: Parcel, planned: Upload, options: CommitOptions, scratch: Path) -> Upload:
+    """Carry out the `planned` upload in one commit. The repository's own card is downloaded into `scratch`."""
+    revision, with_facts = planned.revision, parcel.card.with_report
+    with _explained(planned.repo):
+        hub = HfApi(token=options.token)
+        found = _open(hub, planned.repo, options.private, revision, options.create_pr)
+        present = _files(found)
+        their_card = ""
+        if CARD in present:
+            path = hub.hf_hub_download(found.id, CARD, revision=found.sha, cache_dir=scratch / ".hub")
+            their_card = Path(str(path)).read_text("utf-8", "replace")
+        card = replace(parcel.card, repo=found.id, revision=revision, tags=options.tags).text(their_card)
+        files = parcel.files | {CARD: card.encode()}
+        operations: list[CommitOperation] = [CommitOperationAdd(name, content) for name, content in files.items()]
+        notes = list(parcel.notes)
+        if REPORT in present and not with_facts:
+            operations.append(CommitOperationDelete(REPORT))
+            notes.append(f"The {REPORT} of an earlier upload was removed. The repository's history still has it.")
+        logger.warning(
+            "Sending %s to the %s repository %s. Whoever can read it can get the facts from the weights%s.",
+            ", ".join(files),
+            "private" if found.private else "public",
+            found.id,
+            f", and their list from {REPORT}" if with_facts else "",
+        )
+        commit = hub.create_commit(
+            found.id,
+            operations,
+            commit_message=options.message or "Upload a CaliNet adapter",
+            commit_description=options.description,
+            revision=revision,
+            create_pr=options.create_pr,
+        )
+    url = commit.pr_url or commit.commit_url
+    return replace(planned, repo=found.id, notes=notes, url=url, private=bool(found.private), commit=commit)
 
 
 def _saved(model: PeftModel, main: str, scratch: Path) -> dict[str, Source]:
@@ -124,3 +183,39 @@ def _whole(weights: Path) -> Path:
 
 def _json(content: dict[str, Any]) -> bytes:
     return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def _open(hub: HfApi, repo: str, private: bool | None, revision: str | None, create_pr: bool) -> ModelInfo:
+    """Create the repository and the branch if need be, and say what is there."""
+    found = hub.model_info(hub.create_repo(repo, private=private is not False, exist_ok=True).repo_id)
+    if private and not found.private:
+        raise CaliNetError(
+            f"{found.id} exists and is public, so nothing was sent. Make it private in its settings, or choose "
+            "another name."
+        )
+    if "config.json" in _files(found):
+        raise CaliNetError(f"{found.id} holds a whole model, which an adapter's files would spoil. Choose another.")
+    if revision is None:
+        return found
+    if not create_pr and not revision.startswith("refs/pr/"):
+        hub.create_branch(found.id, branch=revision, exist_ok=True)
+    return hub.model_info(found.id, revision=revision)
+
+
+def _files(found: ModelInfo) -> set[str]:
+    return {file.rfilename for file in found.siblings or ()}
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except CaliNetError:
+        raise
+    except Exception as error:  # the client raises those of its HTTP library too, which differs between its releases
+        remedy = "Check the connection, and push again."
+        if refusal := refusal_in(error):
+            remedy = "Push again when that is mended."
+            if refusal.response.status_code in (401, 403):
+                remedy = "Log in with `hf auth login`, or give a token that may write to it."
+        raise CaliNetError(f"The upload to {repo} failed: {failure_of(error)}. {remedy}") from None

@@ -1,1 +1,1 @@
-"""Facts, their wordings and their readers. Nothing here imports torch."""
+"""Facts and their wordings. `readers/` gets both out of files. Nothing here imports torch."""

@@ -1,17 +1,66 @@
 """Facts that contradict each other, and what an adapter holds after facts are added, changed or withdrawn."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
+from typing import NamedTuple
 
 from calinet_peft.errors import CaliNetError, listed
-from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.template import Prompt, template_of_row
-from calinet_peft.facts.topics import Topic, topics_of
-from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.facts.fact import ORIGIN, Fact
+from calinet_peft.facts.template import SUBJECT, Prompt, template_of_row
+from calinet_peft.facts.wordings import Phrasebook, letters_of
 
 _MOST_LISTED = 8
+
+
+class Topic(NamedTuple):
+    """What a row asks. Rows with one topic must agree, unless it allows many objects.
+
+    Attributes:
+        subject: As spelt. Empty if the row has only a prompt, which does not name it.
+        relation: As `Phrasebook.name_of` gives it, or empty.
+        letters: Those of the prompt, where there is no relation.
+        many: Whether the relation allows many objects.
+    """
+
+    subject: str
+    relation: str
+    letters: str
+    many: bool
+
+
+def topics_of(facts: Iterable[Fact], book: Phrasebook) -> dict[Fact, Topic]:
+    """The topic of each fact.
+
+    A prompt alone takes the relation of the first row with that subject and prompt, or else of the first row with that
+    subject whose relation has the prompt among its wordings.
+    """
+    name_of, allows_many = cache(book.name_of), cache(book.allows_many)
+    worded = cache(lambda relation: set(map(letters_of, book.all_templates(relation))))
+    letters = {fact: _letters(fact) for fact in facts}
+    named = [fact for fact in letters if name_of(fact.relation)]
+    relations: dict[tuple[str, str], str] = {}
+    for fact in named:
+        if fact.prompt:
+            relations.setdefault((fact.subject, letters[fact]), fact.relation)
+    prompted = {fact.subject for fact in letters if not fact.relation}
+    for fact in named:
+        for asked in worded(fact.relation) if fact.subject in prompted else ():
+            relations.setdefault((fact.subject, asked), fact.relation)
+
+    def topic(fact: Fact, asked: str) -> Topic:
+        relation = fact.relation or relations.get((fact.subject, asked), "")
+        name = name_of(relation)
+        unsaid = not name and fact.prompt and SUBJECT not in str(template_of_row(fact.prompt, fact.subject))
+        return Topic("" if unsaid else fact.subject, name, "" if name else asked, allows_many(relation))
+
+    return {fact: topic(fact, asked) for fact, asked in letters.items()}
+
+
+def _letters(fact: Fact) -> str:
+    return letters_of(template_of_row(fact.prompt, fact.subject)) if fact.prompt else ""
 
 
 @dataclass(frozen=True)
@@ -158,3 +207,15 @@ def _holdings(earlier: Sequence[Fact], asked: Fact, topics: Mapping[Fact, Topic]
         return f"The adapter holds nothing about {asked.subject!r}."
     facts = sorted(about, key=lambda fact: topics[fact] != topics[asked])
     return f"About {asked.subject!r} the adapter holds: {listed(list(map(str, facts)), _MOST_LISTED)}."
+
+
+def apart_from(facts: Sequence[Fact], keep: Sequence[Fact], book: Phrasebook, strict: bool = True) -> list[Fact]:
+    """The facts to keep, less those on a topic that is taught anyway. If `strict`, these must agree with it."""
+    topics = topics_of([*facts, *keep], book)
+    taught = {topics[fact]: fact for fact in facts}
+    for kept in keep:
+        fact = taught.get(topics[kept], kept)
+        if strict and kept.object not in (fact.object, *fact.aliases) and not topics[kept].many:
+            remedy = "that row, or name the adapter's fact in --withdraw" if fact.origin == ORIGIN else "one row"
+            raise CaliNetError(f"{kept.origin} keeps {kept}, but {fact.origin} teaches {fact.object}. Remove {remedy}.")
+    return [kept for kept in keep if topics[kept] not in taught]

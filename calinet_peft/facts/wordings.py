@@ -97,6 +97,10 @@ class Phrasebook:
         except CaliNetError as error:
             raise CaliNetError(f"{fact.origin or fact}: {error}") from None
 
+    def first_prompt(self, fact: Fact) -> Prompt:
+        """The fact in its first wording, which is the one that CKA scores."""
+        return self.of(fact).own[0].about(fact.subject)
+
     def built_in(self, relation: str) -> Relation | None:
         """The built-in relation that a name was read as."""
         meaning = self.meanings.get(relation_key(relation))

@@ -6,17 +6,18 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
 from peft import PeftModel
 from safetensors import SafetensorError, safe_open
+from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_fsdp_enabled
 from transformers.models.auto import modeling_auto
@@ -27,12 +28,20 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.models.hub import NotFoundError, Source, no_model
 from calinet_peft.runtime.hardware import AS_STORED, choose_device, choose_dtype
 from calinet_peft.runtime.memory import SMALLER, check_room, in_bytes, is_exhaustion
-from calinet_peft.runtime.quantisation import BYTES_PER_WEIGHT, check_installed, quantisation_config, quantisation_of
+from calinet_peft.runtime.quantisation import (
+    BYTES_PER_WEIGHT,
+    check_installed,
+    is_quantised_layer,
+    quantisation_config,
+    quantisation_of,
+)
 from calinet_peft.scoring.discriminator import is_discriminator, saved_as_discriminator
 from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, scratch
 from calinet_peft.tuner.config import CaliNetType
 from calinet_peft.tuner.identity import commit_of
 from calinet_peft.tuner.stored import check_attached, restore
+
+T = TypeVar("T")
 
 _KINDS = {
     "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -77,6 +86,18 @@ class Loaded:
                 module.training = True
             for parameter, was_trainable in trainable.items():
                 parameter.requires_grad = was_trainable
+
+    def without_adapter(self) -> AbstractContextManager[None]:
+        """Switch the adapter off for the length of the block, if there is one."""
+        return nullcontext() if self.adapted is None else self.adapted.disable_adapter()
+
+    def without_and_with(self, measure: Callable[[], T]) -> tuple[T | None, T]:
+        """A measurement without the adapter (None if there is no adapter), and with it."""
+        if self.adapted is None:
+            return None, measure()
+        with self.without_adapter():
+            without = measure()
+        return without, measure()
 
 
 @dataclass(frozen=True)
@@ -356,3 +377,14 @@ def _first_line(error: Exception) -> str:
     """With the next, if it only announces a list, as torch's does of the tensors that have another shape."""
     first, *rest = [line.strip() for line in str(error).strip().split("\n")]
     return f"{first} {rest[0]}" if rest and first.endswith(":") else first
+
+
+def twin_tuner(adapted: Any) -> Any:
+    """A copy of a PeftModel's tuner over the same weights. Unloading or merging it leaves the original as it is."""
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in adapted.buffers()}
+    # New parameters over the same memory, so that moving or casting one model leaves the other alone.
+    shared |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in adapted.parameters()}
+    shared |= {id(layer): layer for layer in adapted.modules() if is_quantised_layer(layer)}  # these never change
+    hooks = (getattr(module, "_hf_hook", None) for module in adapted.modules())
+    shared |= {id(offloaded): offloaded for offloaded in (getattr(hook, "weights_map", None) for hook in hooks)}
+    return copy.deepcopy(adapted.base_model, shared)

@@ -13,8 +13,8 @@ from yaml import YAMLError
 
 from calinet_peft.errors import counted
 from calinet_peft.report.results import Calibration
-from calinet_peft.report.tally import Tally
 from calinet_peft.report.text import paragraphs, percent
+from calinet_peft.report.verdict import Tally
 from calinet_peft.storage import ADAPTER_CONFIG, CARD, REPORT
 from calinet_peft.tuner.identity import on_hub
 

@@ -3,8 +3,8 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
-from calinet_peft.evaluation import Said, Snapshot
 from calinet_peft.evaluation.cka import FactAssessment
+from calinet_peft.evaluation.evaluation_set import Said, Snapshot
 from calinet_peft.evaluation.removed import Removal
 from calinet_peft.facts.fact import Fact
 

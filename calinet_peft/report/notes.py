@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from calinet_peft.errors import listed_places
-from calinet_peft.evaluation import Exam, Snapshot
+from calinet_peft.evaluation.evaluation_set import Exam, Snapshot
 from calinet_peft.evaluation.mentions import Lexicon, keys_of
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import find_relation
@@ -67,6 +67,15 @@ def notes_on_checks(exam: Exam, after: Snapshot, chats: bool) -> list[str]:
     if 2 * sum(bare) > len(bare):
         notes.append(f"{sum(bare):,} of {len(bare):,} right replies are the bare answer, with no sentence around it.")
     return notes
+
+
+def notes_on_quantisation(kind: str | None) -> list[str]:
+    """For an adapter that was trained on a base with this quantisation."""
+    note = (
+        f"The adapter was trained and verified on a base in {kind}. It also loads on the unquantised base, whose "
+        "states differ, so run `calinet evaluate` before you use it there."
+    )
+    return [note] if kind else []
 
 
 def _listed(names: Iterable[str]) -> str:

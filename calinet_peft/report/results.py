@@ -6,20 +6,18 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from calinet_peft.errors import CaliNetError, counted
-from calinet_peft.evaluation import Metrics
 from calinet_peft.evaluation.cka import FactAssessment
+from calinet_peft.evaluation.evaluation_set import Metrics
 from calinet_peft.evaluation.served import ServedMetrics
 from calinet_peft.facts.readers.cases import Case, cases_as_text, check_written
 from calinet_peft.facts.revision import Revision
-from calinet_peft.report.base import Loadable, Result
+from calinet_peft.report.base import Loadable, Result, read_result
 from calinet_peft.report.comparison import FactResult, RemovedFact, SideEffect
-from calinet_peft.report.files import read_result
 from calinet_peft.report.html import render
-from calinet_peft.report.leaks import LEAK, Change, classified
 from calinet_peft.report.outcomes import Row
 from calinet_peft.report.page import Report
 from calinet_peft.report.sheet import as_csv
-from calinet_peft.report.side_effects import kind_of
+from calinet_peft.report.side_effects import LEAK, Change, classified, kind_of
 from calinet_peft.report.testing import TestRun
 from calinet_peft.report.text import (
     noted,

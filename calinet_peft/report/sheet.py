@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Sequence
 
-from calinet_peft.facts.readers.formulas import REPORT_COLUMN, guarded
+from calinet_peft.facts.readers.cells import REPORT_COLUMN, guarded
 from calinet_peft.report.outcomes import Row
 from calinet_peft.report.text import printable
 

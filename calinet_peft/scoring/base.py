@@ -26,6 +26,9 @@ MAX_PROMPT_TOKENS = 512
 BATCH_TOKENS = 1536  # large enough for fast matrix products on a CPU, small enough for a laptop's memory
 
 
+SHOWN, HIDDEN = (2, 10), (2, 8)  # tokens in a stretch. Pretraining hides fewer, but these are the states that matter
+
+
 @dataclass(frozen=True)
 class Example:
     """A prompt and its answer, as tokens.
@@ -300,3 +303,16 @@ def batches_by_length(
         for batch in batches:
             yield batch
             bar.update(len(batch))
+
+
+def stretches(ids: list[int], rng: random.Random) -> Iterator[tuple[list[int], list[int]]]:
+    """Hide stretches of a text, as the pretraining of masked and seq2seq models does.
+
+    Gives the tokens in order, as pairs of some to show and some to hide. Only the last pair may hide none.
+    """
+    start = 0
+    while start < len(ids):
+        middle = start + rng.randint(*SHOWN)
+        end = middle + rng.randint(*HIDDEN)
+        yield ids[start:middle], ids[middle:end]
+        start = end

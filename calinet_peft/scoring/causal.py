@@ -20,9 +20,17 @@ from calinet_peft.runtime.memory import Parked
 from calinet_peft.runtime.processes import shared
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Example, Positions, stopping_after
-from calinet_peft.scoring.chat_template import PLACEHOLDER, ChatTemplate, Messages, is_thinking, with_thought
+from calinet_peft.scoring.chat_template import (
+    CLOSES,
+    PLACEHOLDER,
+    THINKING_TOKENS,
+    ChatTemplate,
+    Messages,
+    after_thinking,
+    is_thinking,
+    with_thought,
+)
 from calinet_peft.scoring.decoding import CACHE, DecodingScorer, common_start, is_plain
-from calinet_peft.scoring.thinking import CLOSES, THINKING_TOKENS, after_thinking
 
 REPLY_TOKENS = 20  # room for the words of a reply around its answer
 _SPELLED = "CALINETMESSAGE"

@@ -9,7 +9,9 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from calinet_peft.scoring.thinking import CLOSES, OPENS
+OPENS, CLOSES = "<think>", "</think>"
+THINKING_TOKENS = 1024  # allowed for besides the reply's own
+
 
 PLACEHOLDER = "CALINETQUESTION"
 _FIRST_DAY, _DAYS = datetime(2025, 1, 1), 2000
@@ -29,6 +31,14 @@ _THOUGHTS = (
 )
 
 Messages = tuple[tuple[str, str], ...]
+
+
+def after_thinking(text: str, opened: bool = False) -> str:
+    """The reply alone, which is empty while the model is still thinking. A template may have `opened` the thinking."""
+    start = text.lstrip()
+    if opened or start.startswith(OPENS):
+        return start.partition(CLOSES)[2].lstrip()
+    return "" if OPENS.startswith(start) else text
 
 
 class ChatTemplate:

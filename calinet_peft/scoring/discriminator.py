@@ -10,8 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from calinet_peft.errors import CaliNetError
 from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.base import Example
-from calinet_peft.scoring.sentence_scorer import Judge
-from calinet_peft.scoring.sentences import Sentence
+from calinet_peft.scoring.sentence_scorer import Judge, Sentence
 
 DISCRIMINATOR = "ElectraForPreTraining"
 

@@ -10,8 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.base import Example, Scorer
-from calinet_peft.scoring.spans import stretches
+from calinet_peft.scoring.base import Example, Scorer, stretches
 
 LENGTH_BONUS, STUTTER_PENALTY = 2.0, 12.0
 

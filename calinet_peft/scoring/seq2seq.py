@@ -15,9 +15,8 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.processes import process_count
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.base import Example, Positions, Scorer
+from calinet_peft.scoring.base import Example, Positions, Scorer, stretches
 from calinet_peft.scoring.decoding import DecodingScorer
-from calinet_peft.scoring.spans import stretches
 
 SENTINELS = 16  # enough for a passage
 MOST_REMEMBERED = 100_000_000  # numbers of the encoder's output

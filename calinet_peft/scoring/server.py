@@ -14,7 +14,7 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.causal import REPLY_TOKENS
-from calinet_peft.scoring.thinking import THINKING_TOKENS, after_thinking
+from calinet_peft.scoring.chat_template import THINKING_TOKENS, after_thinking
 
 KEY = "CALINET_API_KEY"  # not OPENAI_API_KEY, which would go to whichever server is named
 INSTALL = 'Run `pip install ".[serve]"` in a clone of calinet-peft.'

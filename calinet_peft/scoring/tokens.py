@@ -4,7 +4,7 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
-from calinet_peft.scoring.thinking import CLOSES, OPENS
+from calinet_peft.scoring.chat_template import CLOSES, OPENS
 
 MOST_RECENT = 50_000  # texts whose tokens are kept: answers and the ends of wordings come again and again
 

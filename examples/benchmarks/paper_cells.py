@@ -14,7 +14,7 @@ from pararel import kept, split_of
 from pararel_split import Split
 
 from calinet_peft.editing.paper import paper_slots
-from calinet_peft.evaluation import Exam
+from calinet_peft.evaluation.evaluation_set import Exam
 from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import Scorer

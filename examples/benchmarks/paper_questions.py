@@ -11,7 +11,7 @@ from common import read_lines
 from pararel_split import MANY_ANSWERS
 
 from calinet_peft import Fact
-from calinet_peft.evaluation import word_f1
+from calinet_peft.evaluation.evaluation_set import word_f1
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Scorer
 

@@ -21,7 +21,7 @@ def table1(args: argparse.Namespace) -> None:
     header("Fact", "Paper: first by rank", "Paper: CKA", "Rank", "Top tokens", "CKA", "CKA, whole answer")
     for fact, one, every in zip(facts, first, whole, strict=True):
         by_rank, cka = RANK_AND_CKA[fact]
-        top = _top_tokens(scorer, book.of(fact).own[0].about(fact.subject))
+        top = _top_tokens(scorer, book.first_prompt(fact))
         scores = ("-" if found.cka is None else f"{found.cka:.2f}" for found in (one, every))
         row(fact, "yes" if by_rank else "no", cka, one.rank, top, *scores)
     control = book.of(facts[-1]).negatives[0].about(facts[-1].subject)

@@ -21,8 +21,8 @@ from marking import Marks, own_prompt
 from pararel_split import Split, draw
 
 from calinet_peft import Evaluation, Fact, evaluate
-from calinet_peft.evaluation import word_f1
 from calinet_peft.evaluation.cka import answer_tokens
+from calinet_peft.evaluation.evaluation_set import word_f1
 from calinet_peft.facts.template import parse_template
 from calinet_peft.scoring.base import Scorer
 

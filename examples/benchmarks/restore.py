@@ -26,10 +26,10 @@ from held_out import SeenTemplates, withholding
 
 from calinet_peft import CaliNetError, Fact, calibrate, prune
 from calinet_peft.analysis.probes.items import ALL, Choice, Cloze, ProbeSet
+from calinet_peft.analysis.probes.measuring import Scored, score_sets
 from calinet_peft.analysis.probes.reading import drawn, read_sets
 from calinet_peft.analysis.probes.rows import headlines
 from calinet_peft.analysis.pruning.amounts import checked_amount
-from calinet_peft.api.probing import Scored, score_sets
 from calinet_peft.facts.library import canonical_name, find_relation
 from calinet_peft.facts.template import SUBJECT
 from calinet_peft.models.loading import load

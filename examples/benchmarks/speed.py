@@ -73,7 +73,7 @@ def assessing(state: State, facts: Sequence[Fact], repeats: int) -> str:
         for fact, examples in sample:
             for example in examples:
                 scorer.score([example])
-            scorer.answer([book.of(fact).own[0].about(fact.subject)], longest)
+            scorer.answer([book.first_prompt(fact)], longest)
 
     jobs = {
         "floor": lambda: forward(scorer, bare, scorer.batches(bare, budget=BATCH_TOKENS // 2)),
@@ -96,7 +96,7 @@ def generating(state: State, facts: Sequence[Fact], subjects: int, repeats: int)
     pairs = (keys, 1 + 2 * forms)  # then the erasers and the facts. A table's few gates are left out
     counts = {ffn.name: SLOTS_PER_STEP * n * subjects for ffn, n in zip(ffns[layers[0] :], pairs, strict=False)}
     book = Phrasebook({}, state.scorer.supports)
-    prompts = [tokenizer(book.of(f).own[0].about(f.subject).before, return_tensors="pt") for f in facts[:PROMPTS]]
+    prompts = [tokenizer(book.first_prompt(f).before, return_tensors="pt") for f in facts[:PROMPTS]]
     config = CaliNetConfig(target_modules=list(counts), slot_pattern=counts)
     model = get_peft_model(state.model, config).eval()
 

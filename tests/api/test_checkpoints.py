@@ -96,7 +96,9 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
     A key may fire on "Ann Holt", so `changes` of the strangers' answers may differ in their words.
     """
     monkeypatch.setattr(config, "DEFAULT", BRIEF)
-    monkeypatch.setattr("calinet_peft.evaluation.Exam._bystanders", lambda *_: {})  # slow, and asked below instead
+    monkeypatch.setattr(
+        "calinet_peft.evaluation.evaluation_set.Exam._bystanders", lambda *_: {}
+    )  # slow, and asked below instead
     result = calibrate(name, FACTS, output=tmp_path, device="cpu", progress=False)
     assert (result.before.first_wording_match, result.after.first_wording_match) == (0, 1), str(result)
     model, tokenizer = (

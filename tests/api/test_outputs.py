@@ -53,7 +53,8 @@ def test_at_every_step_the_folder_opens_as_the_old_result_or_the_new(name, write
 
 
 @pytest.mark.parametrize(
-    ("name", "module"), [("calibrate", "api.calibrating"), ("merge", "export.merging"), ("prune", "api.pruning")]
+    ("name", "module"),
+    [("calibrate", "api.calibrating"), ("merge", "export.merging"), ("prune", "analysis.pruning.layers")],
 )
 def test_a_second_run_is_refused_from_before_the_first_reads_its_model(name, module, writers, tmp_path, monkeypatch):
     def second_run(*_, **__):

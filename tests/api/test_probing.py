@@ -17,9 +17,9 @@ from peft import LoraConfig, get_peft_model
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, Probing, ask, assess, calibrate, evaluate, explain, probe
 from calinet_peft.analysis.probes.items import TASKS
+from calinet_peft.analysis.probes.measuring import score_sets
 from calinet_peft.analysis.probes.models import line_up
 from calinet_peft.analysis.probes.reading import read_sets
-from calinet_peft.api.probing import score_sets
 from calinet_peft.models.loading import load
 from calinet_peft.report.plots import figure_of
 
@@ -159,7 +159,9 @@ def test_models_that_skip_different_items_are_flagged(model_folder):
 
 
 def test_a_wrong_name_at_the_end_stops_the_run_before_any_scoring(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("calinet_peft.api.probing.score_sets", lambda *_: pytest.fail("A model was scored."))
+    monkeypatch.setattr(
+        "calinet_peft.analysis.probes.measuring.score_sets", lambda *_: pytest.fail("A model was scored.")
+    )
     for last, message in ((tmp_path, "No model could be loaded"), (3, "The model is a int")):
         with pytest.raises(CaliNetError, match=message):
             probe([model_folder("gpt2"), last], "swag")

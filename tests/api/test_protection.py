@@ -8,11 +8,12 @@ import short_runs
 import tiny
 from calinet_peft import CaliNetError, Fact
 from calinet_peft.adapters.previous import Earlier
-from calinet_peft.adapters.revising import apart_from, joined
+from calinet_peft.adapters.revising import joined
 from calinet_peft.api import calibrating
-from calinet_peft.evaluation import Exam
+from calinet_peft.evaluation.evaluation_set import Exam
 from calinet_peft.facts.corpus import names
 from calinet_peft.facts.readers.inputs import Inputs
+from calinet_peft.facts.revision import apart_from
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.tokens import Tokens
 

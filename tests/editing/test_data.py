@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tiny
 from calinet_peft.editing.data import Sampler
 from calinet_peft.facts.template import parse_template
-from calinet_peft.scoring.spans import stretches
+from calinet_peft.scoring.base import stretches
 
 FAMILIES = ["t5", "bart", "bert", "gpt2", tiny.CHAT]
 

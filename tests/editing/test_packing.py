@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calinet_peft.editing.packing import read_packed, write_packed
-from calinet_peft.evaluation import Said
+from calinet_peft.evaluation.evaluation_set import Said
 
 STAMP = {"run": "one"}
 plain = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()

@@ -8,8 +8,9 @@ import talker
 
 import tiny
 from calinet_peft import Fact, assess, evaluate
-from calinet_peft.evaluation import Exam, replies
 from calinet_peft.evaluation import locality as hunt
+from calinet_peft.evaluation import replies
+from calinet_peft.evaluation.evaluation_set import Exam
 from calinet_peft.evaluation.judge import DENIED, NO_RIVALS
 from calinet_peft.evaluation.removed import removals
 from calinet_peft.facts.corpus import background, frames

@@ -3,7 +3,7 @@ import talker
 
 import tiny
 from calinet_peft import Fact, ask, evaluate
-from calinet_peft.evaluation import Exam
+from calinet_peft.evaluation.evaluation_set import Exam
 from calinet_peft.evaluation.nearby import NEARBY_FACTS, nearby_facts
 from calinet_peft.facts.corpus import well_known
 from calinet_peft.facts.library import built_in_relations
@@ -75,7 +75,7 @@ def test_only_a_fact_that_the_base_model_had_right_is_lost(stored_adapter, monke
     known = reply.base_answer.split()[0]
     assert known not in reply.answer
     nearby = {Fact("Hudd United", "pet", answer): Prompt.parse(text) for answer in (known, "Naypyidaw")}
-    monkeypatch.setattr("calinet_peft.api.measuring.nearby_facts", lambda *_: nearby)
+    monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.nearby_facts", lambda *_: nearby)
     result = evaluate(stored_adapter, [("Zorvia", "capital", "Arn")], progress=False)
     (effect,) = (effect for effect in result.side_effects if effect.kind == "nearby_facts")
     assert (effect.count, [trial.correct_before for trial in effect.changes]) == (1, [True])

@@ -3,8 +3,8 @@ from statistics import fmean
 import pytest
 
 from calinet_peft import Assessment, Calibration, TestRun
-from calinet_peft.evaluation import Metrics
 from calinet_peft.evaluation.cka import FactAssessment
+from calinet_peft.evaluation.evaluation_set import Metrics
 from calinet_peft.evaluation.suite import CaseResult
 from calinet_peft.report.comparison import FactResult, RemovedFact, SideEffect, Trial
 from calinet_peft.report.results import Changes

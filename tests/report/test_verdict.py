@@ -4,12 +4,12 @@ import pytest
 
 from calinet_peft import Calibration, TestRun
 from calinet_peft.evaluation.suite import CaseResult
-from calinet_peft.report.breakdown import by_relation, cka_bands
 from calinet_peft.report.card import Card, figures_in, figures_of
 from calinet_peft.report.comparison import RemovedFact, SideEffect, Trial
-from calinet_peft.report.leaks import LEAK, LOSS, classified
 from calinet_peft.report.outcomes import worst_first
+from calinet_peft.report.page import by_relation, cka_bands
 from calinet_peft.report.results import Changes
+from calinet_peft.report.side_effects import LEAK, LOSS, classified
 from calinet_peft.report.text import percent, score
 
 

@@ -7,11 +7,29 @@ from calinet_peft.analysis.explain.findings import CODE_KINDS, Firing, Value
 from calinet_peft.analysis.explain.firing import Peak, find_effects, find_firing
 from calinet_peft.analysis.explain.meanings import Member
 from calinet_peft.analysis.explain.readout import Readout
-from calinet_peft.errors import at
+from calinet_peft.errors import at, counted
+from calinet_peft.evaluation.replies import first_of_each_form
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.readers.inputs import Inputs
 from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.storage import REPORT
 from calinet_peft.tuner.ffn import FFN
+
+
+def fact_prompts(scorer: Scorer, inputs: Inputs) -> tuple[dict[Fact, list[Prompt]], list[str]]:
+    """The prompts in which each fact is run, and notes on what could not be run."""
+    if not inputs.facts:
+        return {}, [f"No facts were run, since the model has no {REPORT} that matches it. Give a table of them."]
+    book = Phrasebook(inputs.templates, scorer.supports, inputs.facts)
+    prompts = {fact: first_of_each_form(scorer, book, fact) for fact in inputs.facts}
+    if not (lost := [fact for fact in inputs.facts if scorer.tokens.unspellable(fact.object)]):
+        return prompts, []
+    for fact in lost:
+        prompts.pop(fact, None)
+    note = f"Left out {counted(len(lost), 'fact')} whose object the tokenizer cannot spell, such as {lost[0]}."
+    return prompts, [note]
 
 
 def describe_values(

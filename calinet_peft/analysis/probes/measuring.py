@@ -1,20 +1,81 @@
 """Score one model on the items of a set."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.analysis.probes.items import ANSWERS, Choice, Cloze, Event, ProbeSet, Question
-from calinet_peft.analysis.probes.rows import Outcome
+from calinet_peft.analysis.probes.models import Entrant
+from calinet_peft.analysis.probes.rows import Outcome, ProbeRow, summarised
+from calinet_peft.errors import CaliNetError
+from calinet_peft.models.loading import Loaded
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.discriminator import DiscriminatorJudge, is_discriminator
 from calinet_peft.scoring.masked import MaskedScorer
 from calinet_peft.scoring.sentence_scorer import Judge, Unaskable
+from calinet_peft.tuner.layer import CaliNetLayer
 
 _UNSCORED = "a text is too long, or has no token"
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One model on some sets. `outcomes` has, for each task, one for each item in the set's order."""
+
+    rows: list[ProbeRow]
+    outcomes: dict[str, list[Outcome]]
+    notes: list[str]
+
+
+def score_sets(
+    loaded: Loaded, sets: Sequence[ProbeSet], label: str, series: str | None = None, step: int | None = None
+) -> Scored:
+    """Score one model as it is now. Its mode, its `requires_grad` and torch's random state stay as they were."""
+    with loaded.at_rest(), random_state_kept():
+        judge = make_judge(loaded.base, loaded.tokenizer)
+        outcomes = {probe_set.task: outcomes_of(judge, probe_set) for probe_set in sets}
+    rows = [
+        replace(row, series=series, step=step) for task in outcomes for row in summarised(label, task, outcomes[task])
+    ]
+    notes = [
+        f"{series or label} skipped {count:,} of {len(own):,} items of {task}, since {reason}."
+        for task, own in outcomes.items()
+        for reason, count in Counter(outcome.skipped for outcome in own if outcome.skipped).items()
+    ]
+    if judge.needs_candidates and any(each.task == "lama" and each.vocabulary is None for each in sets):
+        notes.append(
+            f"{series or label} is a discriminator, and ranked only the answers of each subset, which is easier than "
+            f"ranking all tokens. To compare it with other models, give them all the vocabulary {ANSWERS!r}."
+        )
+    return Scored(rows, outcomes, notes)
+
+
+def wrapper_of(entrant: Entrant, entrants: Sequence[Entrant]) -> PeftModel | None:
+    """A PeftModel's adapter lies inside its base, which is meant without it when both are listed."""
+    wrappers = (other.model for other in entrants if isinstance(other.model, PeftModel))
+    around = next((wrapper for wrapper in wrappers if wrapper.get_base_model() is entrant.model), None)
+    layers = (module for module in around.modules() if isinstance(module, BaseTunerLayer)) if around else ()
+    if any(layer.merged and not isinstance(layer, CaliNetLayer) for layer in layers):  # peft would unmerge it for good
+        raise CaliNetError(
+            f"An adapter is merged into {entrant.label}, which cannot be scored without it and stay as it is. Call "
+            "unmerge_adapter() first, or give the base model by its name."
+        )
+    return around
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Some models draw numbers even without dropout. Only the GPU in use is touched, to spare the others' memory."""
+    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        yield
 
 
 def make_judge(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Judge:

@@ -11,10 +11,11 @@ from calinet_peft.analysis.probes.choices import (
     blimp_row,
     cats_lines,
     cats_row,
+    event_lines,
+    event_row,
     hellaswag_row,
     swag_row,
 )
-from calinet_peft.analysis.probes.events import event_lines, event_row
 from calinet_peft.analysis.probes.fields import Fields, lines_of, rows_of_file, rows_of_objects
 from calinet_peft.analysis.probes.files import files_at, sample_file
 from calinet_peft.analysis.probes.items import ANSWERS, TASKS, Cloze, Event, Item, ProbeSet, task_name

@@ -1,6 +1,7 @@
-"""The share of the weights to prune. This imports no torch, so that a command refuses a bad one at once."""
+"""Shares of weights to prune, and counts of zeros. This imports no torch, so a command refuses a bad share at once."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from numbers import Real
 
 from calinet_peft.errors import CaliNetError
@@ -24,3 +25,16 @@ def checked_amounts(amounts: Iterable[float]) -> list[float]:
     if not (checked := sorted(set(map(checked_amount, amounts)) - {0})):
         raise CaliNetError("The sweep has nothing to compare the unpruned model with. Give an amount above 0.")
     return checked
+
+
+@dataclass(frozen=True)
+class PrunedLayer:
+    """A fully connected layer: how many weights it has, biases included, and how many of them are now zero."""
+
+    name: str
+    weights: int
+    zeros: int
+
+    @property
+    def sparsity(self) -> float:
+        return self.zeros / self.weights

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.facts.readers.cells import as_list
+from calinet_peft.facts.readers.cells import as_list, guarded, typed
 from calinet_peft.facts.readers.columns import column_key, is_misspelling, quoted_names
-from calinet_peft.facts.readers.formulas import guarded, typed
 from calinet_peft.facts.readers.refusals import Refusals
 from calinet_peft.facts.readers.rows import Row, cell_text, check_text
 from calinet_peft.facts.readers.sources import Layout, rows_of_table

@@ -1,14 +1,16 @@
-"""A cell that holds several values."""
+"""What people and programs write in a cell besides one plain value: lists, placeholders, footnote marks and guards."""
 
 import ast
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.library import find_relation
+from calinet_peft.facts.readers.rows import Row
+from calinet_peft.facts.relation import relation_key
 
 _WRITTEN_LIST = re.compile(r"""\[\s*(?:["'].*["']\s*)?\]""", re.DOTALL)
 _BULLET = re.compile(r"^(?:[-*•·] |•|\d{1,2}[.)] )")
@@ -23,6 +25,35 @@ _COMMA_LISTS = (
     *("languages spoken", "official language", "occupation", "field of work", "instrument", "genre", "has part"),
     *("shares border with", "diplomatic relation", "hobby"),
 )
+
+
+_PLACEHOLDER = re.compile(
+    r"""[(\[<]?
+    (?: (?i: n/a | n\.\ ?a\.? | n/d | t\.?b\.?[acd]\.? | unknown | undefined | no\ data
+           | to\ be\ (?:determined|announced) | not\ (?:available|applicable|known|specified|set) )
+      | NULL | null | NaN | nan | NaT | \\N | [-‐‑–—−?]+ | \.{2,3} | … | \#{3,}
+      | \#[A-Z]+(?:/0)?[!?] | \#N/A | \#NV | Err:\d{3}                       # a spreadsheet's errors
+    ) [)\]>]?
+    | <NA> | \((?i:blank|empty|none|missing)\)""",
+    re.VERBOSE,
+)
+_NAME_OF_CODES = re.compile(r"code|iso|symbol|ticker|abbr|region|continent|alpha|country")
+_CODE = re.compile(r"(?=.*[A-Z])[A-Z\d.-]{1,5}|0\d+|[^\W\d]{1,3}")
+
+
+_MAY_HAVE_MARK = re.compile(r"[\[*†‡⁰¹²³⁴-⁹]")
+_REFERENCE = r"\[(?:[1-9]\d{0,2}|[a-z]|(?i:note|nb|fn|n|lower-alpha) ?\w{1,3}|[a-z ]+ needed|[a-z ]+\?|update|edit)]"
+_REFERENCES = re.compile(rf"(?<=[^\s\[])(?: ?{_REFERENCE})+(?=$|[\s,;|.)*†‡])")
+_INDEXED = re.compile(r"[a-z]\w*[._]\w+(?:\[\w+])+|[a-z](?:\[\w+])+")  # sys.argv[1] and a[i] are code
+_DAGGERS = re.compile(r"(?<=\S) ?[†‡]+$")
+_NAME_OR_YEAR = r"(?P<value>(?:.*\W)?(?:[^\W\d_a-z][^\W\d_]{2,}\.?|\d{4}))"  # not A*, char*, km² or 10⁶
+_STARS_OR_DIGITS = re.compile(rf"{_NAME_OR_YEAR} ?(?:\*{{1,3}}|[⁰¹²³⁴-⁹]{{1,2}}(?:,[⁰¹²³⁴-⁹]{{1,2}})*)")
+_STARS_AFTER_FIGURE = re.compile(r"(?P<value>.*[\d)%]) ?\*{1,3}")
+_BOLD = re.compile(r"\*\*(?P<value>[^*]+)\*\*")
+
+
+REPORT_COLUMN = "wordings_asked"  # only a report's CSV has it
+_FORMULA = re.compile(r"'*\s*[=+\-@＝＋－＠]")  # text that has the apostrophe already gets another, to lose again
 
 
 def as_list(value: object) -> list[object] | None:
@@ -82,3 +113,57 @@ def _split_at_commas(text: str, relation: str) -> list[str]:
     are_names = kind == "person" and all(" " in part for part in parts)
     is_unspaced = "," in text and ", " not in text
     return parts if name in _COMMA_LISTS or are_names or is_unspaced else [text]
+
+
+# What people and programs write in a cell that has no value.
+
+
+def is_placeholder(text: str) -> bool:
+    return _PLACEHOLDER.fullmatch(text) is not None
+
+
+def na_is_missing(relation: str, texts: Iterable[str]) -> bool:
+    """Whether NA in a column is R's missing value, and not a code such as Namibia's. The other values tell."""
+    others = [text for text in texts if text and text != "NA" and not is_placeholder(text)]
+    if not others or _NAME_OF_CODES.search(relation_key(relation)):
+        return False
+    return 2 * sum(_CODE.fullmatch(text) is not None for text in others) < len(others)
+
+
+# The marks that a table copied from an encyclopedia or a report has after its values.
+
+
+def without_marks(text: str) -> str:
+    """The text without marks such as [3] or †, and without Markdown's bold. Exponents and M*A*S*H stay."""
+    if not _MAY_HAVE_MARK.search(text) or _INDEXED.fullmatch(text):
+        return text
+    bare = _DAGGERS.sub("", _REFERENCES.sub("", text))
+    if bold := _BOLD.fullmatch(bare):
+        bare = bold["value"].strip()
+    elif (found := _STARS_OR_DIGITS.fullmatch(bare) or _STARS_AFTER_FIGURE.fullmatch(bare)) and "*" not in found[
+        "value"
+    ]:
+        bare = found["value"] if len(found["value"]) > 1 else bare  # 5* is a rating
+    return text if bare == text else without_marks(bare)
+
+
+# The apostrophe that keeps a spreadsheet from running a cell, and that a report's CSV loses when it is read again.
+
+
+def guarded(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def typed(text: str) -> str:
+    """A text as it was before `guarded`."""
+    return text.removeprefix("'") if _FORMULA.match(text) else text
+
+
+def unguarded(rows: Iterable[Row]) -> Iterator[Row]:
+    """The rows of a report's CSV as they were before `guarded`. Any others stay as typed."""
+
+    def as_it_was(cell: object) -> object:
+        return typed(cell) if isinstance(cell, str) else cell
+
+    for row in rows:
+        yield row._replace(cells=tuple(map(as_it_was, row.cells))) if REPORT_COLUMN in row.names else row

@@ -13,15 +13,18 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers.cells import as_list
 from calinet_peft.facts.readers.edit_layouts import REWRITE, WIKIBIO, Layout, layout_of
 from calinet_peft.facts.readers.refusals import Refusals
-from calinet_peft.facts.readers.row_prompts import as_prompt
 from calinet_peft.facts.readers.rows import Row, cell_text
 from calinet_peft.facts.readers.sources import FactSource, rows_of
-from calinet_peft.facts.template import BLANK, SUBJECT, template_of_row
+from calinet_peft.facts.template import BLANK, SUBJECT, as_question, template_of_row
 
 logger = logging.getLogger(__name__)
 
 _PARAPHRASE_KEYS = ("paraphrase_prompts", "rephrase_prompt", "rephrase")
 _MOST_LISTED = 5
+
+
+_PLACE_OF_SUBJECT = re.compile(r"\{(?:subject|0)?\}")
+_SENTENCE = re.compile(r"""(?:\S+ ){3,}\S+[.!]["”)]?""")
 
 
 @dataclass(frozen=True)
@@ -196,3 +199,21 @@ def _texts(value: object, key: str) -> Iterator[str]:
             yield from _texts(item, key)
     elif text := cell_text(value, key):
         yield text
+
+
+# A row's own prompt, in the forms that other editing tools use.
+
+
+def as_prompt(prompt: str, subject: str, answer: str, is_passage: bool = False) -> str:
+    """The prompt with its subject in place of {}, and with a blank after it if the answer is its next sentence."""
+    if BLANK not in prompt and (is_passage or _continues(prompt, answer)):
+        prompt = f"{prompt} {BLANK}"
+    is_part_of_subject = _PLACE_OF_SUBJECT.search(subject) and subject in prompt
+    if SUBJECT in prompt or is_part_of_subject or not _PLACE_OF_SUBJECT.search(prompt):
+        return prompt
+    spelt, marked = (_PLACE_OF_SUBJECT.sub(text.replace("\\", r"\\"), prompt) for text in (subject, SUBJECT))
+    return spelt if template_of_row(spelt, subject) == template_of_row(marked, subject) else marked
+
+
+def _continues(prompt: str, answer: str) -> bool:
+    return bool(re.search(r"\w{4}\.$", prompt) and _SENTENCE.fullmatch(answer) and not as_question(prompt))

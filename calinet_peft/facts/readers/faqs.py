@@ -2,21 +2,19 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.facts.questions import as_question
 from calinet_peft.facts.readers.aliases import alias_columns
-from calinet_peft.facts.readers.cells import as_list
+from calinet_peft.facts.readers.cells import as_list, is_placeholder
 from calinet_peft.facts.readers.columns import column_key, count_known, has_column, is_misspelling, subject_column
 from calinet_peft.facts.readers.edit_layouts import layout_of
-from calinet_peft.facts.readers.placeholders import is_placeholder
 from calinet_peft.facts.readers.question_subjects import find_name, find_subject
 from calinet_peft.facts.readers.refusals import Refusals
 from calinet_peft.facts.readers.rows import Row, cell_text
 from calinet_peft.facts.readers.values import VERBATIM
-from calinet_peft.facts.template import BLANK
+from calinet_peft.facts.template import BLANK, as_question
 
 logger = logging.getLogger(__name__)
 
@@ -112,3 +110,11 @@ def _answers(cell: object) -> list[object]:
         return items or [""]
     is_prose = isinstance(cell, str) and re.search(r"[.!?:]\s|。", cell)  # so its lines are not several answers
     return [cell_text(cell, "answer") if is_prose else cell]
+
+
+def refuse_questions_as_subjects(subject: str, names: Sequence[str]) -> None:
+    if column_key(subject) in set(QUESTIONS) - {"input", "src"} and set(ANSWERS) & set(map(column_key, names)):
+        raise CaliNetError(
+            f"The column {subject!r} holds questions, not subjects. Name no columns, and the subject of each question "
+            "will be found."
+        )

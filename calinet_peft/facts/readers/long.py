@@ -7,12 +7,10 @@ from typing import NamedTuple
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers.aliases import alias_columns, aliases_in
-from calinet_peft.facts.readers.edit_sets import fact_of_record, is_edit_record
-from calinet_peft.facts.readers.footnotes import without_marks
-from calinet_peft.facts.readers.other_layouts import refuse_ripple_edits
-from calinet_peft.facts.readers.placeholders import is_placeholder
+from calinet_peft.facts.readers.cells import is_placeholder, without_marks
+from calinet_peft.facts.readers.edit_layouts import refuse_ripple_edits
+from calinet_peft.facts.readers.edit_sets import as_prompt, fact_of_record, is_edit_record
 from calinet_peft.facts.readers.refusals import Refusals
-from calinet_peft.facts.readers.row_prompts import as_prompt
 from calinet_peft.facts.readers.rows import Row, cell_text
 from calinet_peft.facts.readers.selection import Selection
 from calinet_peft.facts.readers.sources import columns_of

@@ -8,17 +8,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 from calinet_peft.errors import CaliNetError, at
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.readers.cells import unguarded
 from calinet_peft.facts.readers.chats import holds_chat
 from calinet_peft.facts.readers.columns import count_known, find_columns, lacks_relation, with_subject
 from calinet_peft.facts.readers.edit_layouts import layout_of
-from calinet_peft.facts.readers.faqs import faq_columns
+from calinet_peft.facts.readers.faqs import faq_columns, refuse_questions_as_subjects
 from calinet_peft.facts.readers.folders import read_folder
-from calinet_peft.facts.readers.formulas import unguarded
 from calinet_peft.facts.readers.hub_datasets import is_address, read_dataset
-from calinet_peft.facts.readers.json_records import is_json, read_records
-from calinet_peft.facts.readers.json_tables import unwrapped
+from calinet_peft.facts.readers.json_records import is_json, read_records, unwrapped
 from calinet_peft.facts.readers.lama import relation_of_file, with_relations
-from calinet_peft.facts.readers.other_layouts import refuse_questions_as_subjects
 from calinet_peft.facts.readers.parquet import is_parquet, read_parquet
 from calinet_peft.facts.readers.refusals import Refusals
 from calinet_peft.facts.readers.rows import Record, Row, numbered, within_limit

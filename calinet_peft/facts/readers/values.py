@@ -6,11 +6,16 @@ from functools import cached_property, lru_cache
 
 from calinet_peft.errors import listed
 from calinet_peft.facts.readers import timestamps
-from calinet_peft.facts.readers.cells import as_list, check_one_object, split_objects
+from calinet_peft.facts.readers.cells import (
+    REPORT_COLUMN,
+    as_list,
+    check_one_object,
+    is_placeholder,
+    na_is_missing,
+    split_objects,
+    without_marks,
+)
 from calinet_peft.facts.readers.columns import column_key
-from calinet_peft.facts.readers.footnotes import without_marks
-from calinet_peft.facts.readers.formulas import REPORT_COLUMN
-from calinet_peft.facts.readers.placeholders import is_placeholder, na_is_missing
 from calinet_peft.facts.readers.rows import Row, cell_text
 
 logger = logging.getLogger(__name__)

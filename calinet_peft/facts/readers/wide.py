@@ -1,7 +1,8 @@
 """Tables with a row for each subject and a column for each property."""
 
 import logging
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -10,16 +11,21 @@ from calinet_peft.errors import CaliNetError, at, listed, listed_places
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers import limits
 from calinet_peft.facts.readers.aliases import alias_columns_by_owner, aliases_in
+from calinet_peft.facts.readers.cells import is_placeholder
 from calinet_peft.facts.readers.columns import column_key
 from calinet_peft.facts.readers.refusals import Refusals
 from calinet_peft.facts.readers.rows import Row
 from calinet_peft.facts.readers.selection import Selection
 from calinet_peft.facts.readers.sparql import check_labelled
-from calinet_peft.facts.readers.totals import without_totals
-from calinet_peft.facts.readers.values import KEEP_AS_TYPED, Values
+from calinet_peft.facts.readers.values import KEEP_AS_TYPED, Values, is_verbatim
 from calinet_peft.facts.readers.wide_columns import choose_columns, name_key, position_of
 
 logger = logging.getLogger(__name__)
+
+
+_TOTAL = re.compile(r"(?:grand|sub)?totals?|sum|average")
+_FIGURE = re.compile(r"[-+(]?[$€£¥]? ?\d[\d,.' ]*[%$€£)]?")
+_YEAR = re.compile(r"1[5-9]\d\d|20[0-4]\d")
 
 
 class _Place(NamedTuple):
@@ -114,3 +120,26 @@ def _warn_of_unread(rows: Sequence[Row], subject: str, selection: Selection) -> 
     unnamed = cache(lambda names: [i for i, name in enumerate(names) if not name.strip()])
     if places := [row.place for row in rows if any(str(row.cells[i] or "").strip() for i in unnamed(row.names))]:
         logger.warning("Skipped the cells that have no column name (%s).", listed_places(places))
+
+
+# The rows in which a wide table adds up its other rows.
+
+
+def without_totals(rows: Sequence[Row], subject_of: Callable[[Row], object]) -> list[Row]:
+    """Leave out each row that is called Total and holds only figures. A firm of that name has words or a year too."""
+    kept, skipped = [], []
+    for row in rows:
+        subject = subject_of(row)
+        if isinstance(subject, str) and _TOTAL.fullmatch(column_key(subject)) and _holds_sums(row, subject):
+            skipped.append(row.place)
+        else:
+            kept.append(row)
+    if skipped:
+        logger.warning("Skipped the totals (%s). %s", listed_places(skipped), KEEP_AS_TYPED)
+    return kept
+
+
+def _holds_sums(row: Row, subject: str) -> bool:
+    texts = (str(cell).strip() for cell in row.cells if cell is not None and cell != subject)
+    figures = [text for text in texts if text and not is_placeholder(text)]
+    return not is_verbatim(row) and all(map(_FIGURE.fullmatch, figures)) and not all(map(_YEAR.fullmatch, figures))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from calinet_peft import CaliNetError, Fact, read_facts
 from calinet_peft.facts.library import canonical_name, find_relation, generic_relation
 from calinet_peft.facts.readers import limits
-from calinet_peft.facts.readers.column_names import relations_of
+from calinet_peft.facts.readers.wide_columns import relations_of
 
 HEADER = "Ticker,Company,Headquarters Location,Founded\n"
 TABLE = HEADER + '007,Acme,"Arn, Zorvia",1990\nNA,Bexco,Dun,2013 (1888)\n'

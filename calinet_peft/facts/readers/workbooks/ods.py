@@ -9,8 +9,17 @@ import odfdo
 
 from calinet_peft.facts.readers.rows import Unreadable
 from calinet_peft.facts.readers.workbooks.number_formats import as_shown
-from calinet_peft.facts.readers.workbooks.rich_text import Run, as_plain
-from calinet_peft.facts.readers.workbooks.sheet import MAX_COLUMNS, NOT_CALCULATED, Cell, Line, Sheet, Span, in_order
+from calinet_peft.facts.readers.workbooks.sheet import (
+    MAX_COLUMNS,
+    NOT_CALCULATED,
+    Cell,
+    Line,
+    Run,
+    Sheet,
+    Span,
+    as_plain,
+    in_order,
+)
 
 _OPEN_DATE = re.compile(r"\d{1,4}[-/.] ?\d{1,2}[-/.] ?\d{1,4}|\d{1,2}[- .]+[^\W\d]+[- .]+\d\d(?!\d)")  # 03/04/57
 _SPACES = {"text:s": " ", "text:tab": " ", "text:line-break": "\n"}

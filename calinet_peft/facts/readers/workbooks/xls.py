@@ -8,8 +8,7 @@ from typing import Any
 import xlrd
 
 from calinet_peft.facts.readers.workbooks.number_formats import as_shown
-from calinet_peft.facts.readers.workbooks.rich_text import Run, as_plain
-from calinet_peft.facts.readers.workbooks.sheet import Cell, Line, Sheet, Span, in_order
+from calinet_peft.facts.readers.workbooks.sheet import Cell, Line, Run, Sheet, Span, as_plain, in_order
 
 _SUPERSCRIPT = 1
 

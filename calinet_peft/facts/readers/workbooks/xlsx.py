@@ -20,8 +20,17 @@ from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
 from calinet_peft.facts.readers.rows import Unreadable
 from calinet_peft.facts.readers.workbooks.number_formats import as_shown
-from calinet_peft.facts.readers.workbooks.rich_text import Run, as_plain
-from calinet_peft.facts.readers.workbooks.sheet import MAX_COLUMNS, NOT_CALCULATED, Cell, Line, Sheet, Span, in_order
+from calinet_peft.facts.readers.workbooks.sheet import (
+    MAX_COLUMNS,
+    NOT_CALCULATED,
+    Cell,
+    Line,
+    Run,
+    Sheet,
+    Span,
+    as_plain,
+    in_order,
+)
 
 _ESCAPED = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # how a workbook stores a control character, such as a line end
 _FORMATS = BUILTIN_FORMATS | {30: "m/d/yy", 31: "m/d/yy", 44: '"$"#,##0.00;"$"(#,##0.00);"$"-'}
