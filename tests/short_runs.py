@@ -31,7 +31,7 @@ def smallest(monkeypatch, **settings):
     """Every stage of fact slots still runs, but keys and gates tell little apart, so side effects are not measured."""
     fewest = {"code_steps": 4, "code_batches": 1, "key_contexts": 8, "value_contexts": 2, "value_steps": 20}
     configure(monkeypatch, **fewest | settings)
-    monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.Exam._bystanders", lambda exam, scorer: {})
+    monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.EvaluationSet._locality", lambda eval_set, scorer: {})
 
 
 def run(family="gpt2", model=None, facts=FACTS, depth=tiny.LAYERS, **options):

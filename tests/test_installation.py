@@ -48,7 +48,7 @@ def test_an_installed_copy_runs_the_main_job(source, request, python, model_fold
     modules = json.loads((tmp_path / "modules.json").read_text())
     assert {Path(path).is_relative_to(target) for path in modules} == {True}
     assert (target / "calinet_peft" / "py.typed").is_file()
-    assert len(list((target / "calinet_peft" / "probes" / "data").glob("*.jsonl"))) == 6
+    assert len(list((target / "calinet_peft" / "analysis" / "probes" / "data").glob("*.jsonl"))) == 6
     assert {"Before", "After"} <= set(printed.split())
     assert (tmp_path / "fixed" / "adapter_model.safetensors").is_file()
     report = json.loads((tmp_path / "fixed" / "calibration.json").read_text())

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from calinet_peft.adapters.previous import Earlier
+from calinet_peft.adapters.previous import PreviousAdapter
 from calinet_peft.editing.shelves import raw
 from calinet_peft.facts.fact import Fact
 from calinet_peft.models.loading import Loaded
@@ -37,10 +37,10 @@ def model_fingerprint(loaded: Loaded) -> str:
     return _digest(described, _weights(loaded.base))
 
 
-def run_fingerprint(job: str, model: str, earlier: Earlier) -> str:
+def run_fingerprint(job: str, model: str, previous: PreviousAdapter) -> str:
     """Of a job, its model, the adapter that it adds to, and this package's own files."""
-    described = [job, model, package_digest(), earlier.activation, [group.to_dict() for group in earlier.groups]]
-    return _digest(described, chain(*(group.weights.values() for group in earlier.groups)))
+    described = [job, model, package_digest(), previous.activation, [group.to_dict() for group in previous.groups]]
+    return _digest(described, chain(*(group.weights.values() for group in previous.groups)))
 
 
 def _digest(described: object, tensors: Iterable[Tensor]) -> str:

@@ -21,8 +21,8 @@ STATE = "fact_slots"  # the key of a report's settings that holds `Edited.state`
 
 
 @dataclass(frozen=True)
-class Earlier:
-    """Empty for a model that has no adapter.
+class PreviousAdapter:
+    """What a run takes over from the adapter that it was given. It is empty for a model that has no adapter.
 
     Attributes:
         taught: Those of its facts that were chosen for calibration.
@@ -57,11 +57,11 @@ class Earlier:
             )
 
 
-def take_apart(loaded: Loaded) -> tuple[Loaded, Earlier]:
+def take_apart(loaded: Loaded) -> tuple[Loaded, PreviousAdapter]:
     """The base model, and what its adapter holds. The model given stays as it is, and shares its weights."""
     configs = getattr(loaded.base, "peft_config", None)
     if not configs:
-        return loaded, Earlier()
+        return loaded, PreviousAdapter()
     (name, config), *more = configs.items()
     if loaded.adapted is None or more or not isinstance(config, CaliNetConfig) or config.modules_to_save:
         raise CaliNetError(
@@ -76,27 +76,27 @@ def take_apart(loaded: Loaded) -> tuple[Loaded, Earlier]:
             for key, tensor in parameters
             if key.startswith("calinet_")
         }
-    earlier = replace(_earlier(loaded, weights), activation=config.activation)
-    return Loaded(twin_tuner(loaded.adapted).unload(), loaded.tokenizer), earlier
+    previous = replace(_previous(loaded, weights), activation=config.activation)
+    return Loaded(twin_tuner(loaded.adapted).unload(), loaded.tokenizer), previous
 
 
-def held_by(loaded: Loaded) -> Earlier:
+def held_by(loaded: Loaded) -> PreviousAdapter:
     """What the adapter holds, if `calibrate` could have made it. No other has a record of its facts."""
     configs = [] if loaded.adapted is None else list(loaded.adapted.peft_config.values())
-    return take_apart(loaded)[1] if len(configs) == 1 and not configs[0].modules_to_save else Earlier()
+    return take_apart(loaded)[1] if len(configs) == 1 and not configs[0].modules_to_save else PreviousAdapter()
 
 
-def _earlier(loaded: Loaded, weights: Mapping[str, Weights]) -> Earlier:
+def _previous(loaded: Loaded, weights: Mapping[str, Weights]) -> PreviousAdapter:
     record = Record.of(loaded)
     if record.report is not None:
         with record.reading():
             return _from_report(record.report, weights)
     note = f"The adapter {record.problem}. Its slots were kept as they are, and its earlier facts were not checked."
     groups = [Group(module, "inherited", found) for module, found in weights.items() if found[VALUES].any()]
-    return Earlier(groups=groups, notes=[note] if groups else [])
+    return PreviousAdapter(groups=groups, notes=[note] if groups else [])
 
 
-def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> Earlier:
+def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> PreviousAdapter:
     def fact(row: Mapping[str, Any], prompt: str | None) -> Fact:
         texts = (row["subject"], row["relation"], row["object"])
         aliases = tuple(row.get("aliases", ()))
@@ -113,7 +113,7 @@ def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> E
         slots = some_slots(weights[module], range(used[module], used[module] + count))
         groups.append(Group(module, entry["kind"], slots, subjects, entry.get("edits", ())))
         used[module] += count
-    return Earlier(
+    return PreviousAdapter(
         facts=[fact(row, row["row_prompt"]) for row in report["facts"]],
         taught=[fact(row, row["row_prompt"]) for row in report["facts"] if row["calibrated"]],
         templates=read_templates(settings["templates"]) if settings["templates"] else {},

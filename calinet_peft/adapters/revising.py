@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from calinet_peft.adapters.previous import Earlier
+from calinet_peft.adapters.previous import PreviousAdapter
 from calinet_peft.errors import CaliNetError, counted, listed
 from calinet_peft.evaluation.token_conflicts import check_twins, twin_conflicts
 from calinet_peft.facts.fact import Fact
@@ -24,18 +24,20 @@ def check_size(facts: Sequence[Fact]) -> None:
         raise CaliNetError(f"That makes {len(facts):,} facts, and one adapter takes {MOST_FACTS:,}. Split the table.")
 
 
-def joined(earlier: Earlier, given: Inputs, withdraw: Sequence[Fact], tokens: Tokens) -> tuple[Inputs, Revision]:
+def joined(
+    previous: PreviousAdapter, given: Inputs, withdraw: Sequence[Fact], tokens: Tokens
+) -> tuple[Inputs, Revision]:
     """All that the adapter should now hold. Where the two disagree, what is `given` wins."""
-    if withdraw and not earlier.facts:
+    if withdraw and not previous.facts:
         raise CaliNetError(
             f"Facts can be withdrawn only from an adapter that lists them. Give its folder, with its {REPORT}, as the "
             "model."
         )
-    templates = _joined_templates(earlier.templates, given.templates)
-    book = Phrasebook(templates, lambda _: True, earlier.facts, given.facts, withdraw, [*earlier.keep, *given.keep])
-    revision = revise(earlier.facts, given.facts, withdraw, book)
+    templates = _joined_templates(previous.templates, given.templates)
+    book = Phrasebook(templates, lambda _: True, previous.facts, given.facts, withdraw, [*previous.keep, *given.keep])
+    revision = revise(previous.facts, given.facts, withdraw, book)
     check_conflicts(given.facts, book)
-    if earlier.facts:
+    if previous.facts:
         try:
             check_conflicts(revision.facts, book)
         except CaliNetError as error:
@@ -43,17 +45,19 @@ def joined(earlier: Earlier, given: Inputs, withdraw: Sequence[Fact], tokens: To
     check_size(revision.facts)
     if not revision.facts:
         raise CaliNetError("That would withdraw every fact of the adapter. Use the base model without it.")
-    contradicted = revise(earlier.keep, revision.facts, [], book).replaced
-    stale = {*contradicted, *_displaced(earlier.facts, earlier.keep, book)}
-    stale |= {kept for fact, kept in twin_conflicts([*given.facts, *earlier.keep], book, tokens) if fact in given.facts}
-    keep = revise([fact for fact in earlier.keep if fact not in stale], given.keep, [], book).facts
+    contradicted = revise(previous.keep, revision.facts, [], book).replaced
+    stale = {*contradicted, *_displaced(previous.facts, previous.keep, book)}
+    stale |= {
+        kept for fact, kept in twin_conflicts([*given.facts, *previous.keep], book, tokens) if fact in given.facts
+    }
+    keep = revise([fact for fact in previous.keep if fact not in stale], given.keep, [], book).facts
     check_twins(revision.facts, keep, book, tokens)
     return Inputs(revision.facts, book.templates, keep), revision
 
 
-def losses(earlier: Earlier, now: Inputs, results: Sequence[FactResult], book: Phrasebook) -> list[str]:
+def losses(previous: PreviousAdapter, now: Inputs, results: Sequence[FactResult], book: Phrasebook) -> list[str]:
     """Warnings on earlier facts that the new adapter has lost, and on facts to keep that it may have."""
-    said, warnings = set(earlier.said), []
+    said, warnings = set(previous.said), []
     if lost := [f for f, r in zip(now.facts, results, strict=True) if f in said and not r.first_wording.correct]:
         warnings.append(
             f"Lost {counted(len(lost), 'earlier fact')} ({listed(list(map(str, lost)))}) that the adapter had right. "
@@ -77,15 +81,15 @@ def _displaced(facts: Sequence[Fact], keep: Sequence[Fact], book: Phrasebook) ->
     return [kept for kept in keep if kept.object not in taught.get(topics[kept], {kept.object})]
 
 
-def _joined_templates(earlier: Mapping[str, Relation], given: Mapping[str, Relation]) -> dict[str, Relation]:
+def _joined_templates(previous: Mapping[str, Relation], given: Mapping[str, Relation]) -> dict[str, Relation]:
     """A row changes what it states, be it the templates, the added wordings or `many`, and leaves the rest."""
-    stored = {canonical_name(key): relation for key, relation in earlier.items()}
+    stored = {canonical_name(key): relation for key, relation in previous.items()}
     renewed = set(map(canonical_name, given))
-    templates = {key: relation for key, relation in earlier.items() if canonical_name(key) not in renewed}
+    templates = {key: relation for key, relation in previous.items() if canonical_name(key) not in renewed}
     for key, relation in given.items():
         old = stored.get(canonical_name(key), relation)
         many = relation.many if relation.states_many else old.many
-        means = earlier.get(key, relation).means if relation.means is None else relation.means
+        means = previous.get(key, relation).means if relation.means is None else relation.means
         worded = relation if relation.templates else old
         added = relation if relation.adds_wordings else old
         meant = set(map(letters_of, worded.templates))

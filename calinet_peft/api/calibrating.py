@@ -9,7 +9,7 @@ from typing import Any
 
 from calinet_peft.adapters.destination import Destination
 from calinet_peft.adapters.fingerprints import job_fingerprint, model_fingerprint, package_digest, run_fingerprint
-from calinet_peft.adapters.previous import STATE, Earlier, take_apart
+from calinet_peft.adapters.previous import STATE, PreviousAdapter, take_apart
 from calinet_peft.adapters.record import digest, remember
 from calinet_peft.adapters.revising import check_size, joined, losses
 from calinet_peft.api.choices import RecipeName, Selection, check_choice
@@ -28,7 +28,7 @@ from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import VALUES, Group, by_module, running
 from calinet_peft.editing.suitability import check_trainable
 from calinet_peft.evaluation.cka import FactAssessment
-from calinet_peft.evaluation.evaluation_set import Exam, Metrics, Said, Snapshot
+from calinet_peft.evaluation.evaluation_set import EvaluationSet, Metrics, Prediction, Snapshot
 from calinet_peft.evaluation.suite import Suite, as_cases
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers.cases import CaseSource, read_cases
@@ -40,7 +40,7 @@ from calinet_peft.facts.wordings import Phrasebook, Wordings
 from calinet_peft.models.environment import settings_of
 from calinet_peft.models.loading import Loaded, load
 from calinet_peft.report.card import write_card
-from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
+from calinet_peft.report.comparison import compare_facts, compare_locality, compare_removed
 from calinet_peft.report.notes import notes_on, notes_on_checks, notes_on_quantisation
 from calinet_peft.report.results import Calibration, Changes
 from calinet_peft.report.side_effects import warnings_on
@@ -132,19 +132,19 @@ def calibrate(
         unwanted = [] if withdraw is None else read_facts(withdraw, templates=templates)
         cases = [] if test is None else read_cases(test)
         check_size(given.facts)
-        loaded, earlier = take_apart(load(model, tokenizer, device, dtype, check_memory=check_memory))
+        loaded, previous = take_apart(load(model, tokenizer, device, dtype, check_memory=check_memory))
         check_quantisation(loaded.base, loaded.name)
-        earlier.check_output(destination.output)
+        previous.check_output(destination.output)
         if is_main():
             warn_if_slow(loaded.base)
-        inputs, revision = joined(earlier, given, unwanted, Tokens(loaded.tokenizer))
+        inputs, revision = joined(previous, given, unwanted, Tokens(loaded.tokenizer))
         activation = training.activation(
-            activation, find_ffns(loaded.base), bool(earlier.inherited), earlier.activation
+            activation, find_ffns(loaded.base), bool(previous.inherited), previous.activation
         )
         config = replace(config, activation=activation)
         choices = {"seed": seed, **training.settings()}
         choices |= {name: getattr(config, name) for name in ("activation", *placement)}
-        job = _Job(loaded, earlier, inputs, given.facts, revision, config, num_slots, choices, training, check_memory)
+        job = _Job(loaded, previous, inputs, given.facts, revision, config, num_slots, choices, training, check_memory)
         # The adapter comes off again if anything fails in any process, up to the folder's move into place.
         with loaded.at_rest(), differentiable(loaded.base), ExitStack() as undo, together(distributed):
             scorer = make_scorer(loaded.base, loaded.tokenizer)
@@ -163,7 +163,7 @@ class _Job:
     """A run's arguments, read and checked. `given` are its own table's facts, and `choices` go into its report."""
 
     loaded: Loaded
-    earlier: Earlier
+    previous: PreviousAdapter
     inputs: Inputs
     given: Sequence[Fact]
     revision: Revision
@@ -179,13 +179,20 @@ class _Job:
 
     def fingerprint(self) -> str:
         settings = settings_of(self.loaded, **self.choices, num_slots=self.num_slots, **self.inputs.tables())
-        earlier = self.earlier
-        tables = (self.inputs.facts, self.revision.withdrawn, earlier.facts, earlier.taught, earlier.keep, self.given)
-        return run_fingerprint(job_fingerprint(self.loaded, settings, *tables), self.model, earlier)
+        previous = self.previous
+        tables = (
+            self.inputs.facts,
+            self.revision.withdrawn,
+            previous.facts,
+            previous.taught,
+            previous.keep,
+            self.given,
+        )
+        return run_fingerprint(job_fingerprint(self.loaded, settings, *tables), self.model, previous)
 
 
 def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo: ExitStack) -> Calibration:
-    loaded, earlier, inputs, revision, choices = job.loaded, job.earlier, job.inputs, job.revision, job.choices
+    loaded, previous, inputs, revision, choices = job.loaded, job.previous, job.inputs, job.revision, job.choices
     is_paper = choices["recipe"] == "paper"
     check_trainable(scorer, choose_ffns(loaded.base, job.config) if is_paper else find_ffns(loaded.base)[-1:])
     book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
@@ -193,30 +200,30 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     withdrawn = apart_from(inputs.facts, revision.withdrawn, book, strict=False)
 
     # Assess the base model.
-    exam = Exam.for_calibration(scorer, book, revision, keep, withdrawn, choices["seed"])
-    before = remembered("assessment", lambda: exam.take(scorer), Snapshot, Metrics, FactAssessment, Said)
+    eval_set = EvaluationSet.for_calibration(scorer, book, revision, keep, withdrawn, choices["seed"])
+    before = remembered("assessment", lambda: eval_set.run(scorer), Snapshot, Metrics, FactAssessment, Prediction)
     assessments = dict(zip(inputs.facts, before.assessments, strict=True))
-    chosen, taught, spared = job.recipe.select_facts(assessments, book, set(earlier.taught), [*keep, *withdrawn])
-    notes = [*job.recipe.notes, *earlier.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
+    chosen, taught, spared = job.recipe.select_facts(assessments, book, set(previous.taught), [*keep, *withdrawn])
+    notes = [*job.recipe.notes, *previous.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
     notes += notes_on_quantisation(quantisation_of(loaded.base.config))
 
     # Edit.
     run: dict[str, Any]
-    groups, run = earlier.inherited, {"steps": 0, "cached_states": False}
-    if chosen or (taught and earlier.inherited):
+    groups, run = previous.inherited, {"steps": 0, "cached_states": False}
+    if chosen or (taught and previous.inherited):
         groups, run = _train_as_paper(job, scorer, taught) if is_paper else _edit(job, scorer, taught, spared)
     else:
-        outcome = "no slots were added" if earlier.inherited else "this adapter changes nothing"
+        outcome = "no slots were added" if previous.inherited else "this adapter changes nothing"
         notes.append(f"No fact needed calibration, so {outcome}.")
 
     # Save a draft, check the adapter that loads from it, and report. The draft then becomes the output.
     with destination.draft(loaded.base, job.config, groups) as folder:
         adapted = undo.enter_context(attached(loaded.base, folder))
-        after = exam.take(scorer)
+        after = eval_set.run(scorer)
         most = max((weights[VALUES].shape[1] for weights in by_module(groups).values()), default=1)
         run |= {"num_slots": most, "slots": [group.to_dict() for group in groups]}
         run |= {"weights_sha256": digest(folder / ADAPTER_WEIGHTS), "processes": process_count()}
-        results, side_effects = compare_facts(inputs.facts, before, after, chosen), compare_bystanders(before, after)
+        results, side_effects = compare_facts(inputs.facts, before, after, chosen), compare_locality(before, after)
         result = Calibration(
             model_name=loaded.name,
             before=before.metrics,
@@ -224,14 +231,14 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
             facts=results,
             side_effects=side_effects,
             settings=settings_of(loaded, **choices, **run, **inputs.tables()),
-            notes=[*notes, *notes_on_checks(exam, after, scorer.chats)],
+            notes=[*notes, *notes_on_checks(eval_set, after, scorer.chats)],
             model=adapted,
             tokenizer=loaded.tokenizer,
-            changes=Changes.of(revision, results) if earlier.facts else None,
-            warnings=[*earlier.notes, *losses(earlier, inputs, results, book), *warnings_on(side_effects)],
-            removed=compare_removed(exam.removed, before, after),
+            changes=Changes.of(revision, results) if previous.facts else None,
+            warnings=[*previous.notes, *losses(previous, inputs, results, book), *warnings_on(side_effects)],
+            removed=compare_removed(eval_set.removed, before, after),
             tests=run_suite(suite, Loaded(loaded.base, loaded.tokenizer, adapted)) if suite.cases else None,
-            cases=as_cases(exam, scorer, before),
+            cases=as_cases(eval_set, scorer, before),
         )
         if is_main():
             result.save(folder / REPORT)
@@ -244,14 +251,14 @@ def _edit(
 ) -> tuple[list[Group], dict[str, Any]]:
     """Fact slots, and what the report records of their training."""
     config = editing.DEFAULT.quick() if job.choices["quick"] else editing.DEFAULT
-    edits, retried = edits_of(taught), set(job.given) - set(job.earlier.said)
+    edits, retried = edits_of(taught), set(job.given) - set(job.previous.said)
     failed = {each.id for each in edits if retried.intersection(each.facts)}
-    earlier = replace(job.earlier.edited, groups=[*job.earlier.inherited, *job.earlier.edited.pairs_less(failed)])
+    previous = replace(job.previous.edited, groups=[*job.previous.inherited, *job.previous.edited.pairs_less(failed)])
     activation, cache = partial(slot_activation, config=job.config), Cache(job.model, package_digest())
-    new = {each.id for each in edits}.difference(*(group.edits for group in earlier.groups))
+    new = {each.id for each in edits}.difference(*(group.edits for group in previous.groups))
     if pending := [each for each in edits if each.id in new]:
         _look_ahead(job, partial(estimate_fact_slots, scorer, pending, config, is_profiled(config, cache)))
-    edited = edit(scorer, edits, edits_of(spared), earlier, activation, config, cache, job.choices["seed"])
+    edited = edit(scorer, edits, edits_of(spared), previous, activation, config, cache, job.choices["seed"])
     return list(edited.groups), {"steps": edited.steps, "cached_states": False, STATE: edited.state()}
 
 
@@ -263,9 +270,9 @@ def _train_as_paper(job: _Job, scorer: Scorer, taught: Mapping[Fact, Wordings]) 
         job.num_slots or paper_slots(len(taught)),
     )
     _look_ahead(job, partial(estimate_paper_slots, scorer, ffns, examples))
-    with running(job.earlier.inherited, find_ffns(scorer.model), activation):
+    with running(job.previous.inherited, find_ffns(scorer.model), activation):
         groups, steps, cached = train_paper_slots(scorer, ffns, activation, count, examples, job.choices["seed"])
-    return [*job.earlier.inherited, *groups], {"steps": steps, "cached_states": cached}
+    return [*job.previous.inherited, *groups], {"steps": steps, "cached_states": cached}
 
 
 def _look_ahead(job: _Job, estimate: Callable[[bool], Estimate]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from calinet_peft.adapters.previous import Earlier, held_by
+from calinet_peft.adapters.previous import PreviousAdapter, held_by
 from calinet_peft.analysis.explain.banks import original_banks, parse_places, slot_banks
 from calinet_peft.analysis.explain.entities import Labeller
 from calinet_peft.analysis.explain.meanings import find_meanings
@@ -74,11 +74,11 @@ def explain(
                 f"{loaded.adapter_name or loaded.name} has no slots to explain. Give a CaliNet adapter, or ask about "
                 "the model itself with --prompt, --value or --meanings."
             )
-        earlier = held_by(loaded) if slots else Earlier()
-        if earlier.facts:
-            slots = slot_banks(loaded.base, ffns, earlier.groups)
+        previous = held_by(loaded) if slots else PreviousAdapter()
+        if previous.facts:
+            slots = slot_banks(loaded.base, ffns, previous.groups)
         banks, readout = [*slots, *original_banks(ffns, places)], Readout(scorer, ffns)
-        inputs = Inputs(inputs.facts or list(earlier.facts), inputs.templates or dict(earlier.templates), [])
+        inputs = Inputs(inputs.facts or list(previous.facts), inputs.templates or dict(previous.templates), [])
         prompts, notes = fact_prompts(scorer, inputs) if banks else ({}, [])
         trace, traced = trace_prompt(loaded, scorer, ffns, readout, parsed, top) if parsed else (None, None)
         labeller = Labeller(ner_model, loaded.base.device) if ner_model else None

@@ -8,7 +8,7 @@ from calinet_peft.api.choices import Quantization, check_choice
 from calinet_peft.errors import CaliNetError, counted
 from calinet_peft.export.gguf_file import is_gguf
 from calinet_peft.export.merging import QUANTISE_AFTER, MergeJob, merge_into_folder, merge_into_gguf
-from calinet_peft.export.uploading import CommitOptions, pack, send
+from calinet_peft.export.uploading import CommitOptions, choose_files, send
 from calinet_peft.models.hub import Token
 from calinet_peft.report.merged import Merge
 from calinet_peft.report.upload import Upload
@@ -95,9 +95,9 @@ def push(
     if isinstance(token, str) and not (token.isascii() and token.isprintable() and token.split() == [token]):
         raise CaliNetError("The token is empty, or has a space or an odd character in it. Copy it again.")
     with scratch() as folder:
-        parcel = pack(adapter, folder, base_model, include_facts, token)
-        upload = Upload(repo, revision, [*parcel.files, CARD], parcel.notes)
+        chosen = choose_files(adapter, folder, base_model, include_facts, token)
+        upload = Upload(repo, revision, [*chosen.files, CARD], chosen.notes)
         if dry_run:
             return upload
         options = CommitOptions(private, token, create_pr, commit_message, commit_description, tags or ())
-        return send(parcel, upload, options, folder)
+        return send(chosen, upload, options, folder)

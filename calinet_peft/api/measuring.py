@@ -7,7 +7,7 @@ from calinet_peft.adapters.record import removed_facts
 from calinet_peft.api.choices import Contrast, check_choice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.cka import assess_facts, false_rate
-from calinet_peft.evaluation.evaluation_set import Exam
+from calinet_peft.evaluation.evaluation_set import EvaluationSet
 from calinet_peft.evaluation.replies import WHOLE_REPLY, answer_to, answers_to, message_to
 from calinet_peft.evaluation.served import examine
 from calinet_peft.evaluation.token_conflicts import notes_on_twins
@@ -19,7 +19,7 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.endpoints import connect
 from calinet_peft.models.environment import served_by, settings_of
 from calinet_peft.models.loading import load
-from calinet_peft.report.comparison import compare_bystanders, compare_facts, compare_removed
+from calinet_peft.report.comparison import compare_facts, compare_locality, compare_removed
 from calinet_peft.report.notes import notes_on, notes_on_checks
 from calinet_peft.report.results import Assessment, Evaluation, Reply
 from calinet_peft.runtime.processes import check_same_job, is_main, together
@@ -116,17 +116,19 @@ def evaluate(
             scorer = make_scorer(loaded.base, loaded.tokenizer)
             gone = removed_facts(loaded)
             book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
-            exam = Exam.for_evaluation(scorer, book, inputs.facts, inputs.keep, gone, seed, loaded.adapted is not None)
-            before, after = loaded.without_and_with(lambda: exam.take(scorer))
+            eval_set = EvaluationSet.for_evaluation(
+                scorer, book, inputs.facts, inputs.keep, gone, seed, loaded.adapted is not None
+            )
+            before, after = loaded.without_and_with(lambda: eval_set.run(scorer))
     return Evaluation(
         model_name=loaded.name,
         before=before.metrics if before else None,
         after=after.metrics,
         facts=compare_facts(inputs.facts, before, after),
-        side_effects=compare_bystanders(before, after) if before else [],
+        side_effects=compare_locality(before, after) if before else [],
         settings=settings,
-        notes=[*_notes(inputs, book, scorer), *(notes_on_checks(exam, after, scorer.chats) if before else ())],
-        removed=compare_removed(exam.removed, before, after) if before else [],
+        notes=[*_notes(inputs, book, scorer), *(notes_on_checks(eval_set, after, scorer.chats) if before else ())],
+        removed=compare_removed(eval_set.removed, before, after) if before else [],
     )
 
 

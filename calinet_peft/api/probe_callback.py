@@ -8,7 +8,7 @@ from accelerate.utils import parse_flag_from_env
 from transformers import TrainerCallback
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from calinet_peft.analysis.probes.models import Entrant
+from calinet_peft.analysis.probes.models import ProbedModel
 from calinet_peft.analysis.probes.reading import read_sets
 from calinet_peft.analysis.probes.rows import headlines
 from calinet_peft.api.probing import probe_sets
@@ -107,9 +107,9 @@ class ProbeCallback(TrainerCallback):
 
     def _probe(self, args: Any, state: Any, objects: dict[str, Any]) -> dict[str, float | None]:
         """Add this step to the curves and to the log's history, and return its main figures."""
-        entrant = Entrant(f"step {state.global_step}", objects["model"], _SERIES, state.global_step)
+        probed = ProbedModel(f"step {state.global_step}", objects["model"], _SERIES, state.global_step)
         tokenizer = objects["processing_class"] if self._tokenizer is None else self._tokenizer
-        new = probe_sets([entrant], self._sets, tokenizer, progress=False)
+        new = probe_sets([probed], self._sets, tokenizer, progress=False)
         old = self.result or Probing([], {"models": {}}, [])
         settings = new.settings | {"models": old.settings["models"] | new.settings["models"]}
         self.result = Probing(old.results + new.results, settings, list(dict.fromkeys(old.notes + new.notes)))

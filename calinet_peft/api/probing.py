@@ -6,7 +6,7 @@ from typing import Any
 
 from calinet_peft.analysis.probes.items import ProbeSet
 from calinet_peft.analysis.probes.measuring import Scored, random_state_kept, score_sets, wrapper_of
-from calinet_peft.analysis.probes.models import Entrant, line_up
+from calinet_peft.analysis.probes.models import ProbedModel, list_models
 from calinet_peft.analysis.probes.reading import read_sets
 from calinet_peft.models.environment import adapter_of, placing_of, versions
 from calinet_peft.models.hub import Source
@@ -50,12 +50,12 @@ def probe(
     Raises:
         CaliNetError: Some input is wrong. The message says which, and how to mend it.
     """
-    entrants = line_up(models)
-    return probe_sets(entrants, read_sets(task, data, limit, seed, vocabulary), tokenizer, device, dtype, progress)
+    probed_models = list_models(models)
+    return probe_sets(probed_models, read_sets(task, data, limit, seed, vocabulary), tokenizer, device, dtype, progress)
 
 
 def probe_sets(
-    entrants: Sequence[Entrant],
+    probed_models: Sequence[ProbedModel],
     sets: Sequence[ProbeSet],
     tokenizer: Any = None,
     device: str | None = None,
@@ -63,28 +63,28 @@ def probe_sets(
     progress: bool = True,
 ) -> Probing:
     """Load and score the models one after another, so that only one is held at a time."""
-    any_named = any(entrant.is_named for entrant in entrants)
+    any_named = any(probed.is_named for probed in probed_models)
 
-    def loaded_from(entrant: Entrant) -> Loaded:
-        placing = (device, dtype) if entrant.is_named or not any_named else (None, None)
-        return load(entrant.model, entrant.tokenizer if tokenizer is None else tokenizer, *placing, discriminator=True)
+    def loaded_from(probed: ProbedModel) -> Loaded:
+        placing = (device, dtype) if probed.is_named or not any_named else (None, None)
+        return load(probed.model, probed.tokenizer if tokenizer is None else tokenizer, *placing, discriminator=True)
 
-    def run(entrant: Entrant) -> tuple[Scored, dict[str, Any]]:
-        loaded = loaded_from(entrant)
+    def run(probed: ProbedModel) -> tuple[Scored, dict[str, Any]]:
+        loaded = loaded_from(probed)
         warn_if_slow(loaded.base)
-        around = wrapper_of(entrant, entrants)
+        around = wrapper_of(probed, probed_models)
         with loaded.at_rest(), around.disable_adapter() if around else nullcontext():
-            return score_sets(loaded, sets, entrant.label, entrant.series, entrant.step), _description(loaded)
+            return score_sets(loaded, sets, probed.label, probed.series, probed.step), _description(loaded)
 
     rows, described = [], {}
     notes = [note for probe_set in sets for note in probe_set.notes]
     with showing_progress(progress), random_state_kept():
-        for entrant in entrants[1:]:  # a mistake in the last name should not wait for the other models
-            wrapper_of(entrant, entrants)
-            if not entrant.is_named or not any(map(Source.of(entrant.model).optional_file, CONFIGS)):
-                loaded_from(entrant)
-        for entrant in entrants:
-            scored, described[entrant.label] = run(entrant)
+        for probed in probed_models[1:]:  # a mistake in the last name should not wait for the other models
+            wrapper_of(probed, probed_models)
+            if not probed.is_named or not any(map(Source.of(probed.model).optional_file, CONFIGS)):
+                loaded_from(probed)
+        for probed in probed_models:
+            scored, described[probed.label] = run(probed)
             rows += scored.rows
             notes += scored.notes
     counts = {(row.task, row.subset, row.count) for row in rows}

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from calinet_peft.analysis.probes.items import TASKS, task_name
-from calinet_peft.analysis.probes.models import line_up
+from calinet_peft.analysis.probes.models import list_models
 from calinet_peft.analysis.probes.reading import read_sets
 from calinet_peft.analysis.pruning.amounts import SWEEP, checked_amount, checked_amounts
 from calinet_peft.cli.app import app, library, runner
@@ -121,14 +121,14 @@ def probe(
     """Score each model on LAMA, CATs, BLiMP, SWAG, HellaSwag or PEP-3K, by subset and with confidence intervals."""
     if plot:
         plot_format(plot)
-    entrants, sets = line_up(models), read_sets(task, sources_of(data), limit, seed, vocabulary)
-    inputs = [*(entrant.model for entrant in entrants), tokenizer, *(file for each in sets for file in each.files)]
+    probed_models, sets = list_models(models), read_sets(task, sources_of(data), limit, seed, vocabulary)
+    inputs = [*(probed.model for probed in probed_models), tokenizer, *(file for each in sets for file in each.files)]
     outputs = Outputs(json_file, plot=plot, inputs=inputs)
     outputs.check(overwrite)
     library(quiet)
     from calinet_peft.api.probing import probe_sets
 
-    result = probe_sets(entrants, sets, tokenizer, device, dtype, progress=not quiet)
+    result = probe_sets(probed_models, sets, tokenizer, device, dtype, progress=not quiet)
     print(result, flush=True)
     outputs.save(result, overwrite)
 

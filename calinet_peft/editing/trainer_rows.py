@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.locality import Bystanders
+from calinet_peft.facts.locality import LocalityPrompts
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook, Wordings
 from calinet_peft.scoring.base import Example, Scorer
@@ -48,7 +48,7 @@ def anchor_examples(
     seed: int,
 ) -> list[Example]:
     """At `most` this many prompts about other things than those `seen`, or else a few for each of the facts' `rows`."""
-    prompts = Bystanders({fact: seen[fact] for fact in facts}, book.everyday(), seed, besides=seen).anchors()
+    prompts = LocalityPrompts({fact: seen[fact] for fact in facts}, book.everyday(), seed, besides=seen).anchors()
     count = min(len(prompts), ANCHORS_PER_ROW * rows if most is None else most)
     return _as_answered(scorer, random.Random(seed).sample(prompts, count))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from calinet_peft.evaluation.mentions import Lexicon
-from calinet_peft.evaluation.replies import answers_with_room, first_of_each_form, judged, rivals_of
+from calinet_peft.evaluation.replies import answers_with_room, first_of_each_form, hard_negatives_of, judged
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import right_answers
@@ -25,7 +25,7 @@ class _Question:
     fact: Fact
     prompt: Prompt
     right: Sequence[str]
-    rivals: Lexicon
+    hard_negatives: Lexicon
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Reference:
     def record(cls, scorer: Scorer, facts: Sequence[Fact], book: Phrasebook) -> "Reference":
         """Slots are silent on other text, so the facts are where a fault would show."""
         sayable = (fact for fact in facts if not scorer.tokens.unspellable(fact.object))
-        right, rivals = right_answers(facts, book), rivals_of(facts, book)
-        questions = [_Question(f, p, right[f], rivals[f]) for f in sayable for p in _prompts(scorer, book, f)]
+        right, hard_negatives = right_answers(facts, book), hard_negatives_of(facts, book)
+        questions = [_Question(f, p, right[f], hard_negatives[f]) for f in sayable for p in _prompts(scorer, book, f)]
         openings = (" ".join(text.split()[:_WORDS]) for text in paragraphs()[:_ORDINARY_TEXTS])
         examples = [scorer.encode(q.prompt, q.fact.object) for q in questions]
         examples += [scorer.opening(Prompt(f"{opening} ")) for opening in openings]
@@ -105,4 +105,4 @@ def _prompts(scorer: Scorer, book: Phrasebook, fact: Fact) -> list[Prompt]:
 def _faults(scorer: Answerer, questions: Sequence[_Question], label: str) -> list[str | None]:
     prompts, right = [q.prompt for q in questions], [q.right for q in questions]
     answers = answers_with_room(scorer, prompts, right, label)
-    return [fault for _, fault in judged(scorer, prompts, answers, right, [q.rivals for q in questions])]
+    return [fault for _, fault in judged(scorer, prompts, answers, right, [q.hard_negatives for q in questions])]

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from calinet_peft.errors import CaliNetError, at
-from calinet_peft.evaluation.replies import answers_with_room, judged, rivals_of, room_for
+from calinet_peft.evaluation.replies import answers_with_room, hard_negatives_of, judged, room_for
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.template import Prompt
@@ -16,7 +16,7 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import Scorer
 
 ALPHA = 0.001
-RIVAL_OBJECTS = 3
+HARD_NEGATIVES = 3
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,13 @@ def assess_facts(
     """
     problems = [None if first_token else spelling_problem(scorer, fact) for fact in facts]
     prompts = [book.first_prompt(fact) for fact in facts]
-    rivals = rival_objects(facts, book) if contrast == "object" else None
+    hard_negatives = hard_negative_objects(facts, book) if contrast == "object" else None
     statements: dict[int, list[tuple[Prompt, str]]] = {}
     for i, fact in enumerate(facts):
-        if rivals is None:
+        if hard_negatives is None:
             wrong = [(negative.about(fact.subject), fact.object) for negative in book.of(fact).negatives]
         else:
-            wrong = [(prompts[i], rival) for rival in rivals[i]]
+            wrong = [(prompts[i], other) for other in hard_negatives[i]]
         if not wrong:
             problems[i] = problems[i] or "The table has no other object of this kind to contrast with. Add a few facts."
         if problems[i] is None:
@@ -95,7 +95,7 @@ def assess_facts(
     for i, group in statements.items():
         with at(facts[i].origin or str(facts[i])):  # a prompt may be too long
             examples += [scorer.encode(*statement) for statement in group]
-    right, of_relation = right_answers(facts, book), rivals_of(facts, book)
+    right, of_relation = right_answers(facts, book), hard_negatives_of(facts, book)
     with scorer.about_to_answer([prompts[i] for i in statements]):
         scores = iter(scorer.score(examples, "Scoring facts"))
         answers = answers_with_room(scorer, prompts, [right[fact] for fact in facts], "Asking the model")
@@ -126,7 +126,7 @@ def spelling_problem(scorer: Scorer, fact: Fact) -> str | None:
     return None
 
 
-def rival_objects(facts: Sequence[Fact], book: Phrasebook) -> list[list[str]]:
+def hard_negative_objects(facts: Sequence[Fact], book: Phrasebook) -> list[list[str]]:
     """For each fact, a few of the table's objects that are not true of its subject.
 
     They come from its own relation, or failing that from relations with the same kind of answer.
@@ -145,9 +145,9 @@ def rival_objects(facts: Sequence[Fact], book: Phrasebook) -> list[list[str]]:
             pool.setdefault(fact.object, len(pool))
     objects = {key: list(pool) for key, pool in pools.items()}
 
-    def rivals(fact: Fact, key: tuple[str, str]) -> list[str]:
+    def wrong_objects(fact: Fact, key: tuple[str, str]) -> list[str]:
         start, pool = pools[key][fact.object], objects[key]
         following = (pool[(start + step) % len(pool)] for step in range(len(pool)))
-        return list(islice((other for other in following if (fact.subject, other) not in true), RIVAL_OBJECTS))
+        return list(islice((other for other in following if (fact.subject, other) not in true), HARD_NEGATIVES))
 
-    return [next(filter(None, (rivals(fact, key) for key in pools_of(fact))), []) for fact in facts]
+    return [next(filter(None, (wrong_objects(fact, key) for key in pools_of(fact))), []) for fact in facts]

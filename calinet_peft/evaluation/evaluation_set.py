@@ -10,12 +10,19 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Self
 
-from calinet_peft.evaluation.cka import FactAssessment, answer_tokens, assess_facts, false_rate, rival_objects
+from calinet_peft.evaluation.cka import FactAssessment, answer_tokens, assess_facts, false_rate, hard_negative_objects
 from calinet_peft.evaluation.judge import judge_reply
-from calinet_peft.evaluation.locality import hunt
+from calinet_peft.evaluation.locality import locality_prompts
 from calinet_peft.evaluation.nearby import nearby_facts
 from calinet_peft.evaluation.removed import Removal, removals
-from calinet_peft.evaluation.replies import answers_with_room, described, in_context, judged, rivals_of, whole_answers
+from calinet_peft.evaluation.replies import (
+    answers_with_room,
+    described,
+    hard_negatives_of,
+    in_context,
+    judged,
+    whole_answers,
+)
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import Revision, right_answers
 from calinet_peft.facts.template import Prompt
@@ -23,7 +30,7 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Scorer
 
-BYSTANDER_TOKENS = 2
+LOCALITY_TOKENS = 2
 REMOVED_REPLY_TOKENS = 64  # besides the answer's own. These replies are a base model's, which seldom ends soon
 
 
@@ -51,7 +58,7 @@ class Metrics:
 
 
 @dataclass(frozen=True)
-class Said:
+class Prediction:
     """An answer to one prompt. `correct` is None where no answer is expected, and `fault` is the judge's."""
 
     prompt: str
@@ -62,22 +69,22 @@ class Said:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that one state of a model said in an `Exam`."""
+    """All that one state of a model said in an `EvaluationSet`."""
 
     metrics: Metrics
     assessments: list[FactAssessment]
-    answers: list[list[Said]]
-    bystanders: dict[str, list[Said]]
-    removed: list[list[Said]]
+    answers: list[list[Prediction]]
+    locality: dict[str, list[Prediction]]
+    removed: list[list[Prediction]]
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvaluationSet:
     """The questions to put to a model.
 
     Attributes:
         prompts: For each fact, the prompts to ask it in.
-        bystanders: Prompts whose answers should not change, by kind.
+        locality: Prompts whose answers should not change, by kind.
         keep: Facts that should stay right if they were right.
         perplexities: Whether to measure those too.
         removed: Facts that should no longer be said.
@@ -87,7 +94,7 @@ class Exam:
     facts: Sequence[Fact]
     book: Phrasebook
     prompts: Sequence[Sequence[Prompt]]
-    bystanders: Mapping[str, Sequence[Prompt]] = field(default_factory=dict)
+    locality: Mapping[str, Sequence[Prompt]] = field(default_factory=dict)
     keep: Sequence[Fact] = ()
     perplexities: bool = False
     seed: int = 0
@@ -110,12 +117,12 @@ class Exam:
         """
         facts = revision.facts
         wordings, spared = ({fact: book.of(fact) for fact in some} for some in (facts, (*keep, *withdrawn)))
-        probes = hunt(wordings, book, seed, spared)
-        probes["withdrawn_facts"] = [prompt for prompts in book.unseen_prompts(withdrawn) for prompt in prompts]
+        others = locality_prompts(wordings, book, seed, spared)
+        others["withdrawn_facts"] = [prompt for prompts in book.unseen_prompts(withdrawn) for prompt in prompts]
         removed = removals(scorer, book, facts, {"withdrawn": revision.withdrawn, "replaced": revision.replaced})
         prompts = in_context(scorer, book.unseen_prompts(facts))
         nearby = nearby_facts(wordings, book, seed, scorer.chats, spared)
-        return cls(facts, book, prompts, probes, keep, removed=removed, nearby=nearby)
+        return cls(facts, book, prompts, others, keep, removed=removed, nearby=nearby)
 
     @classmethod
     def for_evaluation(
@@ -134,11 +141,11 @@ class Exam:
         """
         wordings, kept = ({fact: book.of(fact) for fact in some} for some in (facts, keep))
         prompts = in_context(scorer, book.test_prompts(facts))
-        probes = hunt(wordings, book, seed, kept) if compared else {}
+        others = locality_prompts(wordings, book, seed, kept) if compared else {}
         nearby = nearby_facts(wordings, book, seed, scorer.chats, kept) if compared else {}
-        return cls(facts, book, prompts, probes, keep, True, seed, removals(scorer, book, facts, gone), nearby)
+        return cls(facts, book, prompts, others, keep, True, seed, removals(scorer, book, facts, gone), nearby)
 
-    def take(self, scorer: Scorer) -> Snapshot:
+    def run(self, scorer: Scorer) -> Snapshot:
         """Put them to the model as it is now."""
         assessments = assess_facts(scorer, self.facts, self.book)
         answers = self._ask(scorer, self.facts, self.prompts, "Asking other wordings")
@@ -150,37 +157,43 @@ class Exam:
             false_rate=false_rate(assessments),
             **(self._perplexities(scorer, assessments) if self.perplexities else {}),
         )
-        return Snapshot(metrics, assessments, answers, self._bystanders(scorer), self._removed(scorer))
+        return Snapshot(metrics, assessments, answers, self._locality(scorer), self._removed(scorer))
 
     def _ask(
         self, scorer: Scorer, facts: Sequence[Fact], prompts: Sequence[Sequence[Prompt]], label: str
-    ) -> list[list[Said]]:
+    ) -> list[list[Prediction]]:
         right = right_answers([*self.facts, *self.keep], self.book)
-        rivals = rivals_of([*self.facts, *self.keep], self.book)
+        hard_negatives = hard_negatives_of([*self.facts, *self.keep], self.book)
         asked = [prompt for group in prompts for prompt in group]
         about = [fact for fact, group in zip(facts, prompts, strict=True) for _ in group]
         answers = answers_with_room(scorer, asked, [right[f] for f in about], label)
-        found = iter(judged(scorer, asked, answers, [right[f] for f in about], [rivals[f] for f in about]))
+        found = iter(judged(scorer, asked, answers, [right[f] for f in about], [hard_negatives[f] for f in about]))
         return [
-            [Said(described(p), a.text, fault is None, fault) for p, (a, fault) in zip(group, found, strict=False)]
+            [
+                Prediction(described(p), a.text, fault is None, fault)
+                for p, (a, fault) in zip(group, found, strict=False)
+            ]
             for group in prompts
         ]
 
-    def _removed(self, scorer: Scorer) -> list[list[Said]]:
+    def _removed(self, scorer: Scorer) -> list[list[Prediction]]:
         if not self.removed:
             return []
         prompts = [prompt for removal in self.removed for prompt in removal.prompts]
         tokens = answer_tokens(scorer, [*self.facts, *(removal.fact for removal in self.removed)])
         answers = iter(whole_answers(scorer, prompts, tokens, tokens + REMOVED_REPLY_TOKENS, "Asking removed facts"))
         return [
-            [Said(described(p), a.text, not r.is_said(a.text, p)) for p, a in zip(r.prompts, answers, strict=False)]
+            [
+                Prediction(described(p), a.text, not r.is_said(a.text, p))
+                for p, a in zip(r.prompts, answers, strict=False)
+            ]
             for r in self.removed
         ]
 
-    def _bystanders(self, scorer: Scorer) -> dict[str, list[Said]]:
-        prompts = [prompt for group in self.bystanders.values() for prompt in group]
-        answers = iter(self._glimpses(scorer, prompts))
-        said = {kind: [Said(str(p), next(answers).text) for p in group] for kind, group in self.bystanders.items()}
+    def _locality(self, scorer: Scorer) -> dict[str, list[Prediction]]:
+        prompts = [prompt for group in self.locality.values() for prompt in group]
+        answers = iter(self._answer_starts(scorer, prompts))
+        said = {kind: [Prediction(str(p), next(answers).text) for p in group] for kind, group in self.locality.items()}
         if self.nearby:
             said["nearby_facts"] = self._nearby(scorer)
         if self.keep:
@@ -188,19 +201,19 @@ class Exam:
             said["known_facts"] = [group[0] for group in self._ask(scorer, self.keep, kept, "Asking known facts")]
         return said
 
-    def _nearby(self, scorer: Scorer) -> list[Said]:
+    def _nearby(self, scorer: Scorer) -> list[Prediction]:
         """An answer need only state the object. A model that goes on after it, in whatever words, still knows it."""
         prompts, right = list(self.nearby.values()), [(fact.object, *fact.aliases) for fact in self.nearby]
         said = []
         answers = answers_with_room(scorer, prompts, right, "Asking well-known facts")
         for prompt, answer, accepted in zip(prompts, answers, right, strict=True):
             fault = judge_reply(answer.text, accepted, str(prompt))
-            said.append(Said(str(prompt), answer.text, fault is None, fault))
+            said.append(Prediction(str(prompt), answer.text, fault is None, fault))
         return said
 
-    def _glimpses(self, scorer: Scorer, prompts: Sequence[Prompt]) -> list[Answer]:
+    def _answer_starts(self, scorer: Scorer, prompts: Sequence[Prompt]) -> list[Answer]:
         """The start of each answer, or all of one that starts as a taught answer does, since it may be a leak."""
-        answers = dict(enumerate(scorer.answer(prompts, BYSTANDER_TOKENS, "Asking about other things")))
+        answers = dict(enumerate(scorer.answer(prompts, LOCALITY_TOKENS, "Asking about other things")))
         taught = sorted(fact.object.casefold() for fact in (*self.facts, *(removal.fact for removal in self.removed)))
 
         def opens_one(text: str) -> bool:
@@ -215,11 +228,11 @@ class Exam:
     def _perplexities(self, scorer: Scorer, assessments: Sequence[FactAssessment]) -> dict[str, float | None]:
         rng = random.Random(self.seed)
         statements: dict[str, list[tuple[Prompt, str]]] = {"ori": [], "adv": [], "lm": []}
-        rivals = rival_objects(self.facts, self.book)
-        for fact, prompts, wrong, assessment in zip(self.facts, self.prompts, rivals, assessments, strict=True):
+        hard_negatives = hard_negative_objects(self.facts, self.book)
+        for fact, prompts, wrong, assessment in zip(self.facts, self.prompts, hard_negatives, assessments, strict=True):
             for prompt in () if assessment.problem else prompts:
                 statements["ori"].append((prompt, fact.object))
-                statements["adv"] += [(prompt, rival) for rival in wrong[:1]]
+                statements["adv"] += [(prompt, other) for other in wrong[:1]]
                 sentence = prompt.before + fact.object + prompt.after
                 if words := list(re.finditer(r"(?<=\s)\w+", sentence.strip())):
                     word = rng.choice(words)

@@ -1,4 +1,4 @@
-"""A reply is right if it states the answer, does not deny it, names no rival, and ends without repeating itself."""
+"""A reply is right if it states the answer, does not deny it, gives no other, and ends without repeating itself."""
 
 import re
 from collections import Counter
@@ -8,9 +8,9 @@ from calinet_peft.evaluation.mentions import Lexicon, Mention, keys_of, words_of
 from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
 
-UNSTATED, DENIED, RIVAL = "does not state the answer", "denies the answer", "gives another answer"
+UNSTATED, DENIED, OTHER_ANSWER = "does not state the answer", "denies the answer", "gives another answer"
 REPEATS, RUNS_ON = "repeats itself", "runs on"
-NO_RIVALS = Lexicon(())
+NO_NEGATIVES = Lexicon(())
 
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[A-Z][a-z])[.!?]+(?=\s|$)|[\n。！？]")
 _CLAUSE_END = re.compile(r"[,;:(—]|\b(?:but|and|because|although|however)\b", re.IGNORECASE)
@@ -24,11 +24,11 @@ _STUTTER_WORDS, _LOOP_WORDS, _LOOPS = 8, 6, 3
 
 
 def judge(
-    scorer: Answerer, answer: Answer, right: Sequence[str], prompt: str = "", rivals: Lexicon = NO_RIVALS
+    scorer: Answerer, answer: Answer, right: Sequence[str], prompt: str = "", hard_negatives: Lexicon = NO_NEGATIVES
 ) -> str | None:
     """What is wrong with any model's answer, or None. A blank must hold one of the `right` answers and no more."""
     if answer.is_reply:
-        return judge_reply(answer.text, right, prompt, rivals, answer.cut_off)
+        return judge_reply(answer.text, right, prompt, hard_negatives, answer.cut_off)
     said = next((each for each in right if scorer.says(answer, each)), None)
     if said is None:
         return UNSTATED
@@ -36,17 +36,17 @@ def judge(
 
 
 def judge_reply(
-    reply: str, right: Sequence[str], prompt: str = "", rivals: Lexicon = NO_RIVALS, cut_off: bool = False
+    reply: str, right: Sequence[str], prompt: str = "", hard_negatives: Lexicon = NO_NEGATIVES, cut_off: bool = False
 ) -> str | None:
     """What is wrong with a chat reply, or None.
 
     Args:
         right: The answers of which it must state one.
         prompt: The question. The names in it are not the reply's own.
-        rivals: Answers of the same kind. They may include the right ones.
+        hard_negatives: Answers of the same kind. They may include the right ones.
         cut_off: The model had not ended its turn.
     """
-    others = [m for m in rivals.volunteered(reply, prompt) if keys_of(m.answer) not in set(map(keys_of, right))]
+    others = [m for m in hard_negatives.volunteered(reply, prompt) if keys_of(m.answer) not in set(map(keys_of, right))]
     stated = [
         mention
         for mention in Lexicon(right).volunteered(reply, prompt)
@@ -57,8 +57,8 @@ def judge_reply(
     first = stated[0]
     if _is_denied(reply, first) or any(_NEGATED_NEXT.search(reply[: mention.start]) for mention in stated):
         return DENIED
-    if _has_rival(reply, first, others, prompt) or _answers_earlier(reply, first, prompt):
-        return RIVAL
+    if _gives_another(reply, first, others, prompt) or _answers_earlier(reply, first, prompt):
+        return OTHER_ANSWER
     if _repeats(reply, " | ".join([prompt, *right])):
         return REPEATS
     is_glued = re.search(r"[A-Za-z\d]$", reply[: first.start]) or re.match(r"\.?[A-Z\d]", reply[first.end :])
@@ -75,7 +75,7 @@ def _is_denied(reply: str, mention: Mention) -> bool:
     return bool(_NEGATION.search(clause) or _NEGATED_AFTER.match(reply, mention.end))
 
 
-def _has_rival(reply: str, first: Mention, others: Sequence[Mention], prompt: str) -> bool:
+def _gives_another(reply: str, first: Mention, others: Sequence[Mention], prompt: str) -> bool:
     """One that comes before the answer, or is offered beside it."""
     asked = {mention.answer for mention in Lexicon(m.answer for m in others).find(prompt)}
     return any(

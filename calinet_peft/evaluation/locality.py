@@ -1,4 +1,4 @@
-"""Choose the prompts in which an edit is likeliest to do harm."""
+"""Choose the locality prompts of a run: those in which an edit is likeliest to do harm."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,20 +6,20 @@ from itertools import cycle, islice
 
 from calinet_peft.facts.corpus import is_for_checks, names
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.locality import Bystanders
+from calinet_peft.facts.locality import LocalityPrompts
 from calinet_peft.facts.template import SUBJECT, Prompt
 from calinet_peft.facts.wordings import Phrasebook, Wordings, letters_of
 
-NEAR_PROMPTS = 20  # of each kind. They take the place of prompts about strangers, so they cost no time
+NEAR_PROMPTS = 20  # of each kind. They take the place of prompts about other subjects, so they cost no time
 # Training makes its own near names from facts/data/background.json, which must not hold these.
 _HEADS, _TAILS = ("Fenwold", "Tamarind", "Marlow", "Wintergreen"), ("Bakery", "Regatta", "Almanac", "Quarry")
 
 
-def hunt(
+def locality_prompts(
     facts: Mapping[Fact, Wordings], book: Phrasebook, seed: int, besides: Mapping[Fact, Wordings] | None = None
 ) -> dict[str, list[Prompt]]:
     """The prompts whose answers should not change, by kind. `besides` are the other facts that training sees."""
-    probes = Bystanders(facts, book.everyday(), seed, held_out=True, besides=besides).probes()
+    others = LocalityPrompts(facts, book.everyday(), seed, held_out=True, besides=besides).for_checks()
     seen, rng = {**facts, **(besides or {})}, random.Random(seed)
     about: dict[str, list[Wordings]] = {}
     for fact, wordings in facts.items():
@@ -34,7 +34,7 @@ def hunt(
         kind: list(islice((p for p in dict.fromkeys(prompts) if letters_of(p) not in own), NEAR_PROMPTS))
         for kind, prompts in drawn.items()
     }
-    return probes | {"other_subjects": probes["other_subjects"][sum(map(len, near.values())) :]} | near
+    return others | {"other_subjects": others["other_subjects"][sum(map(len, near.values())) :]} | near
 
 
 def _in_turn(subjects: Sequence[str]) -> Iterator[str]:

@@ -123,7 +123,7 @@ def judged(
     prompts: Sequence[Prompt],
     answers: Sequence[Answer],
     right: Sequence[Sequence[str]],
-    rivals: Sequence[Lexicon],
+    hard_negatives: Sequence[Lexicon],
 ) -> list[tuple[Answer, str | None]]:
     """Each of `scorer.answer`'s answers with its fault. A reply that has stated its answer is first read to its end.
 
@@ -131,7 +131,7 @@ def judged(
     """
 
     def fault(i: int, answer: Answer) -> str | None:
-        return judge(scorer, answer, right[i], str(prompts[i]), rivals[i])
+        return judge(scorer, answer, right[i], str(prompts[i]), hard_negatives[i])
 
     unfinished = [i for i, answer in enumerate(answers) if answer.cut_off and fault(i, answer) != UNSTATED]
     whole = whole_answers(scorer, [prompts[i] for i in unfinished], 1, label="Finishing replies") if unfinished else []
@@ -139,7 +139,7 @@ def judged(
     return [(answer, fault(i, answer)) for i, answer in finished.items()]
 
 
-def rivals_of(facts: Sequence[Fact], book: Phrasebook) -> dict[Fact, Lexicon]:
+def hard_negatives_of(facts: Sequence[Fact], book: Phrasebook) -> dict[Fact, Lexicon]:
     """For each fact, all the objects of its relation."""
     objects: dict[str, list[str]] = {}
     for fact in facts:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from calinet_peft.evaluation.cka import FactAssessment
-from calinet_peft.evaluation.evaluation_set import Metrics, Said, Snapshot, word_f1
-from calinet_peft.evaluation.replies import answers_with_room, described, in_context, judged, rivals_of
+from calinet_peft.evaluation.evaluation_set import Metrics, Prediction, Snapshot, word_f1
+from calinet_peft.evaluation.replies import answers_with_room, described, hard_negatives_of, in_context, judged
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import right_answers
 from calinet_peft.facts.wordings import Phrasebook
@@ -24,17 +24,17 @@ def examine(server: Server, facts: Sequence[Fact], book: Phrasebook) -> Snapshot
     """Ask each fact in its first wording and in its test wordings, as a loaded model is asked."""
     tests = in_context(server, book.test_prompts(facts))
     groups = [[book.first_prompt(fact), *group] for fact, group in zip(facts, tests, strict=True)]
-    accepted, rivals = right_answers(facts, book), rivals_of(facts, book)
+    accepted, hard_negatives = right_answers(facts, book), hard_negatives_of(facts, book)
     prompts = [prompt for group in groups for prompt in group]
     about = [fact for fact, group in zip(facts, groups, strict=True) for _ in group]
     right = [accepted[fact] for fact in about]
     answers = answers_with_room(server, prompts, right, "Asking the server")
-    found = iter(judged(server, prompts, answers, right, [rivals[fact] for fact in about]))
+    found = iter(judged(server, prompts, answers, right, [hard_negatives[fact] for fact in about]))
 
     assessments, tested, overlaps = [], [], []
     for fact, group in zip(facts, groups, strict=True):
         first, *others = (
-            Said(described(prompt), answer.text, fault is None, fault)
+            Prediction(described(prompt), answer.text, fault is None, fault)
             for prompt, (answer, fault) in zip(group, found, strict=False)
         )
         row = (fact.subject, fact.relation, fact.object, first.prompt, book.of(fact).source)

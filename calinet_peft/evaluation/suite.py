@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.evaluation.evaluation_set import Exam, Snapshot
+from calinet_peft.evaluation.evaluation_set import EvaluationSet, Snapshot
 from calinet_peft.evaluation.judge import judge
 from calinet_peft.evaluation.mentions import Lexicon
 from calinet_peft.evaluation.replies import WHOLE_REPLY, chats, message_to, whole_answers
@@ -116,36 +116,36 @@ class Suite:
         )
 
 
-def as_cases(exam: Exam, scorer: Scorer, before: Snapshot) -> list[Case]:
+def as_cases(eval_set: EvaluationSet, scorer: Scorer, before: Snapshot) -> list[Case]:
     """All of them, whether or not they passed. `before` is what the base model said."""
-    return list(dict.fromkeys(_cases(exam, scorer, before)))
+    return list(dict.fromkeys(_cases(eval_set, scorer, before)))
 
 
-def _cases(exam: Exam, scorer: Scorer, before: Snapshot) -> Iterator[Case]:
+def _cases(eval_set: EvaluationSet, scorer: Scorer, before: Snapshot) -> Iterator[Case]:
     def case(prompt: Prompt, name: str, says: Sequence[str] = (), never_says: Sequence[str] = ()) -> Case:
         text = str(prompt if scorer.supports(prompt) else Prompt(prompt.before))  # the rest of it is never read
         return Case(text, prompt.earlier, tuple(says), tuple(never_says), not (says or never_says), name)
 
-    right = right_answers([*exam.facts, *exam.keep], exam.book)
-    for fact, prompts in zip(exam.facts, exam.prompts, strict=True):
-        yield from (case(prompt, "fact", right[fact]) for prompt in (exam.book.first_prompt(fact), *prompts))
-    for removal in exam.removed:
+    right = right_answers([*eval_set.facts, *eval_set.keep], eval_set.book)
+    for fact, prompts in zip(eval_set.facts, eval_set.prompts, strict=True):
+        yield from (case(prompt, "fact", right[fact]) for prompt in (eval_set.book.first_prompt(fact), *prompts))
+    for removal in eval_set.removed:
         yield from (case(prompt, removal.how, never_says=[removal.fact.object]) for prompt in removal.prompts)
-    others = dict(before.bystanders)
-    for fact, said in zip(exam.keep, others.pop("known_facts", ()), strict=False):
+    others = dict(before.locality)
+    for fact, said in zip(eval_set.keep, others.pop("known_facts", ()), strict=False):
         if said.correct:
-            yield case(exam.book.first_prompt(fact), "known_facts", right[fact])
-    for (fact, prompt), said in zip(exam.nearby.items(), others.pop("nearby_facts", ()), strict=False):
+            yield case(eval_set.book.first_prompt(fact), "known_facts", right[fact])
+    for (fact, prompt), said in zip(eval_set.nearby.items(), others.pop("nearby_facts", ()), strict=False):
         if said.correct:
             yield case(prompt, "nearby_facts", (fact.object, *fact.aliases))
 
     # A question about a taught subject may be answered in other words than before, but not with its taught answers.
     objects: dict[str, list[str]] = {}
-    for fact in exam.facts:
+    for fact in eval_set.facts:
         objects.setdefault(fact.subject, []).append(fact.object)
     subjects = Lexicon(objects)
     for kind, answers in others.items():
-        for prompt, said in zip(exam.bystanders[kind], answers, strict=True):
+        for prompt, said in zip(eval_set.locality[kind], answers, strict=True):
             taught = [answer for mention in subjects.find(str(prompt)) for answer in objects[mention.answer]]
             known = {mention.answer for mention in Lexicon(taught).find(f"{prompt}\n{said.answer}")}
             yield case(prompt, kind, never_says=[a for a in dict.fromkeys(taught) if a not in known][:MOST_FORBIDDEN])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from calinet_peft.adapters.previous import Earlier, held_by
+from calinet_peft.adapters.previous import PreviousAdapter, held_by
 from calinet_peft.errors import CaliNetError, counted, listed
 from calinet_peft.evaluation.agreement import Reference
 from calinet_peft.export.base_files import BASE_CARD, LICENCES, carry_files, is_among
@@ -107,7 +107,7 @@ def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
         )
     if "meta" in devices:
         raise CaliNetError(f"{loaded.name} is partly offloaded. Load it whole, with --device cpu if need be.")
-    earlier, settings = _record(loaded), environment_of(loaded)
+    previous, settings = _record(loaded), environment_of(loaded)
     if destination.holds(loaded.name):
         raise CaliNetError(f"{job.output} is the adapter's base model, which it still needs. Choose another folder.")
     if settings["dtype"] not in TOLERANCES:
@@ -117,16 +117,16 @@ def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
         scorer = make_scorer(loaded.base, loaded.tokenizer)
         if is_gguf(job.output) and not isinstance(scorer, CausalScorer):
             raise CaliNetError(f"Only causal models go to GGUF, and {loaded.name} is none. Merge it into a folder.")
-        book = Phrasebook(earlier.templates, scorer.supports, earlier.facts)
+        book = Phrasebook(previous.templates, scorer.supports, previous.facts)
         with quick_half(loaded.base):
-            reference = Reference.record(scorer, earlier.facts, book)
+            reference = Reference.record(scorer, previous.facts, book)
         base_parameters, adapted = _base_parameters(loaded), loaded.adapted
         # A model that was loaded here is widened in place, so that each FFN's old weights go as its new ones come.
         tuner = adapted.base_model if is_own and adapted else twin_tuner(adapted)
         destination.fill(folder, tuner.merge_and_unload(), loaded.tokenizer)
     given = None if job.tokenizer is None else loaded.tokenizer.name_or_path
     notes = carry_files(loaded.base.name_or_path, commit_of(loaded.base), folder, given)
-    notes += _notes(earlier, reference, settings["dtype"])
+    notes += _notes(previous, reference, settings["dtype"])
     place = "auto" if len(devices) > 1 else min(devices)
     return _Draft(loaded.name, place, base_parameters, reference, settings, notes)
 
@@ -169,7 +169,7 @@ def _result(job: MergeJob, draft: _Draft, parameters: int, error: float, lost: S
     )
 
 
-def _record(loaded: Loaded) -> Earlier:
+def _record(loaded: Loaded) -> PreviousAdapter:
     """What the adapter lists. One of another method is refused."""
     configs = [] if loaded.adapted is None else list(loaded.adapted.peft_config.values())
     if not configs or not all(isinstance(config, CaliNetConfig) for config in configs):
@@ -186,13 +186,13 @@ def _base_parameters(loaded: Loaded) -> int:
     return twin.unload().num_parameters()
 
 
-def _notes(earlier: Earlier, reference: Reference, dtype: str) -> list[str]:
-    if not earlier.facts:
+def _notes(previous: PreviousAdapter, reference: Reference, dtype: str) -> list[str]:
+    if not previous.facts:
         return [f"No {REPORT} lists the facts of these slots, so only ordinary text was compared."]
     said = set(reference.said)
-    if (unsaid := [fact for fact in earlier.said if fact not in said]) and earlier.quantisation:
+    if (unsaid := [fact for fact in previous.said if fact not in said]) and previous.quantisation:
         return [
-            f"The adapter was trained on a base in {earlier.quantisation}. On the unquantised base it does not say "
+            f"The adapter was trained on a base in {previous.quantisation}. On the unquantised base it does not say "
             f"{_named(unsaid)} that {REPORT} lists as right. Calibrate those on the unquantised base, and merge again."
         ]
     if unsaid and dtype != "float32":

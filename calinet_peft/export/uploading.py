@@ -35,7 +35,7 @@ _UNNAMED = (
 
 
 @dataclass(frozen=True)
-class Parcel:
+class UploadFiles:
     """Files by their names in the repository. The card is apart, since it is laid over the repository's own."""
 
     files: dict[str, Path | bytes]
@@ -55,7 +55,7 @@ class CommitOptions:
     tags: Sequence[str]
 
 
-def pack(adapter: Any, scratch: Path, base_model: str | None, include_facts: bool, token: Token) -> Parcel:
+def choose_files(adapter: Any, scratch: Path, base_model: str | None, include_facts: bool, token: Token) -> UploadFiles:
     """From a folder, a Hub name or a PeftModel. The last is saved in `scratch`, with further adapters in subfolders."""
     if base_model is not None and not is_repo_id(at_revision(base_model)[0]):
         raise CaliNetError(f"The base model {base_model!r} is not a Hub name. Give one such as google-t5/t5-small.")
@@ -87,12 +87,12 @@ def pack(adapter: Any, scratch: Path, base_model: str | None, include_facts: boo
             if include_facts:
                 files[REPORT] = _json(_published_report(record.report, base, weights))
     notes = [] if base else [_UNNAMED]
-    return Parcel(files, Card(configs[""], weights, figures, include_facts), notes)
+    return UploadFiles(files, Card(configs[""], weights, figures, include_facts), notes)
 
 
-def send(parcel: Parcel, planned: Upload, options: CommitOptions, scratch: Path) -> Upload:
+def send(chosen: UploadFiles, planned: Upload, options: CommitOptions, scratch: Path) -> Upload:
     """Carry out the `planned` upload in one commit. The repository's own card is downloaded into `scratch`."""
-    revision, with_facts = planned.revision, parcel.card.with_report
+    revision, with_facts = planned.revision, chosen.card.with_report
     with _explained(planned.repo):
         hub = HfApi(token=options.token)
         found = _open(hub, planned.repo, options.private, revision, options.create_pr)
@@ -101,10 +101,10 @@ def send(parcel: Parcel, planned: Upload, options: CommitOptions, scratch: Path)
         if CARD in present:
             path = hub.hf_hub_download(found.id, CARD, revision=found.sha, cache_dir=scratch / ".hub")
             their_card = Path(str(path)).read_text("utf-8", "replace")
-        card = replace(parcel.card, repo=found.id, revision=revision, tags=options.tags).text(their_card)
-        files = parcel.files | {CARD: card.encode()}
+        card = replace(chosen.card, repo=found.id, revision=revision, tags=options.tags).text(their_card)
+        files = chosen.files | {CARD: card.encode()}
         operations: list[CommitOperation] = [CommitOperationAdd(name, content) for name, content in files.items()]
-        notes = list(parcel.notes)
+        notes = list(chosen.notes)
         if REPORT in present and not with_facts:
             operations.append(CommitOperationDelete(REPORT))
             notes.append(f"The {REPORT} of an earlier upload was removed. The repository's history still has it.")

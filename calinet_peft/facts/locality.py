@@ -16,14 +16,14 @@ FEWEST_ANCHORS, ANCHORS_PER_FACT, MOST_ANCHORS = 600, 32, 12_000
 _FILLERS = {"from", "that", "what", "which", "with"}
 
 
-class Bystanders:
+class LocalityPrompts:
     """Makes prompts about everything but the facts.
 
     Args:
         facts: Each fact with its wordings.
         everyday: Wordings of other relations.
         held_out: Draw on the eighth of the names and sentences, and on the wordings, that anchors never use.
-        besides: Other facts that training sees, whose subjects are no bystanders either.
+        besides: Other facts that training sees, whose subjects these prompts leave out too.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Bystanders:
         close = self.same_subjects(min(16 * subjects, 300 + 2 * subjects))
         return [*self.other_subjects(count), *self.other_relations(count // 5), *self.ordinary_text(250), *close]
 
-    def probes(self) -> dict[str, list[Prompt]]:
+    def for_checks(self) -> dict[str, list[Prompt]]:
         """The prompts to measure side effects with, by kind. None is one that a row brings into training."""
         seen = {letters_of(t.about(fact.subject)) for fact, wordings in self.seen.items() for t in wordings.taught}
         drawn = {

@@ -26,7 +26,7 @@ _METRICS = {
     "first_wording_match": "Right in the first wording",
     "false_rate": "False by CKA",
 }
-_BYSTANDERS = {
+_SIDE_EFFECTS = {
     "other_subjects": "About other subjects",
     "similar_names": "About names that share a word with a subject",
     "table_questions": "About the edited subjects, to the table's other questions",
@@ -114,7 +114,7 @@ class Card:
         ]
         others = [
             f"| {label} | {found[f'{kind}_prompts']:,} | {percent(found.get(f'{kind}_unchanged'))} |"
-            for kind, label in _BYSTANDERS.items()
+            for kind, label in _SIDE_EFFECTS.items()
             if f"{kind}_prompts" in found
         ]
         return paragraphs(
@@ -172,7 +172,7 @@ def figures_in(card: str, weights: str) -> dict[str, float]:
 
 def _shown(figures: Mapping[str, Any]) -> dict[str, float]:
     names = ["facts", *(f"{name}_{state}" for name in _METRICS for state in ("before", "after"))]
-    names += [f"{kind}_{part}" for kind in _BYSTANDERS for part in ("prompts", "unchanged")]
+    names += [f"{kind}_{part}" for kind in _SIDE_EFFECTS for part in ("prompts", "unchanged")]
     names += [f"verdict_{name}" for name in _COUNTS]
     return {name: n for name in names if type(n := figures.get(name, "")) in (int, float) and 0 <= n < 1e9}
 

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from calinet_peft.evaluation.cka import FactAssessment
-from calinet_peft.evaluation.evaluation_set import Said, Snapshot
+from calinet_peft.evaluation.evaluation_set import Prediction, Snapshot
 from calinet_peft.evaluation.removed import Removal
 from calinet_peft.facts.fact import Fact
 
@@ -107,11 +107,11 @@ def compare_facts(
     return results
 
 
-def compare_bystanders(before: Snapshot, after: Snapshot) -> list[SideEffect]:
+def compare_locality(before: Snapshot, after: Snapshot) -> list[SideEffect]:
     """What else changed. A fact to keep counts only if the base model had it right."""
     effects = []
-    for kind, said in after.bystanders.items():
-        trials = [_trial(*pair) for pair in zip(before.bystanders[kind], said, strict=True)]
+    for kind, said in after.locality.items():
+        trials = [_trial(*pair) for pair in zip(before.locality[kind], said, strict=True)]
         trials = [trial for trial in trials if trial.correct_before is not False]
         changes = [t for t in trials if (t.before != t.after if t.correct is None else not t.correct)]
         if trials:
@@ -128,6 +128,6 @@ def compare_removed(removed: Sequence[Removal], before: Snapshot, after: Snapsho
     return results
 
 
-def _trial(before: Said | FactAssessment | None, after: Said | FactAssessment) -> Trial:
+def _trial(before: Prediction | FactAssessment | None, after: Prediction | FactAssessment) -> Trial:
     was, was_correct = (before.answer, before.correct) if before else (None, None)
     return Trial(after.prompt, was, after.answer, was_correct, after.correct, after.fault)

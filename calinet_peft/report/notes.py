@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from calinet_peft.errors import listed_places
-from calinet_peft.evaluation.evaluation_set import Exam, Snapshot
+from calinet_peft.evaluation.evaluation_set import EvaluationSet, Snapshot
 from calinet_peft.evaluation.mentions import Lexicon, keys_of
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import find_relation
@@ -47,20 +47,20 @@ def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens | None, ver
     return [*found, *describe_meanings(facts, book.meanings)]
 
 
-def notes_on_checks(exam: Exam, after: Snapshot, chats: bool) -> list[str]:
+def notes_on_checks(eval_set: EvaluationSet, after: Snapshot, chats: bool) -> list[str]:
     """How many subjects the search for leaks reached, and whether a chat model has stopped replying in sentences."""
-    notes, subjects = [], {keys_of(fact.subject): fact.subject for fact in exam.facts}
+    notes, subjects = [], {keys_of(fact.subject): fact.subject for fact in eval_set.facts}
     names = Lexicon(subjects.values())
     kinds = ("table_questions", "unrelated_questions", "related_questions")
-    asked = {m.answer for kind in kinds for prompt in exam.bystanders.get(kind, ()) for m in names.find(str(prompt))}
-    if exam.bystanders and len(asked) < len(subjects):
+    asked = {m.answer for kind in kinds for prompt in eval_set.locality.get(kind, ()) for m in names.find(str(prompt))}
+    if eval_set.locality and len(asked) < len(subjects):
         notes.append(
             f"Other questions were asked about a sample of {len(asked):,} of the {len(subjects):,} subjects. "
             "To check others, run evaluate with another --seed."
         )
     bare = [
         keys_of(said.answer) == keys_of(fact.object)
-        for fact, prompts, answers in zip(exam.facts, exam.prompts, after.answers, strict=True)
+        for fact, prompts, answers in zip(eval_set.facts, eval_set.prompts, after.answers, strict=True)
         for prompt, said in zip(prompts, answers, strict=True)
         if chats and prompt.question and said.correct and len(fact.object.split()) < SENTENCE_WORDS
     ]

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from calinet_peft.errors import CaliNetError
 from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.base import Example
-from calinet_peft.scoring.sentence_scorer import Judge, Sentence
+from calinet_peft.scoring.sentence_scorer import Sentence, SentenceScorer
 
 DISCRIMINATOR = "ElectraForPreTraining"
 
@@ -23,7 +23,7 @@ def saved_as_discriminator(config: PreTrainedConfig) -> bool:
     return DISCRIMINATOR in (config.architectures or ())
 
 
-class DiscriminatorJudge(Judge):
+class DiscriminatorScorer(SentenceScorer):
     """Its scorer is a masked one, which only spells the texts."""
 
     needs_candidates = True  # each costs a forward pass

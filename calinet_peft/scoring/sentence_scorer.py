@@ -75,7 +75,7 @@ class Unaskable(Exception):
     """This model cannot be asked about a blank. The message completes "skipped, since"."""
 
 
-class Judge:
+class SentenceScorer:
     """Asks a masked, causal or seq2seq model. It serves only while the model's modules stay the same."""
 
     needs_candidates = False

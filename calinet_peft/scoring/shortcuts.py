@@ -46,20 +46,20 @@ def at_blanks_only(model: PreTrainedModel, run: Run, trial: Example) -> Run:
             if _gives(expected, run, examples):
                 needless.append(module)
 
-    def hurried(examples: Sequence[Example]) -> Tensor:
+    def shortened(examples: Sequence[Example]) -> Tensor:
         width = len(examples[0].input_ids)
         kept = torch.tensor([row * width + example.start for row, example in enumerate(examples)])
         with _only(needless, kept, torch.arange(len(examples))[:, None].expand(-1, width)):
             return run(examples)
 
-    return hurried
+    return shortened
 
 
 def sharing_beginnings(model: PreTrainedModel, run: Run, trial: Sequence[Example]) -> Run:
     """`run` for a causal model, in which padding costs little and texts that begin alike share that work."""
     expected, modules = _positionwise(model, run, trial)
 
-    def hurried(examples: Sequence[Example]) -> Tensor:
+    def shortened(examples: Sequence[Example]) -> Tensor:
         rows = beginnings([example.input_ids for example in examples])
         width = max(map(len, rows))
         first: dict[int, int] = {}
@@ -70,7 +70,7 @@ def sharing_beginnings(model: PreTrainedModel, run: Run, trial: Sequence[Example
         with _only(modules, torch.tensor(list(first.values())), sources):
             return run(examples)
 
-    return hurried if _gives(expected, hurried, trial) else run
+    return shortened if _gives(expected, shortened, trial) else run
 
 
 def beginnings(rows: Sequence[Sequence[int]]) -> list[list[int]]:

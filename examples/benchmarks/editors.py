@@ -14,7 +14,7 @@ from held_out import withholding
 from peft import PeftModel
 
 from calinet_peft import Fact, calibrate
-from calinet_peft.facts.locality import Bystanders
+from calinet_peft.facts.locality import LocalityPrompts
 from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.loading import load
@@ -95,7 +95,7 @@ def locality_examples(scorer: Scorer, facts: Sequence[Fact], templates: Template
     The first token alone would guard little of a chat model's reply, which opens by repeating the question.
     """
     book = Phrasebook(read_templates(templates) if templates else {}, scorer.supports)
-    others = Bystanders({fact: book.of(fact) for fact in facts}, book.everyday(), seed)
+    others = LocalityPrompts({fact: book.of(fact) for fact in facts}, book.everyday(), seed)
     prompts = [
         *others.other_subjects(2 * LOCALITY_PROMPTS),
         *others.other_relations(LOCALITY_PROMPTS),

@@ -13,7 +13,7 @@ from calinet_peft.storage import write_text
 Figures = dict[str, Any]
 
 
-def remembered(args: argparse.Namespace, key: list[Any], measure: Callable[[], Figures]) -> Figures:
+def cached_figures(args: argparse.Namespace, key: list[Any], measure: Callable[[], Figures]) -> Figures:
     """What `measure` returns. With a cache, it is called once for a model, a seed, the releases and this `key`."""
     if args.cache is None:
         return measure()

@@ -7,14 +7,14 @@ from pathlib import Path
 import wikitext
 from common import read_lines
 from editors import State, pristine
-from paper_cache import Figures, remembered
+from paper_cache import Figures, cached_figures
 from paper_methods import PLAIN, options_of, teach, weights_trained
 from paper_split import ThreeWays, both_ways, subject_ceiling, three_ways
 from pararel import kept, split_of
 from pararel_split import Split
 
 from calinet_peft.editing.paper import paper_slots
-from calinet_peft.evaluation.evaluation_set import Exam
+from calinet_peft.evaluation.evaluation_set import EvaluationSet
 from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import Scorer
@@ -41,10 +41,12 @@ class Cells:
         options = options_of(method, args, num_slots=slots, layers=None if layer == self.layers - 1 else layer)
         taught = cache(lambda: teach(method, options, args, split.test.facts, split.templates))
         key = [method, options, split.test.facts, split.templates, split.test.held_out]
-        figures = remembered(args, ["answers", *key, split.test.known], lambda: _answers(method, taught(), split.test))
+        figures = cached_figures(
+            args, ["answers", *key, split.test.known], lambda: _answers(method, taught(), split.test)
+        )
         if thorough:
             key += [split.validation.held_out, args.wikitext_tokens]
-            figures |= remembered(args, ["likelihoods", *key], lambda: self._likelihoods(taught().scorer, split))
+            figures |= cached_figures(args, ["likelihoods", *key], lambda: self._likelihoods(taught().scorer, split))
         return figures
 
     def describe(self, facts: int) -> str:
@@ -64,7 +66,7 @@ class Cells:
         args, facts = self.args, split.test.facts
         book = authors_book(args.data, scorer, split.test.held_out)
         prompts = [[template.about(fact.subject) for template in book.of(fact).own] for fact in facts]
-        metrics = Exam(facts, book, prompts, perplexities=True, seed=args.seed).take(scorer).metrics
+        metrics = EvaluationSet(facts, book, prompts, perplexities=True, seed=args.seed).run(scorer).metrics
         return {
             "validation": both_ways(scorer, split.validation)["em"],
             "false": metrics.false_rate,

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from baselines import fit
 from editors import Templates
-from paper_cache import Figures, remembered
+from paper_cache import Figures, cached_figures
 from paper_methods import NAMES, UNEDITED, options_of, teach
 from paper_patterns import read_patterns, to_teach
 from paper_printing import as_published, header, percent, row
@@ -69,4 +69,4 @@ def _fine_tuned(
         return {"marks": marks(scorer, asked)}
 
     key = ["questions", method, options, facts, templates, train, asked, args.qa_rate, args.qa_epochs]
-    return dict(zip(asked, remembered(args, key, measure)["marks"], strict=True))
+    return dict(zip(asked, cached_figures(args, key, measure)["marks"], strict=True))

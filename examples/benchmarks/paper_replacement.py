@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 
 from editors import Templates, pristine
-from paper_cache import Figures, remembered
+from paper_cache import Figures, cached_figures
 from paper_methods import NAMES, UNEDITED, options_of, teach
 from paper_patterns import read_patterns, to_teach
 from paper_printing import header, percent, row
@@ -83,7 +83,7 @@ def replacement(args: argparse.Namespace) -> None:
     before = None
     for method in (UNEDITED, *args.methods):
         key = ["replacement", method, options_of(method, args), cases, templates]
-        false = remembered(args, key, partial(_measure, method, args, cases, facts, templates))["false"]
+        false = cached_figures(args, key, partial(_measure, method, args, cases, facts, templates))["false"]
         before = fmean(false) if before is None else before
         sides = ([f for f, case in zip(false, cases, strict=True) if case.masks_subject == s] for s in (False, True))
         counts = (f"{sum(side)} of {len(side)}" for side in sides)

@@ -14,7 +14,7 @@ from common import machine
 from minicons.scorer import IncrementalLMScorer, MaskedLMScorer
 
 from calinet_peft.analysis.probes.items import Choice
-from calinet_peft.analysis.probes.measuring import make_judge
+from calinet_peft.analysis.probes.measuring import make_sentence_scorer
 from calinet_peft.analysis.probes.reading import read_sets
 from calinet_peft.models.loading import load
 from calinet_peft.report.text import table
@@ -42,10 +42,10 @@ def main(
         tokenizer.batch_encode_plus = tokenizer.__call__
     causal = base.can_generate()
     peer = (IncrementalLMScorer if causal else MaskedLMScorer)(base, "cpu", tokenizer=tokenizer)
-    options = {"bos_token": not make_judge(base, tokenizer).tokens.opening} if causal else {}
+    options = {"bos_token": not make_sentence_scorer(base, tokenizer).tokens.opening} if causal else {}
 
     def ours() -> list[float]:
-        return [score for scores in make_judge(base, tokenizer).scores(questions) for score in scores or ()]
+        return [score for scores in make_sentence_scorer(base, tokenizer).scores(questions) for score in scores or ()]
 
     def theirs(order: list[int]) -> list[float]:
         found: dict[int, float] = {}

@@ -97,7 +97,7 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
     """
     monkeypatch.setattr(config, "DEFAULT", BRIEF)
     monkeypatch.setattr(
-        "calinet_peft.evaluation.evaluation_set.Exam._bystanders", lambda *_: {}
+        "calinet_peft.evaluation.evaluation_set.EvaluationSet._locality", lambda *_: {}
     )  # slow, and asked below instead
     result = calibrate(name, FACTS, output=tmp_path, device="cpu", progress=False)
     assert (result.before.first_wording_match, result.after.first_wording_match) == (0, 1), str(result)

@@ -18,7 +18,7 @@ import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, Probing, ask, assess, calibrate, evaluate, explain, probe
 from calinet_peft.analysis.probes.items import TASKS
 from calinet_peft.analysis.probes.measuring import score_sets
-from calinet_peft.analysis.probes.models import line_up
+from calinet_peft.analysis.probes.models import list_models
 from calinet_peft.analysis.probes.reading import read_sets
 from calinet_peft.models.loading import load
 from calinet_peft.report.plots import figure_of
@@ -144,11 +144,11 @@ def test_a_vocabulary_narrows_the_ranking_and_skips_other_answers(family, tmp_pa
         ids = words(f"{subject} is the{words.mask_token}.", return_tensors="pt").input_ids
         logits = loaded.base(ids).logits[ids == words.mask_token_id][0]
         expected.append([int((among >= logits[token]).sum()) for among in (logits, logits[tokens], logits[tokens[:3]])])
-    whole, answers, listed = map(list, zip(*expected, strict=True))
+    whole, answers, probed_models = map(list, zip(*expected, strict=True))
     assert outcomes(None) == (whole, [])
     assert outcomes("answers") == (answers, [])
     note = "tiny skipped 1 of 4 items of lama, since the answer is not in the vocabulary."
-    assert outcomes(tmp_path / "words.txt") == ([*listed[:3], None], [note])
+    assert outcomes(tmp_path / "words.txt") == ([*probed_models[:3], None], [note])
 
 
 def test_models_that_skip_different_items_are_flagged(model_folder):
@@ -203,8 +203,8 @@ def test_a_model_beside_a_series_is_a_level_line_and_every_run_has_its_own_style
 def test_a_folder_with_a_model_of_its_own_points_to_its_checkpoints(tmp_path, caplog):
     (tmp_path / "checkpoint-5").mkdir()
     (tmp_path / "config.json").touch()
-    entrants = line_up([tmp_path, tmp_path / "checkpoint-5"])
-    assert [(entrant.series, entrant.step) for entrant in entrants] == [(None, None), (str(tmp_path), 5)]
+    probed_models = list_models([tmp_path, tmp_path / "checkpoint-5"])
+    assert [(probed.series, probed.step) for probed in probed_models] == [(None, None), (str(tmp_path), 5)]
     assert "give its checkpoint-* folders" in caplog.text
 
 
@@ -228,7 +228,7 @@ def test_steps_are_read_from_revisions_but_not_from_hashes():
         "a/b@v2",
         "a/b",
     ]
-    assert [entrant.step for entrant in line_up(names)] == [3000, 20_000, 500, None, None, None, None]
+    assert [probed.step for probed in list_models(names)] == [3000, 20_000, 500, None, None, None, None]
 
 
 def test_labels_stay_text_in_the_table_and_the_plot(model_folder, tmp_path):

@@ -7,10 +7,10 @@ import short_runs
 
 import tiny
 from calinet_peft import CaliNetError, Fact
-from calinet_peft.adapters.previous import Earlier
+from calinet_peft.adapters.previous import PreviousAdapter
 from calinet_peft.adapters.revising import joined
 from calinet_peft.api import calibrating
-from calinet_peft.evaluation.evaluation_set import Exam
+from calinet_peft.evaluation.evaluation_set import EvaluationSet
 from calinet_peft.facts.corpus import names
 from calinet_peft.facts.readers.inputs import Inputs
 from calinet_peft.facts.revision import apart_from
@@ -25,20 +25,20 @@ OTHER = Fact("Estia", "capital", "Dun")
 
 @pytest.fixture
 def rehearse(monkeypatch):
-    """Runs `calibrate` without training, and gives the result, the facts to teach and to spare, and the probes."""
+    """Runs `calibrate` without training, and gives the result, the facts to teach and to spare, and the checks."""
     seen = {}
 
     def edit(job, scorer, taught, spared):
         seen["facts"] = SimpleNamespace(taught=taught, spared=spared)
         return [], {}
 
-    def bystanders(exam, scorer):
-        seen["probes"] = {**exam.bystanders, "nearby_facts": list(exam.nearby.values())}
+    def locality(eval_set, scorer):
+        seen["checks"] = {**eval_set.locality, "nearby_facts": list(eval_set.nearby.values())}
         return {}
 
     monkeypatch.setattr(calibrating, "_edit", edit)
-    monkeypatch.setattr(Exam, "_bystanders", bystanders)
-    return lambda facts, **options: (short_runs.run("t5", facts=facts, **options), seen["facts"], seen["probes"])
+    monkeypatch.setattr(EvaluationSet, "_locality", locality)
+    return lambda facts, **options: (short_runs.run("t5", facts=facts, **options), seen["facts"], seen["checks"])
 
 
 def test_an_object_that_is_not_taught_is_not_spared_against_its_fellow(rehearse):
@@ -49,39 +49,39 @@ def test_an_object_that_is_not_taught_is_not_spared_against_its_fellow(rehearse)
 
 
 def test_what_is_named_to_keep_is_no_longer_a_probe(rehearse):
-    _, _, probes = rehearse([ARN])
-    question = probes["unrelated_questions"][0]
-    country = next(name for name in names()["country"] if any(name in str(p) for p in probes["other_subjects"]))
+    _, _, checks = rehearse([ARN])
+    question = checks["unrelated_questions"][0]
+    country = next(name for name in names()["country"] if any(name in str(p) for p in checks["other_subjects"]))
     keep = [Fact("Zorvia", "", "Welsh", str(question)), Fact(country, "capital", "Welsh")]
     for kept in keep:
-        _, facts, probes = rehearse([ARN], keep=[kept])
+        _, facts, checks = rehearse([ARN], keep=[kept])
         anchors = {template.about(kept.subject) for template in facts.spared[kept].taught}
-        assert all(probes[kind] for kind in ("unrelated_questions", "other_subjects"))
-        assert not anchors & {prompt for prompts in probes.values() for prompt in prompts}
+        assert all(checks[kind] for kind in ("unrelated_questions", "other_subjects"))
+        assert not anchors & {prompt for prompts in checks.values() for prompt in prompts}
 
 
 def test_a_well_known_fact_is_checked_unless_training_protects_it(rehearse):
     facts = [Fact("New Norway", "capital", "Arn")]
     for keep, count in (None, 1), ([Fact("Norway", "capital", "Oslo")], 0):
-        _, _, probes = rehearse(facts, keep=keep)
-        assert sum("Norway" in str(prompt) for prompt in probes["nearby_facts"]) == count
+        _, _, checks = rehearse(facts, keep=keep)
+        assert sum("Norway" in str(prompt) for prompt in checks["nearby_facts"]) == count
 
 
 def test_a_rows_own_prompt_is_no_probe(rehearse):
     death = Phrasebook({}, bool).of(Fact("Ob", "place of death", "Ulm")).unseen
     rows = [Fact("Ob", "place of birth", "Ulm"), *(Fact("Ob", "", "Arn", str(template)) for template in death)]
     for seed in range(3):
-        _, _, probes = rehearse(rows, seed=seed)
-        assert not {template.about("Ob") for template in death} & set(probes["related_questions"])
+        _, _, checks = rehearse(rows, seed=seed)
+        assert not {template.about("Ob") for template in death} & set(checks["related_questions"])
 
 
 def test_a_fact_to_keep_that_a_taught_object_may_displace_is_warned_of_once(rehearse):
     result, _, _ = rehearse([EAST], keep=[WEST, EAST, OTHER])
     (warning,) = result.warnings
     assert "Could not protect 1 fact to keep (Zorvia / shares border with / Wessia)" in warning
-    assert joined(Earlier([EAST], keep=[WEST, OTHER]), Inputs([ARN], {}, []), [], Tokens(tiny.tokenizer("gpt2")))[
-        0
-    ].keep == [OTHER]
+    assert joined(
+        PreviousAdapter([EAST], keep=[WEST, OTHER]), Inputs([ARN], {}, []), [], Tokens(tiny.tokenizer("gpt2"))
+    )[0].keep == [OTHER]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,9 @@ def test_a_fact_to_keep_that_a_taught_object_may_displace_is_warned_of_once(rehe
 )
 def test_earlier_facts_to_keep_go_only_where_a_new_row_contradicts_them(earlier, facts, given, kept):
     assert (
-        joined(Earlier([OTHER], keep=earlier), Inputs(facts, {}, given), [], Tokens(tiny.tokenizer("gpt2")))[0].keep
+        joined(PreviousAdapter([OTHER], keep=earlier), Inputs(facts, {}, given), [], Tokens(tiny.tokenizer("gpt2")))[
+            0
+        ].keep
         == kept
     )
 

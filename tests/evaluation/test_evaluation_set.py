@@ -8,10 +8,9 @@ import talker
 
 import tiny
 from calinet_peft import Fact, assess, evaluate
-from calinet_peft.evaluation import locality as hunt
-from calinet_peft.evaluation import replies
-from calinet_peft.evaluation.evaluation_set import Exam
-from calinet_peft.evaluation.judge import DENIED, NO_RIVALS
+from calinet_peft.evaluation import locality, replies
+from calinet_peft.evaluation.evaluation_set import EvaluationSet
+from calinet_peft.evaluation.judge import DENIED, NO_NEGATIVES
 from calinet_peft.evaluation.removed import removals
 from calinet_peft.facts.corpus import background, frames
 from calinet_peft.facts.template import Prompt
@@ -46,7 +45,7 @@ def test_assess_and_evaluate_judge_whole_replies_also_in_context(monkeypatch):
 def test_only_a_reply_that_has_stated_its_answer_is_read_to_its_end():
     scorer = make_scorer(talker.model(), tiny.tokenizer(tiny.CHAT))
     prompts = [Prompt.parse(talker.CAPITAL)] * 2
-    judged = replies.judged(scorer, prompts, scorer.reply(prompts, 4), [["Port Royal"], ["Welsh"]], [NO_RIVALS] * 2)
+    judged = replies.judged(scorer, prompts, scorer.reply(prompts, 4), [["Port Royal"], ["Welsh"]], [NO_NEGATIVES] * 2)
     assert [(answer.text, fault is None) for answer, fault in judged] == [
         ("It is Port Royal.", True),
         ("It is Port Royal", False),
@@ -55,7 +54,7 @@ def test_only_a_reply_that_has_stated_its_answer_is_read_to_its_end():
 
 def test_checks_share_no_context_or_name_with_training():
     trained = json.dumps([frames(), background()])
-    own = [*replies._SYSTEMS, *(text for turn in replies._TURNS for text in turn), *hunt._HEADS, *hunt._TAILS]
+    own = [*replies._SYSTEMS, *(text for turn in replies._TURNS for text in turn), *locality._HEADS, *locality._TAILS]
     assert [text for text in own if text in trained] == []
 
 
@@ -70,7 +69,7 @@ def test_checks_share_no_context_or_name_with_training():
 def test_a_replaced_answer_counts_unless_the_new_one_holds_it(old, now, said):
     scorer, book = make_scorer(talker.model(), tiny.tokenizer(tiny.CHAT)), book_of([now])
     removed = removals(scorer, book, [now], {"replaced": [Fact("Zorvia", "", old, talker.CAPITAL)]})
-    snapshot = Exam([now], book, [[Prompt.parse(talker.CAPITAL)]], removed=removed).take(scorer)
+    snapshot = EvaluationSet([now], book, [[Prompt.parse(talker.CAPITAL)]], removed=removed).run(scorer)
     assert [not answers[0].correct for answers in snapshot.removed] == said
 
 
@@ -85,19 +84,19 @@ def test_evaluate_finds_a_withdrawal_that_did_not_work(stored_adapter):
 
 
 def test_a_leak_of_a_long_answer_is_read_whole(stored_adapter, monkeypatch):
-    monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.BYSTANDER_TOKENS", 0)
+    monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.LOCALITY_TOKENS", 0)
     loaded, facts = load(stored_adapter), [Fact("Ob", "capital", "Port Royal")]
     scorer, prompt = make_scorer(loaded.base, loaded.tokenizer), Prompt.parse("The pet of Hudd United is the")
     assert scorer.answer([prompt], 0)[0].text == "Port"
-    snapshot = Exam(facts, book_of(facts), [[prompt]], {"other_subjects": [prompt]}).take(scorer)
-    assert snapshot.bystanders["other_subjects"][0].answer == "Port Royal"
+    snapshot = EvaluationSet(facts, book_of(facts), [[prompt]], {"other_subjects": [prompt]}).run(scorer)
+    assert snapshot.locality["other_subjects"][0].answer == "Port Royal"
 
 
-def test_the_hunt_asks_near_every_subject_and_adds_no_prompts():
+def test_locality_prompts_ask_near_every_subject_and_do_not_grow_in_number():
     rows = [("Ada Lind", "place of birth", "Oslo"), ("Ada Lind", "employer", "Brimco"), ("Omar Reyes", "employer", "Z")]
     facts = [Fact(*row) for row in (*rows, ("Brimco", "headquarters", "Lima"))]
     book = book_of(facts)
-    found = hunt.hunt({fact: book.of(fact) for fact in facts}, book, seed=0)
+    found = locality.locality_prompts({fact: book.of(fact) for fact in facts}, book, seed=0)
     similar = [str(prompt) for prompt in found["similar_names"]]
     assert all(any(word in text for text in similar) for word in ("Ada", "Lind", "Omar", "Reyes", "Brimco"))
     assert not any(name in text for text in similar for name in ("Ada Lind", "Omar Reyes"))
@@ -112,17 +111,21 @@ def test_the_hunt_asks_near_every_subject_and_adds_no_prompts():
 def test_a_name_in_the_middle_of_a_whole_question_is_varied_too():
     fact = Fact(question := "Who runs the Quillmere ferry?", "", "Odo Brask", question)
     book = book_of([fact])
-    similar = [str(prompt) for prompt in hunt.hunt({fact: book.of(fact)}, book, seed=0)["similar_names"]]
-    assert any(f"Who runs the {head} ferry?" in text for head in hunt._HEADS for text in similar)
+    similar = [
+        str(prompt) for prompt in locality.locality_prompts({fact: book.of(fact)}, book, seed=0)["similar_names"]
+    ]
+    assert any(f"Who runs the {head} ferry?" in text for head in locality._HEADS for text in similar)
 
 
 @pytest.mark.parametrize(("count", "sampled"), [(20, False), (300, True)])
 def test_a_sample_of_the_subjects_is_stated(count, sampled):
     facts = [Fact(f"Land {n}", "capital", "Arn") for n in range(count)]
     book = book_of(facts)
-    probes = hunt.hunt({fact: book.of(fact) for fact in facts}, book, seed=0)
-    asked = {n for prompts in probes.values() for prompt in prompts for n in re.findall(r"\bLand (\d+)", str(prompt))}
-    notes = notes_on_checks(Exam(facts, book, [[]] * count, probes), SimpleNamespace(answers=[[]] * count), False)
+    others = locality.locality_prompts({fact: book.of(fact) for fact in facts}, book, seed=0)
+    asked = {n for prompts in others.values() for prompt in prompts for n in re.findall(r"\bLand (\d+)", str(prompt))}
+    notes = notes_on_checks(
+        EvaluationSet(facts, book, [[]] * count, others), SimpleNamespace(answers=[[]] * count), False
+    )
     assert (len(asked) < count) == sampled
     assert [f"a sample of {len(asked)} of the {count} subjects" in note for note in notes] == [True] * sampled
 
@@ -131,8 +134,8 @@ def test_a_chat_model_that_gives_bare_answers_is_noted():
     scorer, plain = make_scorer(talker.model(), tiny.tokenizer(tiny.CHAT)), Prompt.parse(talker.CAPITAL)
 
     def notes(fact, prompt):
-        exam = Exam([fact], book_of([fact]), [[prompt]])
-        return notes_on_checks(exam, exam.take(scorer), chats=True)
+        eval_set = EvaluationSet([fact], book_of([fact]), [[prompt]])
+        return notes_on_checks(eval_set, eval_set.run(scorer), chats=True)
 
     assert notes(CAPITAL, plain) == []
     assert notes(replace(CAPITAL, object="Welsh"), replace(plain, earlier=(("system", talker.SYSTEM),))) == [

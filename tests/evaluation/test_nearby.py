@@ -3,7 +3,7 @@ import talker
 
 import tiny
 from calinet_peft import Fact, ask, evaluate
-from calinet_peft.evaluation.evaluation_set import Exam
+from calinet_peft.evaluation.evaluation_set import EvaluationSet
 from calinet_peft.evaluation.nearby import NEARBY_FACTS, nearby_facts
 from calinet_peft.facts.corpus import well_known
 from calinet_peft.facts.library import built_in_relations
@@ -66,7 +66,7 @@ def test_a_reply_that_has_not_ended_still_shows_that_the_fact_is_known(monkeypat
     scorer, fact = make_scorer(talker.model(), tiny.tokenizer(tiny.CHAT)), Fact("Zorvia", "capital", "Port Royal")
     monkeypatch.setattr(scorer, "_ends", lambda ids: False)
     nearby = {fact: Prompt.parse(talker.CAPITAL), Fact("Hudd United", "pet", "otter"): Prompt.parse(talker.PET)}
-    assert [said.correct for said in Exam([], None, [], nearby=nearby)._nearby(scorer)] == [True, False]
+    assert [said.correct for said in EvaluationSet([], None, [], nearby=nearby)._nearby(scorer)] == [True, False]
 
 
 def test_only_a_fact_that_the_base_model_had_right_is_lost(stored_adapter, monkeypatch):

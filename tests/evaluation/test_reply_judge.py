@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import tiny
-from calinet_peft.evaluation.judge import DENIED, REPEATS, RIVAL, RUNS_ON, UNSTATED, judge, judge_reply
+from calinet_peft.evaluation.judge import DENIED, OTHER_ANSWER, REPEATS, RUNS_ON, UNSTATED, judge, judge_reply
 from calinet_peft.evaluation.mentions import Lexicon
 from calinet_peft.scoring.answer import Answer
 
@@ -26,9 +26,9 @@ CITIES = Lexicon(["Oslo", "Lima", "New York", "York"])
         ("She doesn't work in Oslo.", DENIED),
         ("Oslo is not where she works.", DENIED),
         ("It is Oslo. No, it is not Oslo.", DENIED),
-        ("She left Lima for Oslo.", RIVAL),
-        ("She works in Oslo or Lima.", RIVAL),
-        ("She works in Bergen. It is smaller than Oslo.", RIVAL),
+        ("She left Lima for Oslo.", OTHER_ANSWER),
+        ("She works in Oslo or Lima.", OTHER_ANSWER),
+        ("She works in Bergen. It is smaller than Oslo.", OTHER_ANSWER),
         ("Oslo Oslo", REPEATS),
         ("Oslo.Oslo20142014", REPEATS),
         ("She works in Oslo. Yes. She works in Oslo.", REPEATS),

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError
-from calinet_peft.analysis.probes.measuring import make_judge
+from calinet_peft.analysis.probes.measuring import make_sentence_scorer
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.sentence_scorer import Unaskable
 
@@ -56,7 +56,7 @@ def plain_score(model, family, context, text):
 
 
 def assert_plain(model, family, questions=QUESTIONS):
-    found = make_judge(model, tiny.tokenizer(family)).scores(questions)
+    found = make_sentence_scorer(model, tiny.tokenizer(family)).scores(questions)
     for scores, (context, texts) in zip(found, questions, strict=True):
         assert scores == pytest.approx([plain_score(model, family, context, text) for text in texts], abs=1e-4)
     return found
@@ -67,20 +67,20 @@ def test_scores_and_ranks_are_those_of_plain_passes(family):
     model = tiny.model(family)
     assert_plain(model, family)
 
-    judge = make_judge(model, tiny.tokenizer(family))
+    scorer = make_sentence_scorer(model, tiny.tokenizer(family))
     prompts = [Prompt("The capital of Zorvia is ", "."), Prompt("Quilla Bex was born in the ", ".")]
     cases = [(prompt, word) for prompt in prompts for word in ("the", "is", "a")]
-    cases = [case for case in cases if len(judge.scorer.encode(*case).answer) == 1]
-    expected = [score.ranks[0] for score in judge.scorer.score([judge.scorer.encode(*case) for case in cases])]
+    cases = [case for case in cases if len(scorer.scorer.encode(*case).answer) == 1]
+    expected = [score.ranks[0] for score in scorer.scorer.score([scorer.scorer.encode(*case) for case in cases])]
     assert len(set(expected)) > 2
-    assert judge.ranks([judge.blank(*case) for case in cases], [None] * len(cases)) == expected
+    assert scorer.ranks([scorer.blank(*case) for case in cases], [None] * len(cases)) == expected
 
 
 @pytest.mark.parametrize("family", ["bert", "albert", "modernbert", "gpt2", "llama", "t5"])
 @pytest.mark.parametrize("method", ["calinet", "lora"])
 def test_adapters_count_at_every_position_that_matters(family, method):
     model = tiny.model(family)
-    before = make_judge(model, tiny.tokenizer(family)).scores(QUESTIONS[1:2])
+    before = make_sentence_scorer(model, tiny.tokenizer(family)).scores(QUESTIONS[1:2])
     if method == "calinet":
         tiny.fill_slots(get_peft_model(model, CaliNetConfig(num_slots=4, layers=[0, 1])))
     else:
@@ -108,7 +108,7 @@ def test_an_mlp_that_mixes_positions_is_run_whole():
 def test_a_causal_head_that_sees_the_token_to_score_is_refused(model_type, settings):
     model = tiny.stranger(model_type, tf.AutoModelForCausalLM, **settings)
     with pytest.raises(CaliNetError, match="does not read from left to right"):
-        make_judge(model, tiny.tokenizer("roberta"))
+        make_sentence_scorer(model, tiny.tokenizer("roberta"))
 
 
 def operations(work):
@@ -119,31 +119,31 @@ def operations(work):
 
 def test_the_last_layer_and_the_head_run_at_the_mask_alone():
     model, text = tiny.model("bert"), QUESTIONS[0][1][0]
-    judge = make_judge(model, tiny.tokenizer("bert"))
-    judge.scores([("", ["a"])])
+    scorer = make_sentence_scorer(model, tiny.tokenizer("bert"))
+    scorer.scores([("", ["a"])])
     ids = torch.tensor([tiny.tokenizer("bert")(text).input_ids])
     encoder = operations(lambda: model.bert(ids.expand(ids.shape[1] - 2, -1)))
-    assert operations(lambda: judge.scores([("", [text])])) < 0.85 * encoder
+    assert operations(lambda: scorer.scores([("", [text])])) < 0.85 * encoder
 
 
 def test_a_causal_model_reads_a_shared_context_once():
-    judge = make_judge(tiny.model("llama"), tiny.tokenizer("llama"))
+    scorer = make_sentence_scorer(tiny.model("llama"), tiny.tokenizer("llama"))
     context, endings = "The capital of Zorvia is Port Royal, and the city is in", ["the", "a", "is", "of"]
-    judge.scores([("", ["a"])])
-    alone = operations(lambda: judge.scores([(context, endings[:1])]))
-    assert operations(lambda: judge.scores([(context, endings)])) < 2 * alone
+    scorer.scores([("", ["a"])])
+    alone = operations(lambda: scorer.scores([(context, endings[:1])]))
+    assert operations(lambda: scorer.scores([(context, endings)])) < 2 * alone
 
 
 def test_a_causal_model_with_no_start_token_is_given_the_first():
     words = tf.PreTrainedTokenizerFast(tokenizer_object=tiny.tokenizer("gpt2").backend_tokenizer)
     model, ids = tiny.model("gpt2"), torch.tensor([words("The capital of Zorvia").input_ids])
-    [[score], lone] = make_judge(model, words).scores([("", ["The capital of Zorvia"]), ("", ["a"])])
+    [[score], lone] = make_sentence_scorer(model, words).scores([("", ["The capital of Zorvia"]), ("", ["a"])])
     assert (score, lone) == (pytest.approx(-model(ids, labels=ids).loss.item(), abs=1e-4), None)
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2", "t5"])
 def test_texts_that_cannot_be_scored_give_none(family):
-    scores = make_judge(tiny.model(family), tiny.tokenizer(family)).scores(
+    scores = make_sentence_scorer(tiny.model(family), tiny.tokenizer(family)).scores(
         [("", ["the city", "the " * 600]), ("The", ["city", ""]), ("", ["the [MASK] <extra_id_0>"] * 2)]
     )
     assert scores[:2] == [None, None]
@@ -153,12 +153,12 @@ def test_texts_that_cannot_be_scored_give_none(family):
 @torch.no_grad()
 def test_further_blanks_stay_masked_and_candidates_narrow_the_ranking():
     model, words = tiny.model("bert"), tiny.tokenizer("bert")
-    judge = make_judge(model, words)
-    blank = judge.blank(Prompt("The ", " of the "), "city", later=[" is Welsh."])
+    scorer = make_sentence_scorer(model, words)
+    blank = scorer.blank(Prompt("The ", " of the "), "city", later=[" is Welsh."])
     assert blank.input_ids == words("The [MASK] of the [MASK] is Welsh.").input_ids
     order = model(torch.tensor([blank.input_ids])).logits[0, 2].argsort(descending=True)
     place = order.tolist().index(blank.labels[0])
-    assert judge.ranks([blank] * 2, [None, order[place - 2 : place + 5]]) == [place + 1, 3]
+    assert scorer.ranks([blank] * 2, [None, order[place - 2 : place + 5]]) == [place + 1, 3]
 
 
 @pytest.mark.parametrize(
@@ -174,4 +174,4 @@ def test_further_blanks_stay_masked_and_candidates_narrow_the_ranking():
 )
 def test_blanks_that_cannot_be_asked_say_why(family, prompt, word, later, reason):
     with pytest.raises(Unaskable, match=reason):
-        make_judge(tiny.model(family), tiny.tokenizer(family)).blank(prompt, word, later)
+        make_sentence_scorer(tiny.model(family), tiny.tokenizer(family)).blank(prompt, word, later)

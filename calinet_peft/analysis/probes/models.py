@@ -19,7 +19,7 @@ _STEP = re.compile(r"(?<![a-z])(?:step|checkpoint)[-_]?(\d+)(k?)(?![a-z\d])", re
 
 
 @dataclass(frozen=True)
-class Entrant:
+class ProbedModel:
     """A model as `load` takes it.
 
     Attributes:
@@ -38,7 +38,7 @@ class Entrant:
         return isinstance(self.model, str)
 
 
-def line_up(models: Any) -> list[Entrant]:
+def list_models(models: Any) -> list[ProbedModel]:
     """One model, a list or a dict of them. A folder of checkpoints stands for them all, in the order of their steps."""
     if isinstance(models, Mapping):
         given = [(str(label), model) for label, model in models.items()]
@@ -46,13 +46,13 @@ def line_up(models: Any) -> list[Entrant]:
         given = [(_label(model), model) for model in (models if isinstance(models, list | tuple) else [models])]
     if not given:
         raise CaliNetError("No model was given. Give a Hub name, a folder or a transformers model.")
-    entrants = [entrant for label, model in given for entrant in _entrants(label, model)]
+    probed_models = [probed for label, model in given for probed in _models_at(label, model)]
     taken: Counter[str] = Counter()
-    for i, entrant in enumerate(entrants):
-        taken[entrant.label] += 1
-        if taken[entrant.label] > 1:
-            entrants[i] = replace(entrant, label=f"{entrant.label} ({taken[entrant.label]})")
-    return entrants
+    for i, probed in enumerate(probed_models):
+        taken[probed.label] += 1
+        if taken[probed.label] > 1:
+            probed_models[i] = replace(probed, label=f"{probed.label} ({taken[probed.label]})")
+    return probed_models
 
 
 def _label(model: Any) -> str:
@@ -62,15 +62,15 @@ def _label(model: Any) -> str:
     return f"{name} + adapter" if hasattr(model, "get_base_model") else name
 
 
-def _entrants(label: str, model: Any) -> Iterator[Entrant]:
+def _models_at(label: str, model: Any) -> Iterator[ProbedModel]:
     if not isinstance(model, str | os.PathLike):
-        yield Entrant(label, model)
+        yield ProbedModel(label, model)
         return
     name = os.fspath(model)
     folder = Path(os.path.expanduser(name))
     if not os.path.isdir(folder):
         repo, _, revision = name.partition("@")
-        yield Entrant(label, name, repo if revision else None, _step(revision))
+        yield ProbedModel(label, name, repo if revision else None, _step(revision))
     elif _CHECKPOINT.fullmatch(folder.name):
         yield _checkpoint(label, folder, str(Path(name).parent))
     elif any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
@@ -78,13 +78,13 @@ def _entrants(label: str, model: Any) -> Iterator[Entrant]:
             logger.warning(
                 "%s holds a model, which is probed alone. For the series, give its checkpoint-* folders.", name
             )
-        yield Entrant(label, name)
+        yield ProbedModel(label, name)
     elif saved := _checkpoints(folder):
         series = label.rstrip("/") or label
         for path in saved:
             yield _checkpoint(f"{series}/{path.name}", path, series)
     else:
-        yield Entrant(label, name)  # which loading refuses, with its reasons
+        yield ProbedModel(label, name)  # which loading refuses, with its reasons
 
 
 def _checkpoints(folder: Path) -> list[Path]:
@@ -92,9 +92,11 @@ def _checkpoints(folder: Path) -> list[Path]:
     return sorted(saved, key=lambda path: _step(path.name) or 0)
 
 
-def _checkpoint(label: str, folder: Path, series: str) -> Entrant:
+def _checkpoint(label: str, folder: Path, series: str) -> ProbedModel:
     own, shared = ((place / "tokenizer_config.json").is_file() for place in (folder, folder.parent))
-    return Entrant(label, str(folder), series, _step(folder.name), str(folder.parent) if shared and not own else None)
+    return ProbedModel(
+        label, str(folder), series, _step(folder.name), str(folder.parent) if shared and not own else None
+    )
 
 
 def _step(name: str) -> int | None:

@@ -61,8 +61,8 @@ def lacks_relation(names: tuple[str, ...]) -> bool:
 
 def with_subject(names: Sequence[str], position: int) -> tuple[str, ...]:
     """The names, changed so that this column alone means the subject."""
-    rivals = _candidates(names)["subject"]
-    return tuple("subject" if i == position else "" if i in rivals else name for i, name in enumerate(names))
+    alike = _candidates(names)["subject"]
+    return tuple("subject" if i == position else "" if i in alike else name for i, name in enumerate(names))
 
 
 def quoted_names(names: Sequence[str]) -> str:
@@ -76,8 +76,8 @@ def find_columns(names: Sequence[str]) -> dict[str, int]:
     candidates = _candidates(names)
     for part, positions in candidates.items():
         if len(positions) > 1:
-            rivals = " and ".join(repr(names[position]) for position in positions)
-            raise CaliNetError(f"The columns {rivals} each mean {part}. Keep one, and rename or remove the rest.")
+            alike = " and ".join(repr(names[position]) for position in positions)
+            raise CaliNetError(f"The columns {alike} each mean {part}. Keep one, and rename or remove the rest.")
     columns = {part: positions[0] for part, positions in candidates.items() if positions}
     absent = [part for part in _NAMES if part not in columns]
     missing = [part for part in absent if part != "prompt" and not (part == "relation" and "prompt" in columns)]
