@@ -7,7 +7,7 @@ know CaliNet adapters. It loads neither torch nor peft itself, so that commands 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from calinet_peft._when_imported import when_imported
+from calinet_peft import _plugin
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers.reading import read_facts
@@ -116,4 +116,4 @@ def __dir__() -> list[str]:
     return __all__
 
 
-when_imported("peft", lambda: import_module("calinet_peft._plugin").join_peft())
+_plugin.install()

@@ -6,7 +6,7 @@ import torch
 
 import tiny
 from calinet_peft import CaliNetConfig
-from calinet_peft.tuner.registration import register
+from calinet_peft._plugin import register
 
 RELOAD = """
 import torch, transformers

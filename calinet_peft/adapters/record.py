@@ -18,7 +18,7 @@ from torch import Tensor
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.models.hub import Source
-from calinet_peft.models.loading import Loaded, weights_of
+from calinet_peft.models.loading import Loaded, damaged_weights, weights_of
 from calinet_peft.storage import ADAPTER_WEIGHTS, REPORT, RESULT_VERSION
 
 _KEPT = "calinet_records"
@@ -140,7 +140,7 @@ def _slots_in(weights: Path) -> dict[str, Tensor]:
     try:
         return {key: tensor for key, tensor in load(_read(weights)).items() if ".calinet_" in key}
     except SafetensorError as error:
-        raise CaliNetError(f"{weights} is cut off or damaged ({error}). Copy or save the adapter again.") from None
+        raise damaged_weights(weights, error) from None
 
 
 def _slots_of(model: PeftModel, name: str) -> dict[str, Tensor]:

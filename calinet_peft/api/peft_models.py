@@ -104,11 +104,8 @@ class PeftModelForSeq2SeqLM(PeftModel, peft.PeftModelForSeq2SeqLM):
     pass
 
 
-def adopt(model: peft.PeftModel) -> None:
-    """Give a model our subclass of its class. Only a language model has facts, so those of other tasks stay peft's."""
-    for kind in (PeftModel, PeftModelForCausalLM, PeftModelForSeq2SeqLM):
-        if type(model) is kind.__bases__[-1]:
-            model.__class__ = kind
+SUBCLASSES = {kind.__bases__[-1]: kind for kind in (PeftModel, PeftModelForCausalLM, PeftModelForSeq2SeqLM)}
+"""Ours for each of peft's classes. `_plugin.py` gives one to every such model that has slots."""
 
 
 def _may_be_uploaded(target: Path) -> bool:

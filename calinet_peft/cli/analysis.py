@@ -90,8 +90,7 @@ def explain(
     asked = {"prompt": prompt, "values": value or (), "meanings": meanings, "ner_model": ner_model, "top": top}
     running = {"seed": seed, "device": device, "dtype": dtype, "progress": not quiet}
     result = library(quiet).explain(adapter, rows, templates=wordings, **asked, **running)
-    print(result, flush=True)
-    outputs.save(result, overwrite)
+    outputs.show(result, overwrite)
 
 
 @app.command(short_help="Measure what models know of facts, commonsense and grammar.")
@@ -129,8 +128,7 @@ def probe(
     from calinet_peft.api.probing import probe_sets
 
     result = probe_sets(probed_models, sets, tokenizer, device, dtype, progress=not quiet)
-    print(result, flush=True)
-    outputs.save(result, overwrite)
+    outputs.show(result, overwrite)
 
 
 @app.command(short_help="Set a model's smallest weights to zero, or see what that costs.")
@@ -187,8 +185,7 @@ def prune(
     from calinet_peft.api.pruning import sweep_sets
 
     result = sweep_sets(model, sets, amounts, per_layer, None, device, dtype, progress=not quiet)
-    print(result, flush=True)
-    outputs.save(result, overwrite)
+    outputs.show(result, overwrite)
 
 
 def _one_amount(amounts: list[float]) -> float:

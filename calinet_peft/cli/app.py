@@ -45,8 +45,7 @@ def runner(
     def run(name: str, *args: Any, **options: Any) -> Any:
         result = getattr(library(quiet), name)(*args, device=device, dtype=dtype, progress=not quiet, **options)
         leave_if_helping()
-        print(result, flush=True)
-        outputs.save(result, overwrite, reading.warnings)
+        outputs.show(result, overwrite, reading.warnings)
         return result
 
     return run

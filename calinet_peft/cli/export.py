@@ -68,5 +68,4 @@ def push(
     where = {"private": private, "revision": revision, "token": token}
     what = {"base_model": base_model, "include_facts": include_facts, "dry_run": dry_run}
     result = library(quiet).push(adapter, repo, **where, **what)
-    print(result, flush=True)
-    outputs.save(result, overwrite)
+    outputs.show(result, overwrite)

@@ -75,8 +75,9 @@ class Outputs:
         if self.tests:
             check_written(self.tests)
 
-    def save(self, result: Any, overwrite: bool, reading: Sequence[str] = ()) -> None:
-        """`reading` holds the warnings about the tables, for a report's page."""
+    def show(self, result: Any, overwrite: bool, reading: Sequence[str] = ()) -> None:
+        """Print a result and save it. `reading` holds the warnings about the tables, for a report's page."""
+        print(result, flush=True)
         if self.json:
             result.save(self.json, overwrite=overwrite)
         if self.html:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
 from calinet_peft.evaluation.cka import FactAssessment, answer_tokens, assess_facts, false_rate, hard_negative_objects
 from calinet_peft.evaluation.judge import judge_reply
@@ -27,6 +27,7 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import Revision, right_answers
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Scorer
 
@@ -148,33 +149,15 @@ class EvaluationSet:
     def run(self, scorer: Scorer) -> Snapshot:
         """Put them to the model as it is now."""
         assessments = assess_facts(scorer, self.facts, self.book)
-        answers = self._ask(scorer, self.facts, self.prompts, "Asking other wordings")
-        said = [(s, fact.object) for fact, group in zip(self.facts, answers, strict=True) for s in group]
-        metrics = Metrics(
-            exact_match=fmean(bool(s.correct) for s, _ in said),
-            f1=fmean(1.0 if s.correct else word_f1(s.answer, expected) for s, expected in said),
-            first_wording_match=fmean(a.correct for a in assessments),
-            false_rate=false_rate(assessments),
-            **(self._perplexities(scorer, assessments) if self.perplexities else {}),
-        )
+        answers = predict(scorer, self.book, self.facts, self.prompts, "Asking other wordings", self._table)
+        figures = match_rates(assessments, answers)
+        figures |= self._perplexities(scorer, assessments) if self.perplexities else {}
+        metrics = Metrics(false_rate=false_rate(assessments), **figures)
         return Snapshot(metrics, assessments, answers, self._locality(scorer), self._removed(scorer))
 
-    def _ask(
-        self, scorer: Scorer, facts: Sequence[Fact], prompts: Sequence[Sequence[Prompt]], label: str
-    ) -> list[list[Prediction]]:
-        right = right_answers([*self.facts, *self.keep], self.book)
-        hard_negatives = hard_negatives_of([*self.facts, *self.keep], self.book)
-        asked = [prompt for group in prompts for prompt in group]
-        about = [fact for fact, group in zip(facts, prompts, strict=True) for _ in group]
-        answers = answers_with_room(scorer, asked, [right[f] for f in about], label)
-        found = iter(judged(scorer, asked, answers, [right[f] for f in about], [hard_negatives[f] for f in about]))
-        return [
-            [
-                Prediction(described(p), a.text, fault is None, fault)
-                for p, (a, fault) in zip(group, found, strict=False)
-            ]
-            for group in prompts
-        ]
+    @property
+    def _table(self) -> list[Fact]:
+        return [*self.facts, *self.keep]
 
     def _removed(self, scorer: Scorer) -> list[list[Prediction]]:
         if not self.removed:
@@ -198,7 +181,8 @@ class EvaluationSet:
             said["nearby_facts"] = self._nearby(scorer)
         if self.keep:
             kept = [[self.book.first_prompt(fact)] for fact in self.keep]
-            said["known_facts"] = [group[0] for group in self._ask(scorer, self.keep, kept, "Asking known facts")]
+            groups = predict(scorer, self.book, self.keep, kept, "Asking known facts", self._table)
+            said["known_facts"] = [group[0] for group in groups]
         return said
 
     def _nearby(self, scorer: Scorer) -> list[Prediction]:
@@ -243,6 +227,36 @@ class EvaluationSet:
             return math.exp(min(700, -fmean(p for score in scores for p in score.log_probs))) if scores else None
 
         return {f"{name}_perplexity": perplexity(pairs) for name, pairs in statements.items()}
+
+
+def predict(
+    scorer: Answerer,
+    book: Phrasebook,
+    facts: Sequence[Fact],
+    prompts: Sequence[Sequence[Prompt]],
+    label: str,
+    table: Sequence[Fact],
+) -> list[list[Prediction]]:
+    """Ask each fact in its prompts, and judge the answers. The whole `table` says which others are right or wrong."""
+    accepted, hard_negatives = right_answers(table, book), hard_negatives_of(table, book)
+    asked = [prompt for group in prompts for prompt in group]
+    about = [fact for fact, group in zip(facts, prompts, strict=True) for _ in group]
+    right, wrong = [accepted[fact] for fact in about], [hard_negatives[fact] for fact in about]
+    found = iter(judged(scorer, asked, answers_with_room(scorer, asked, right, label), right, wrong))
+    return [
+        [Prediction(described(p), a.text, fault is None, fault) for p, (a, fault) in zip(group, found, strict=False)]
+        for group in prompts
+    ]
+
+
+def match_rates(assessments: Sequence[FactAssessment], answers: Sequence[Sequence[Prediction]]) -> dict[str, Any]:
+    """The fields of `Metrics` that need only answers: each fact's first one, and its others."""
+    said = [(each, fact.object) for fact, group in zip(assessments, answers, strict=True) for each in group]
+    return {
+        "exact_match": fmean(bool(each.correct) for each, _ in said),
+        "f1": fmean(1.0 if each.correct else word_f1(each.answer, expected) for each, expected in said),
+        "first_wording_match": fmean(assessment.correct for assessment in assessments),
+    }
 
 
 def word_f1(answer: str, expected: str) -> float:

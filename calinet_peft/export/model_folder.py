@@ -11,7 +11,16 @@ from typing import Any
 from safetensors import SafetensorError
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.storage import ADAPTER_CONFIG, PathLike, check_file, claimed, names_in, share_like, write_json
+from calinet_peft.storage import (
+    ADAPTER_CONFIG,
+    PathLike,
+    check_empty,
+    check_file,
+    claimed,
+    names_in,
+    share_like,
+    write_json,
+)
 
 
 @dataclass(frozen=True)
@@ -43,11 +52,7 @@ class ModelFolder:
                 f"{target} holds an adapter or a model that `{self.command}` did not make, which the new files would "
                 "spoil. Choose another folder."
             )
-        if present and not self.overwrite:
-            raise CaliNetError(
-                f"{target} exists already and was left as it is. Choose another folder, or write into it with "
-                "--overwrite (overwrite=True in Python)."
-            )
+        check_empty(target, present, self.overwrite)
         self._earlier_files()
         check_file(target / self._record, overwrite=True)
 

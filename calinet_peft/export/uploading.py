@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from calinet_peft.adapters.record import Record, digest
 from calinet_peft.errors import CaliNetError
 from calinet_peft.models.hub import Source, Token, at_revision, failure_of, refusal_in
-from calinet_peft.models.loading import adapter_config, weights_of
+from calinet_peft.models.loading import adapter_config, damaged_weights, weights_of
 from calinet_peft.report.card import Card, figures_in, figures_of
 from calinet_peft.report.upload import Upload
 from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, REPORT, RESULT_VERSION
@@ -174,7 +174,7 @@ def _whole(weights: Path) -> Path:
         with safe_open(weights, "pt") as file:
             names = set(file.keys())
     except (SafetensorError, OSError) as error:
-        raise CaliNetError(f"{weights} is cut off or damaged ({error}). Copy or save the adapter again.") from None
+        raise damaged_weights(weights, error) from None
     ffns = {name.rpartition(".calinet_")[0] for name in names if ".calinet_" in name}
     if not ffns or any(f"{ffn}.calinet_{part}.weight" not in names for ffn in ffns for part in ("key", "value")):
         raise CaliNetError(f"{weights} lacks some of the slots' tensors. Copy or save the adapter again.")

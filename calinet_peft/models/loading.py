@@ -26,7 +26,7 @@ from transformers.utils import is_sentencepiece_available
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.models.hub import NotFoundError, Source, no_model
-from calinet_peft.runtime.hardware import AS_STORED, choose_device, choose_dtype
+from calinet_peft.runtime.hardware import AS_STORED, choose_device, choose_dtype, evaluating
 from calinet_peft.runtime.memory import SMALLER, check_room, in_bytes, is_exhaustion
 from calinet_peft.runtime.quantisation import (
     BYTES_PER_WEIGHT,
@@ -76,14 +76,12 @@ class Loaded:
     @contextmanager
     def at_rest(self) -> Iterator[None]:
         """No dropout and no gradients for the length of the block. Afterwards the model is as its owner had it."""
-        training = [module for module in self.base.modules() if module.training]
         trainable = {parameter: parameter.requires_grad for parameter in self.base.parameters()}
-        self.base.eval().requires_grad_(False)
+        self.base.requires_grad_(False)
         try:
-            yield
+            with evaluating(self.base):
+                yield
         finally:
-            for module in training:
-                module.training = True
             for parameter, was_trainable in trainable.items():
                 parameter.requires_grad = was_trainable
 
@@ -251,6 +249,10 @@ def weights_of(source: Source) -> Path:
     if (path := source.file(ADAPTER_WEIGHTS)) is None:
         raise CaliNetError(f"The adapter {source.name} has no {ADAPTER_WEIGHTS}. Copy or save it again.")
     return path
+
+
+def damaged_weights(path: Path, error: Exception) -> CaliNetError:
+    return CaliNetError(f"{path} is cut off or damaged ({error}). Copy or save the adapter again.")
 
 
 def _is_for_whole(adapter: Source) -> bool:

@@ -141,3 +141,15 @@ def unrounded(module: torch.nn.Module) -> Iterator[None]:
         del vars(module)["forward"]
         if own is not None:  # accelerate's hooks live there
             vars(module)["forward"] = own
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No dropout for the length of the block. Afterwards each module is in the mode that it had."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -72,21 +72,6 @@ class Score:
     ranks: list[int]
 
 
-@dataclass(frozen=True)
-class Positions:
-    """Which positions of a forward pass mean something. Each is a (batch, length) mask.
-
-    Attributes:
-        blanks: Where the model is writing an answer.
-        tokens: All but padding, in the stack that writes.
-        encoder: All but padding in a seq2seq model's encoder, when the encoder ran.
-    """
-
-    blanks: Tensor
-    tokens: Tensor
-    encoder: Tensor | None = None
-
-
 class Scorer(ABC):
     """Asks one model about blanks. Code that uses it never needs to know what kind of model that is."""
 
@@ -100,7 +85,6 @@ class Scorer(ABC):
         config = getattr(model.config, "text_config", None) or model.config  # a multimodal model keeps it there
         self.positions = positions = getattr(config, "max_position_embeddings", None)
         self.max_length = min(MAX_PROMPT_TOKENS, positions - 2) if positions else MAX_PROMPT_TOKENS  # RoBERTa skips 2
-        self._watcher: Callable[[Positions], None] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -132,7 +116,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def passage(self, ids: list[int], rng: random.Random) -> Example:
-        """Running text as the model met it in pretraining, for a watcher's benefit. Its one label is a stand-in."""
+        """Running text as the model met it in pretraining, to read states from. Its one label is a stand-in."""
 
     def encode(self, prompt: Prompt, answer: str) -> Example:
         """The tokens of a prompt with this answer in its blank."""
@@ -149,10 +133,6 @@ class Scorer(ABC):
     def answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str = "") -> list[Answer]:
         """Decode each prompt's answer, freely and greedily, allowing for `max_tokens` tokens of it."""
         return shared(lambda share: self._answer(share, max_tokens, label), prompts)
-
-    def rehearse(self, prompts: Sequence[Prompt], lengths: Sequence[int], label: str = "") -> None:
-        """Start answering each prompt, for a watcher's benefit. Answers that matter have about these `lengths`."""
-        self.answer(prompts, 1, label)
 
     def says(self, answer: Answer, expected: str) -> bool:
         """Whether an answer is the expected one, as this tokenizer spells it: an uncased model cannot capitalise."""
@@ -183,12 +163,11 @@ class Scorer(ABC):
         """One forward pass. Returns (labels, vocabulary), example after example."""
         input_ids, mask = self._pad([e.input_ids for e in examples])
         inputs = {"input_ids": input_ids, "attention_mask": mask}
-        tokens, encoder = mask, None
+        tokens = mask
         if examples[0].decoder_ids:
             inputs["decoder_input_ids"], tokens = self._pad([e.decoder_ids for e in examples])
-            encoder = mask
         uncached = {"use_cache": False} if self.model.can_generate() else {}
-        return self._forward(inputs | uncached, Positions(self._blanks(examples, tokens), tokens, encoder))[0]
+        return self._forward(inputs | uncached, self._blanks(examples, tokens))[0]
 
     def prefill(
         self, examples: Sequence[Example], counts: Sequence[int], until: nn.Module | None = None
@@ -213,18 +192,11 @@ class Scorer(ABC):
         """Let `answer` reuse what `score` computes for these prompts. The model must not change meanwhile."""
         return nullcontext()
 
-    @contextmanager
-    def watching(self, watcher: Callable[[Positions], None]) -> Iterator[None]:
-        """Tell `watcher`, after each forward pass, which of its positions mattered."""
-        self._watcher = watcher
-        try:
-            yield
-        finally:
-            self._watcher = None
+    def _forward(self, inputs: dict[str, Any], blanks: Tensor) -> tuple[Tensor, Any]:
+        """Run the model with its output head only where the (batch, length) mask `blanks` is true.
 
-    def _forward(self, inputs: dict[str, Any], positions: Positions) -> tuple[Tensor, Any]:
-        """Run the model with its output head at the blanks only. Returns (blanks, vocabulary) and the output."""
-        blanks = positions.blanks
+        Returns the logits, (blanks, vocabulary), and the model's own output.
+        """
         narrowed = []
 
         def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -233,8 +205,6 @@ class Scorer(ABC):
 
         with self.model.get_output_embeddings().register_forward_pre_hook(narrow):
             output = self.model(**inputs | {"attention_mask": inputs["attention_mask"].long()})
-        if self._watcher is not None:
-            self._watcher(positions)
         logits = output.logits[0] if narrowed else output.logits[blanks]
         if not logits.requires_grad and not logits.amax(-1).isfinite().all():  # training reports its own divergence
             raise CaliNetError(

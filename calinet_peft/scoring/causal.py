@@ -19,7 +19,7 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.memory import Parked
 from calinet_peft.runtime.processes import shared
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.base import Example, Positions, stopping_after
+from calinet_peft.scoring.base import Example, stopping_after
 from calinet_peft.scoring.chat_template import (
     CLOSES,
     PLACEHOLDER,
@@ -164,7 +164,7 @@ class CausalScorer(DecodingScorer):
             unread = torch.zeros_like(given["input_ids"], dtype=torch.bool)
             unread[0, -1] = True  # the head needs some position
             with torch.no_grad(), stopping_after(until):
-                self._forward(given | {CACHE: cache}, Positions(unread, unread))
+                self._forward(given | {CACHE: cache}, unread)
 
         if common:
             read(inputs([common], seen[:1, :0], False))
@@ -195,7 +195,7 @@ class CausalScorer(DecodingScorer):
             spare.layers = list(map(copy.copy, cache.layers))
             for i, (keys, values) in parked.items():
                 spare.layers[i].keys, spare.layers[i].values = keys.fetch(), values.fetch()
-            return self._forward(given | {CACHE: spare}, Positions(blanks, tokens))[0]
+            return self._forward(given | {CACHE: spare}, blanks)[0]
 
         return logits, list(counts)
 

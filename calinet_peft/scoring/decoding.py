@@ -1,7 +1,8 @@
 """Greedy decoding, shared by causal and seq2seq models.
 
 `generate` would apply the checkpoint's own generation settings (beams, penalties, forced and banned tokens), and
-the answers would then not be the model's most likely ones.
+the answers would then not be the model's most likely ones. This loop also reads a shared system prompt once, and drops
+the rows that have finished, which `generate` does not do.
 """
 
 import inspect
@@ -16,7 +17,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
-from calinet_peft.scoring.base import BATCH_TOKENS, Positions, Scorer, batches_by_length
+from calinet_peft.scoring.base import BATCH_TOKENS, Scorer, batches_by_length
 
 # transformers renamed it within the releases that are supported.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -88,7 +89,7 @@ class DecodingScorer(Scorer):
                     inputs["position_ids"] = (seen.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             blanks = torch.zeros_like(fresh)
             blanks[:, -1] = fresh[:, -1]
-            logits, output = self._forward(inputs, Positions(blanks, fresh, source_mask))
+            logits, output = self._forward(inputs, blanks)
             if not _can_continue(output.get(CACHE)):
                 return self._decode_afresh(starts, sources, steps, finished)
 
@@ -117,17 +118,17 @@ class DecodingScorer(Scorer):
         return False
 
     def _worth_sharing(self, starts: Sequence[list[int]]) -> list[int]:
-        """What all these open with, such as a system prompt, if it can be read once. A watcher needs whole rows."""
+        """What all these open with, such as a system prompt, if it can be read once."""
         common = common_start([start[:-1] for start in starts])
         saves = (len(starts) - 1) * len(common) >= WORTH_SHARING
-        return common if saves and self._watcher is None and self._has_plain_cache else []
+        return common if saves and self._has_plain_cache else []
 
     def _read_once(self, tokens: list[int], rows: int) -> Any:
         """The cache of these tokens, for each of the rows."""
         ids, mask = self._pad([tokens])
         last = mask.cumsum(1) == len(tokens)  # the head needs some position
         inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": mask.cumsum(1) - 1, "use_cache": True}
-        cache = self._forward(inputs, Positions(last, mask))[1][CACHE]
+        cache = self._forward(inputs, last)[1][CACHE]
         cache.batch_repeat_interleave(rows)
         return cache
 
@@ -144,11 +145,11 @@ class DecodingScorer(Scorer):
         while rows := [row for row in rows if len(written[row]) < steps]:
             ids, mask = self._pad([starts[row] + written[row] for row in rows])
             blanks = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
-            inputs, source_mask = {"input_ids": ids, "attention_mask": mask}, None
+            inputs = {"input_ids": ids, "attention_mask": mask}
             if sources:
                 source, source_mask = self._pad([sources[row] for row in rows])
                 inputs = {"input_ids": source, "attention_mask": source_mask, "decoder_input_ids": ids}
-            logits, _ = self._forward(inputs, Positions(blanks, blanks, source_mask))
+            logits, _ = self._forward(inputs, blanks)
             for row, token in zip(rows, logits.argmax(1).tolist(), strict=True):
                 written[row].append(token)
             rows = [row for row in rows if not finished(written[row])]

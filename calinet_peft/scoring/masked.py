@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from itertools import cycle
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -47,13 +46,6 @@ class MaskedScorer(Scorer):
         ids = before + [self.mask] * len(labels) + self.tokens.following(prompt.after) + self.tokens.closing
         self._check_length(prompt, len(ids))
         return Example(ids, len(before), labels, range(len(labels)))
-
-    @torch.no_grad()
-    def rehearse(self, prompts: Sequence[Prompt], lengths: Sequence[int], label: str = "") -> None:
-        counts = cycle(count for length in lengths for count in (1, length))
-        trials = [self._with_masks(prompt, [self.mask] * next(counts)) for prompt in prompts]
-        for batch in self.batches(trials, label):
-            self.logits([trials[i] for i in batch])
 
     def _answer(self, prompts: Sequence[Prompt], max_tokens: int, label: str) -> list[Answer]:
         trials = [self._with_masks(p, [self.mask] * n) for p in prompts for n in range(1, max_tokens + 1)]

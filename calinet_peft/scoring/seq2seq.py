@@ -15,7 +15,7 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.processes import process_count
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.base import Example, Positions, Scorer, stretches
+from calinet_peft.scoring.base import Example, Scorer, stretches
 from calinet_peft.scoring.decoding import DecodingScorer
 
 SENTINELS = 16  # enough for a passage
@@ -94,10 +94,10 @@ class ReplyScorer(DecodingScorer):
         finally:
             self._awaited, self._encoded = set(), {}
 
-    def _forward(self, inputs: dict[str, Any], positions: Positions) -> tuple[Tensor, Any]:
-        logits, output = super()._forward(inputs, positions)
-        if self._awaited and self._room > 0 and positions.encoder is not None:
-            rows = zip(inputs["input_ids"].tolist(), positions.encoder.sum(1).tolist(), strict=True)
+    def _forward(self, inputs: dict[str, Any], blanks: Tensor) -> tuple[Tensor, Any]:
+        logits, output = super()._forward(inputs, blanks)
+        if self._awaited and self._room > 0 and inputs["input_ids"] is not None:  # so the encoder ran
+            rows = zip(inputs["input_ids"].tolist(), inputs["attention_mask"].sum(1).tolist(), strict=True)
             for row, (ids, length) in enumerate(rows):
                 if (source := tuple(ids[:length])) in self._awaited and source not in self._encoded:
                     self._encoded[source] = output.encoder_last_hidden_state[row, :length].clone()

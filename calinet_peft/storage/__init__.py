@@ -1,6 +1,7 @@
 """Write files and folders whole or not at all, one writer at a time, and never over what the user has."""
 
 from calinet_peft.storage.files import (
+    check_empty,
     check_file,
     check_folder,
     names_in,
@@ -22,6 +23,7 @@ __all__ = [
     "SECONDS_FOR_A_SAVE",
     "PathLike",
     "Workspace",
+    "check_empty",
     "check_file",
     "check_folder",
     "claimed",

@@ -75,9 +75,13 @@ def check_folder(path: PathLike, overwrite: bool) -> None:
             f"{target} holds a model or a README of its own, which an adapter's files would spoil. "
             "Choose another folder."
         )
+    check_empty(target, present, overwrite)
+    check_parent(target / ADAPTER_CONFIG)
+
+
+def check_empty(target: Path, present: set[str], overwrite: bool) -> None:
     if present and not overwrite:
         raise CaliNetError(
             f"{target} exists already and was left as it is. Choose another folder, or write into it with "
             "--overwrite (overwrite=True in Python)."
         )
-    check_parent(target / ADAPTER_CONFIG)

@@ -1,5 +1,4 @@
-"""The PEFT method. Importing this package registers it."""
+"""The PEFT method, and the only knowledge of how FFNs are laid out. Start with `config`, `layer` and `model`."""
 
-from calinet_peft.tuner.registration import register
-
-register()
+# Importing peft registers the method, which imports this package's modules. So it must come before any of them begins.
+import peft  # noqa: F401

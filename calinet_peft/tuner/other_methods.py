@@ -1,7 +1,7 @@
 """Adapters of other methods, such as a LoRA, in a model that has slots.
 
-Slots wrap a module, so peft no longer looks inside it, and the modules inside it get longer names. peft tells one tuner
-nothing of what another does, so three methods of its `BaseTuner` are wrapped. They act only on a model that has slots.
+Slots wrap a module, so peft no longer looks inside it, and the modules inside it get longer names. `_plugin.py` puts
+the three wrappers of this file around methods of peft's `BaseTuner`. They act only on a model that has slots.
 """
 
 import copy
@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
 from typing import Any
 
-from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
 from calinet_peft.errors import CaliNetError
@@ -20,16 +19,7 @@ from calinet_peft.tuner.layer import CaliNetLayer
 from calinet_peft.tuner.model import name_taken
 
 
-def watch_other_methods() -> None:
-    """Refuse an adapter that would miss an FFN, and let one that came before the slots save and load as it did."""
-    BaseTuner.inject_adapter = _checked(BaseTuner.inject_adapter)
-    BaseTuner._get_adapter_state_dict = classmethod(_saving(BaseTuner._get_adapter_state_dict.__func__))
-    BaseTuner._remap_adapter_state_dict_for_load = classmethod(
-        _loading(BaseTuner._remap_adapter_state_dict_for_load.__func__)
-    )
-
-
-def _checked(inject_adapter: Callable[..., None]) -> Callable[..., None]:
+def checking_targets(inject_adapter: Callable[..., None]) -> Callable[..., None]:
     @wraps(inject_adapter)
     def checked(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         if not isinstance(tuner.peft_config[adapter_name], CaliNetConfig) and (wrappers := wrappers_in(model)):
@@ -70,7 +60,7 @@ def _targets_within(tuner: Any, model: nn.Module, name: str, wrappers: Mapping[s
             yield from (key for key, _ in wrapper.base_layer.named_parameters(path) if key.endswith(tuple(endings)))
 
 
-def _saving(get_state_dict: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
+def saving_past_slots(get_state_dict: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
     @wraps(get_state_dict)
     def saving(cls: type, model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         tensors = get_state_dict(cls, model, config, *args, **kwargs)
@@ -79,7 +69,7 @@ def _saving(get_state_dict: Callable[..., dict[str, Tensor]]) -> Callable[..., d
     return saving
 
 
-def _loading(remap: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
+def loading_past_slots(remap: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
     @wraps(remap)
     def loading(
         cls: type, model: nn.Module, config: Any, adapter_name: str, state_dict: dict[str, Tensor]

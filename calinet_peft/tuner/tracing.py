@@ -1,7 +1,6 @@
 """Run a model on a few tokens, and note what each of its modules reads and writes."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from calinet_peft.runtime.hardware import evaluating
 from calinet_peft.tuner.architectures import own_modules
 
 TOKENS = range(5, 13)  # past the usual special tokens, and within any vocabulary
@@ -54,7 +54,7 @@ def run(model: nn.Module) -> Tensor:
     ids = torch.tensor([TOKENS], device=device)
     inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if has_two_stacks(model) else {})
     try:
-        with _evaluating(model), torch.random.fork_rng(devices=[]):
+        with evaluating(model), torch.random.fork_rng(devices=[]):
             output = model(**inputs)
         return output if isinstance(output, Tensor) else output[0]
     except Exception as error:  # any model's code may be behind this call
@@ -79,14 +79,3 @@ def same(found: Tensor | None, expected: Tensor | None) -> bool:
         return False
     exact = {found.dtype, expected.dtype} <= {torch.float32, torch.float64}
     return difference(found, expected) < (1e-3 if exact else 3e-2)
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

@@ -144,11 +144,11 @@ def test_a_vocabulary_narrows_the_ranking_and_skips_other_answers(family, tmp_pa
         ids = words(f"{subject} is the{words.mask_token}.", return_tensors="pt").input_ids
         logits = loaded.base(ids).logits[ids == words.mask_token_id][0]
         expected.append([int((among >= logits[token]).sum()) for among in (logits, logits[tokens], logits[tokens[:3]])])
-    whole, answers, probed_models = map(list, zip(*expected, strict=True))
+    whole, answers, listed = map(list, zip(*expected, strict=True))
     assert outcomes(None) == (whole, [])
     assert outcomes("answers") == (answers, [])
     note = "tiny skipped 1 of 4 items of lama, since the answer is not in the vocabulary."
-    assert outcomes(tmp_path / "words.txt") == ([*probed_models[:3], None], [note])
+    assert outcomes(tmp_path / "words.txt") == ([*listed[:3], None], [note])
 
 
 def test_models_that_skip_different_items_are_flagged(model_folder):

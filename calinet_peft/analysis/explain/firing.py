@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from calinet_peft.analysis.explain.banks import Bank
 from calinet_peft.analysis.explain.findings import Token
 from calinet_peft.analysis.explain.readout import Readout
-from calinet_peft.scoring.base import BATCH_TOKENS, Example, Positions, Scorer
+from calinet_peft.scoring.base import BATCH_TOKENS, Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
 LEAST_STRENGTH = 0.01
@@ -44,7 +44,6 @@ def find_firing(
     In the `last` FFN only the answer's positions count, since nothing reads what it adds elsewhere.
     """
     found = [[Fired() for _ in bank.columns] for bank in banks]
-    seen: list[Positions] = []
     streams: dict[int, Tensor] = {}
     strengths: dict[int, list[Tensor]] = {}  # ALBERT runs one layer many times
 
@@ -61,13 +60,12 @@ def find_firing(
             hooks.enter_context(block.register_forward_pre_hook(partial(note_stream, i), with_kwargs=True))
             hooks.enter_context(bank.projection.register_forward_pre_hook(partial(note_strengths, i)))
         for batch in scorer.batches(examples if banks else [], label):
-            with scorer.watching(seen.append):
-                scorer.logits([examples[n] for n in batch])
-            blanks = seen.pop().blanks.cpu()
+            scorer.logits(chosen := [examples[n] for n in batch])
             for i, bank in enumerate(banks):
                 runs = strengths.pop(i)
                 if bank.ffn is last:
-                    runs[-1][~blanks] = 0
+                    for row, example in zip(runs[-1], chosen, strict=True):
+                        row[: example.start] = row[example.start + len(example.labels) :] = 0
                 strongest = reduce(lambda one, other: one.where(one.abs() > other.abs(), other), runs)
                 _tally(found[i], bank, {n: examples[n] for n in batch}, strongest)
     return found

@@ -59,7 +59,7 @@ def score_sets(
 
 
 def wrapper_of(probed: ProbedModel, probed_models: Sequence[ProbedModel]) -> PeftModel | None:
-    """A PeftModel's adapter lies inside its base, which is meant without it when both are probed_models."""
+    """A PeftModel's adapter lies inside its base, which is meant without it when both are listed."""
     wrappers = (other.model for other in probed_models if isinstance(other.model, PeftModel))
     around = next((wrapper for wrapper in wrappers if wrapper.get_base_model() is probed.model), None)
     layers = (module for module in around.modules() if isinstance(module, BaseTunerLayer)) if around else ()
