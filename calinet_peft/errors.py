@@ -31,5 +31,10 @@ def listed_places(places: Sequence[str]) -> str:
     return listed([place.removeprefix(f"{file}, ") if file == before else place for place, file, before in pairs])
 
 
+def install_hint(extra: str) -> str:
+    """The remedy for a package that only one of our extras installs."""
+    return f'Run `pip install ".[{extra}]"` in a clone of calinet-peft.'
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -2,16 +2,22 @@
 
 import json
 import shutil
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
+from calinet_peft import CaliNetError, ProbeCallback, read_facts
+
 ROOT = Path(__file__).resolve().parents[1]
 INSTALL = ("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target")
-# Runs the installed script, then says where each of the package's modules came from.
+# Runs the installed script as if no extra were there, then says where each of the package's modules came from.
 RUN = """
 import json, runpy, sys
 sys.argv = sys.argv[1:]
+extras = "bitsandbytes datasets gguf matplotlib odfdo openai pyarrow xlrd"
+sys.modules.update(dict.fromkeys(extras.split()))
 try:
     runpy.run_path(sys.argv[0], run_name="__main__")
 finally:
@@ -53,3 +59,23 @@ def test_an_installed_copy_runs_the_main_job(source, request, python, model_fold
     assert (tmp_path / "fixed" / "adapter_model.safetensors").is_file()
     report = json.loads((tmp_path / "fixed" / "calibration.json").read_text())
     assert report["after"]["first_wording_match"] > report["before"]["first_wording_match"]
+
+
+@pytest.mark.parametrize(("package", "reader"), [("odfdo", "ods"), ("xlrd", "xls")])
+def test_a_rare_workbook_names_its_extra(package, reader, monkeypatch, tmp_path):
+    path = tmp_path / f"facts.{reader}"
+    if reader == "ods":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("content.xml", "")
+    else:
+        path.write_bytes(b"\xd0\xcf\x11\xe0")
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, f"calinet_peft.facts.readers.workbooks.{reader}", raising=False)
+    with pytest.raises(CaliNetError, match=rf"needs {package}.*\[tables\]"):
+        read_facts(path)
+
+
+def test_a_plot_names_its_extra_before_any_training(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(CaliNetError, match=r"needs matplotlib.*\[plots\]"):
+        ProbeCallback("blimp", every=1)

@@ -13,6 +13,7 @@ from calinet_peft.analysis.probes.reading import read_sets
 from calinet_peft.analysis.probes.rows import headlines
 from calinet_peft.api.probing import probe_sets
 from calinet_peft.errors import CaliNetError
+from calinet_peft.report.plots import plot_format
 from calinet_peft.report.probing import Probing
 from calinet_peft.storage import PathLike, check_file
 
@@ -53,6 +54,7 @@ class ProbeCallback(TrainerCallback):
     ) -> None:
         if not isinstance(every, int) or every < 1:
             raise CaliNetError(f"`every` is {every!r}. Give a whole number of optimiser steps, 1 or more.")
+        plot_format(_PLOT)
         self._every: int = every
         self._output, self._overwrite, self._tokenizer = output, overwrite, tokenizer
         self._sets = read_sets(task, data, limit, seed, vocabulary)

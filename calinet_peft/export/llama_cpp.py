@@ -16,8 +16,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
-from calinet_peft.errors import CaliNetError
-from calinet_peft.scoring.server import INSTALL, Server
+from calinet_peft.errors import CaliNetError, install_hint
+from calinet_peft.scoring.server import Server
 
 SCRIPT, INSTALLED_SCRIPT = "convert_hf_to_gguf.py", "llama-convert-hf-to-gguf"
 TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -42,7 +42,7 @@ class LlamaCpp:
         packages = ("openai",) if installed else ("openai", "gguf", "sentencepiece")
         problems = []
         if missing := [name for name in packages if find_spec(name) is None]:
-            problems.append(f"Python lacks {', '.join(missing)}. {INSTALL}")
+            problems.append(f"Python lacks {', '.join(missing)}. {install_hint('serve')}")
         if missing := [name for name, path in ({SCRIPT: installed or script} | programs).items() if path is None]:
             problems.append(
                 f"The PATH lacks llama.cpp's {', '.join(missing)}. `conda install -c conda-forge llama.cpp=8646` "

@@ -2,12 +2,13 @@
 
 import io
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from calinet_peft.analysis.probes.items import ALL
 from calinet_peft.analysis.probes.rows import ProbeRow, headlines
-from calinet_peft.errors import CaliNetError
+from calinet_peft.errors import CaliNetError, install_hint
 from calinet_peft.report.text import printable
 from calinet_peft.storage import PathLike
 
@@ -30,9 +31,12 @@ _MARKERS = "osD^vPX"
 
 
 def plot_format(path: PathLike) -> str:
+    """The format that a file's name asks for. Call this before any long work, since it fails if none could be drawn."""
     kind = Path(path).suffix.lower().removeprefix(".")
     if kind not in _FORMATS:
         raise CaliNetError(f"The plot {path} has no known format. End its name in .svg, .png or .pdf.")
+    if find_spec("matplotlib") is None:
+        raise CaliNetError(f"The plot {path} needs matplotlib. {install_hint('plots')}")
     return kind
 
 

@@ -9,16 +9,14 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 from transformers.utils import is_bitsandbytes_available
 
-from calinet_peft.errors import CaliNetError
+from calinet_peft.errors import CaliNetError, install_hint
 
 BYTES_PER_WEIGHT = {"int8": 1.0, "nf4": 0.5 + 4 / 64}  # 64 weights in NF4 share a scale in float32
 
 
 def check_installed(kind: str) -> None:
     if not is_bitsandbytes_available():
-        raise CaliNetError(
-            f'Weights in {kind} need bitsandbytes. Run `pip install ".[bitsandbytes]"` in a clone of calinet-peft.'
-        )
+        raise CaliNetError(f"Weights in {kind} need bitsandbytes. {install_hint('bitsandbytes')}")
 
 
 def quantisation_config(kind: str, dtype: torch.dtype) -> BitsAndBytesConfig:

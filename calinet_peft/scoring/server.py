@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from calinet_peft.errors import CaliNetError
+from calinet_peft.errors import CaliNetError, install_hint
 from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.answer import Answer
@@ -17,7 +17,6 @@ from calinet_peft.scoring.causal import REPLY_TOKENS
 from calinet_peft.scoring.chat_template import THINKING_TOKENS, after_thinking
 
 KEY = "CALINET_API_KEY"  # not OPENAI_API_KEY, which would go to whichever server is named
-INSTALL = 'Run `pip install ".[serve]"` in a clone of calinet-peft.'
 SECONDS_TO_CONNECT, SECONDS_TO_REPLY, RETRIES = 5.0, 300.0, 3
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _BARE_WORD_TOKENS = 4  # a word takes no more, with an opening token. Any chat template adds more than that
@@ -245,7 +244,7 @@ def _client(url: str, key: str, retries: int) -> Any:
     try:
         import openai
     except ImportError:
-        raise CaliNetError(f"Talking to a server needs the package openai. {INSTALL}") from None
+        raise CaliNetError(f"Talking to a server needs the package openai. {install_hint('serve')}") from None
     headers: dict[str, Any] = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit)
     return openai.OpenAI(
         base_url=url,

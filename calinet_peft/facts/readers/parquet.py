@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from calinet_peft.errors import CaliNetError
+from calinet_peft.errors import CaliNetError, install_hint
 from calinet_peft.facts.readers.rows import Row, check_count
 from calinet_peft.facts.readers.text import File, check_size
 
@@ -21,7 +21,7 @@ def read_parquet(file: File) -> Iterator[Row]:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise CaliNetError(f"{file.name} is a Parquet file, which needs pyarrow. Run: pip install pyarrow") from None
+        raise CaliNetError(f"{file.name} is a Parquet file, which needs pyarrow. {install_hint('tables')}") from None
 
     try:
         table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(file.data))

@@ -54,5 +54,5 @@ def test_refusals(path, monkeypatch):
     with pytest.raises(CaliNetError, match="damaged Parquet file"):
         read_facts(path)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(CaliNetError, match="pip install pyarrow"):
+    with pytest.raises(CaliNetError, match=r"needs pyarrow.*\[tables\]"):
         read_facts(path)

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from calinet_peft.errors import CaliNetError, at, listed_places
+from calinet_peft.errors import CaliNetError, at, install_hint, listed_places
 from calinet_peft.facts.readers import limits
 from calinet_peft.facts.readers.columns import quoted_names
 from calinet_peft.facts.readers.rows import HIDDEN, Row, within_limit
@@ -40,8 +40,13 @@ def read_workbook(
         with warnings.catch_warnings(action="ignore"):  # on styles and extensions, which do not matter here
             found = _find_table(file.name, _candidates(file.name, _open(file), sheet), score, check)
             return _rows(file.name, *found) if found else []
-    except (CaliNetError, ImportError):
+    except CaliNetError:
         raise
+    except ImportError as error:
+        raise CaliNetError(
+            f"{file.name} is a workbook that needs {error.name}. Save it as xlsx or CSV, or install that package. "
+            f"{install_hint('tables')}"
+        ) from None
     except Exception as error:  # the libraries let the errors of zip, XML and their own parsers through
         raise CaliNetError(
             f"{file.name} is a workbook or an archive that cannot be read ({str(error)[:100]}). "
