@@ -135,8 +135,8 @@ def test_the_work_of_another_run_is_not_used(change, assessed):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("api.environment.version", lambda package: "99"),
-        ("api.fingerprints.package_digest", lambda: "edited"),
+        ("models.environment.version", lambda package: "99"),
+        ("adapters.fingerprints.package_digest", lambda: "edited"),
         ("editing.checkpoint.WORK_VERSION", 99),
     ],
     ids=["version", "source", "format"],

@@ -49,7 +49,7 @@ def test_outputs_may_lie_in_the_adapters_folder(made, monkeypatch):
     files = [Path("fixed", name) for name in ("result.json", "report.html", "facts.csv")]
     outputs = Outputs(*files, inputs=("tiny/model", "facts.csv"), folder=Path("fixed"))
     outputs.check(overwrite=False)
-    outputs.save(made.mixed(), overwrite=False)
+    outputs.show(made.mixed(), overwrite=False)
     stored, page, sheet = (file.read_text("utf-8") for file in files)
     assert len(json.loads(stored)["facts"]) == len(sheet.splitlines()) - 1 == 6
     assert "<pre>calinet calibrate tiny/model &#39;my facts.csv&#39;</pre>" in page

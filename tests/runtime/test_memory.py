@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
-from calinet_peft import CaliNetError, memory
+from calinet_peft import CaliNetError
 from calinet_peft.api import calibrating
+from calinet_peft.runtime import memory
 from calinet_peft.runtime.memory import CPU, Allocations, free_memory, page_out
 
 
