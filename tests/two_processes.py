@@ -15,8 +15,9 @@ import short_runs
 import torch
 
 import tiny
-from calinet_peft import CaliNetError, assess, evaluate, hardware
+from calinet_peft import CaliNetError, assess, evaluate
 from calinet_peft.editing import paper, pipeline
+from calinet_peft.runtime import hardware
 
 
 def launch(*arguments, cwd):
