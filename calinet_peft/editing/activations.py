@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -57,9 +57,9 @@ class Batch:
         mask[self.index(places)] = 1
         return mask
 
-    def adding(self, ffn: FFN, vectors: Tensor, places: Places | None = None) -> AbstractContextManager[Any]:
-        """In the next pass, add each example's vector to the FFN's last output at these places, or at its blanks."""
-        index = self.index(list(map(self.scorer.blank, self.examples)) if places is None else places)
+    def adding(self, ffn: FFN, vectors: Tensor, places: Places) -> AbstractContextManager[Any]:
+        """In the next pass, add each example's vector to the FFN's last output at these places."""
+        index = self.index(places)
         calls = iter(range(calls_of(self.scorer, ffn) - 1, -1, -1))
 
         def add(_: object, args: object, output: Tensor) -> Tensor:
@@ -69,6 +69,16 @@ class Batch:
             return states.index_put(index, vectors[index[0]].to(states), accumulate=True).view_as(output)
 
         return ffn.down.register_forward_hook(add)
+
+    @contextmanager
+    def adding_each(self, ffns: Sequence[FFN], vectors: Tensor, places: Places) -> Iterator[None]:
+        """The same in several FFNs, with vectors (examples, FFNs, width)."""
+        for ffn in ffns:
+            calls_of(self.scorer, ffn)  # which may take a pass of its own, and no hook must see that
+        with ExitStack() as stack:
+            for place, ffn in enumerate(ffns):
+                stack.enter_context(self.adding(ffn, vectors[:, place], places))
+            yield
 
     def run(self, until: nn.Module | None = None, call: int = 1) -> Tensor:
         """The labels' logits. With `until`, the pass ends after this call of that module, and returns none."""
@@ -200,7 +210,7 @@ def read_states(
     places: Places,
     label: str = "",
     call: int = 0,
-    added: tuple[FFN, Tensor] | None = None,
+    added: Sequence[tuple[FFN, Tensor, Places]] = (),
 ) -> Tensor:
     """Each FFN's input at these positions, example after example: (FFNs, positions, width), on the CPU.
 
@@ -208,18 +218,21 @@ def read_states(
     An FFN that runs several times is read at this `call`, or else at its last.
 
     Args:
-        added: An FFN, and for each example a vector to add to its output at the blanks.
+        added: FFNs, each with a vector for each example and the positions at which it is added to the FFN's output.
     """
     cached = [min([example.context, *some]) for example, some in zip(examples, places, strict=True)]
     batches = _batches(examples, cached)
     found: dict[int, Tensor] = {}
     call = call or calls_of(scorer, ffns[-1])
     highest = ffns[-1].up if call == 1 else None
+    for ffn, *_ in added:
+        calls_of(scorer, ffn)  # before any hook is set
     with progress_bar(label, len(own_share(batches))) as bar:
         for chosen in own_share(batches):
             batch = Batch(scorer, [examples[i] for i in chosen], [cached[i] for i in chosen], highest)
-            adding = nullcontext() if added is None else batch.adding(added[0], added[1][chosen])
-            with watching(ffns, len(chosen)) as states, adding:
+            with watching(ffns, len(chosen)) as states, ExitStack() as stack:
+                for ffn, vectors, where in added:
+                    stack.enter_context(batch.adding(ffn, vectors[chosen], [where[i] for i in chosen]))
                 batch.run(until=ffns[-1].up, call=call)
             index = batch.index([places[i] for i in chosen])
             rows = torch.stack([each[index].to("cpu", torch.bfloat16) for each in states])

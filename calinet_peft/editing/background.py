@@ -10,8 +10,8 @@ from torch.nn import functional
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import BLANKS, CHAT, Sampler, recased, seeded, with_article
-from calinet_peft.editing.keys import fit_key
-from calinet_peft.editing.steering import steered
+from calinet_peft.editing.keys import fit_key, fit_lots
+from calinet_peft.editing.steering import height_in
 from calinet_peft.editing.vetoes import Veto
 from calinet_peft.editing.whitening import Whitening, within_groups
 from calinet_peft.facts.corpus import paragraphs
@@ -22,41 +22,41 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
 from calinet_peft.tuner.ffn import FFN
 
-OTHER = -1  # in place of a built-in relation's number
 FEWEST_LAYERS = 4  # the three FFNs', and one above
 PROMPTS_PER_NAME, TRIAL_CONTEXTS = 10, 30
 MOST_CONTRASTS = 64
-OWN_TOKEN_SHARE = 0.99  # the rest keeps a gate's scores on other tokens within the reach of a veto
+CAPITAL_DECAY = 0.003
+KEY, RELAY, FACT = range(3)
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """The key FFN's input at some tokens, (n, width), with the token before each and the token itself, (n, 2)."""
+    """The key FFN's input at some tokens, (n, width), with the token before each and the token itself, (n, 2).
+
+    Attributes:
+        capitals: Which of them begin with a capital, (n,).
+        capital_key: A key for raw states that tells those from the others, in logits.
+    """
 
     states: Tensor
     bigrams: Tensor
+    capitals: Tensor
+    capital_key: Tensor
 
 
 @dataclass(frozen=True)
 class Blanks:
-    """The fact FFN's input at the blanks of one form of prompt, once a relay has steered them.
+    """How the blanks of one form of prompt stand apart, once a relay has steered them.
 
     Attributes:
-        relations: The number of the built-in relation that each asks about, or OTHER.
-        texts: The template of each.
-        whitening: It evens out what varies between wordings of one relation.
         noise: Whitenings of all that varies between the blanks, at the relay FFN and at the fact FFN.
         vetoes: At the same two FFNs. There are none where any token may be a blank.
-        bystanders: The same input at blanks that no relay has reached.
+        unsteered: The fact FFN's input at blanks that no relay has reached.
     """
 
-    states: Tensor
-    relations: Tensor
-    texts: list[str]
-    whitening: Whitening
     noise: list[Whitening]
     vetoes: list[Veto]
-    bystanders: Tensor
+    unsteered: Tensor
 
     def confined(self, keys: Tensor, place: int, ceiling: float, more: Tensor | None = None) -> Tensor:
         """Keys of the relay FFN (0) or the fact FFN (1) that stay below `ceiling` on tokens that are no blanks.
@@ -65,12 +65,6 @@ class Blanks:
             more: States of such tokens, beside the background's.
         """
         return self.vetoes[place].confined(keys, ceiling, more) if self.vetoes else keys
-
-    def means(self) -> Tensor:
-        """Each built-in relation's mean whitened state, and last that of all the blanks, (relations + 1, width)."""
-        whitened = self.whitening(self.states)[:, :-1]
-        found = torch.stack([whitened[self.relations == i].mean(0) for i in range(len(built_in_relations()))])
-        return torch.cat([found.nan_to_num(), whitened.mean(0, keepdim=True)])
 
 
 @dataclass(frozen=True)
@@ -83,7 +77,7 @@ class Background:
         whitenings: Of all that each of the three reads.
         names: A whitening for the key FFN that evens out what varies between mentions of one name.
         tokens: What no subject's key should fire on.
-        in_replies: A name in a question, less the same name in a chat model's reply.
+        in_replies: The key FFN's input at a name in a question, and at the same name in a chat model's reply.
         blanks: By form.
         elsewhere: The fact FFN's input away from any blank.
         in_chats: The part of that which comes from conversations.
@@ -130,8 +124,10 @@ def best_layer(sampler: Sampler, ffns: Sequence[FFN], layers: Sequence[int], con
 
 def survey(sampler: Sampler, ffns: Sequence[FFN], layer: int, steering: Tensor, config: EditingConfig) -> Background:
     """Read the built-in prompts and text at the three FFNs, the first of which has this place in the model."""
-    read = _Survey(sampler, ffns, config, sampler.forms)
+    fewer = replace(config, prompts_per_relation=-(-config.prompts_per_relation // 2))
+    read = _Survey(sampler, ffns, fewer, sampler.forms)
     read.add_unsteered(config.other_prompts // 4 if steering.any() else 0)
+    read.add_longer_names(0 if sampler.scorer.reads_ahead else config.other_prompts * 2 // 3)
     read.add_text(config.text_tokens)
     read.read("Reading the model", steering)
     return read.background(layer, steering)
@@ -145,21 +141,24 @@ class _Survey:
         self.examples: list[Example] = []
         self.places: list[list[int]] = []
         self.bigrams: list[list[int]] = []
-        self.blanks: dict[str, list[tuple[int, int, str]]] = {form: [] for form in forms}
+        self.blanks: dict[str, list[int]] = {form: [] for form in forms}
         self.forms: list[int] = []  # of the first examples, which are steered
         self.unsteered: list[int] = []  # blanks of the first form, where no edited subject is named
         self.named: list[tuple[int, int]] = []
         self.elsewhere: list[int] = []
         self.in_chats: list[int] = []
+        self.in_names: list[int] = []
         self.in_replies: list[tuple[int, int]] = []
         self._name_numbers: dict[str, int] = {}
         self._add_prompts()
 
     def read(self, label: str, steering: Tensor | None = None) -> None:
-        added = None
+        added = []
         if steering is not None:
-            vectors = steered(steering, self.examples[: len(self.forms)], self.forms)
-            added = self.ffns[1], functional.pad(vectors, (0, 0, 0, len(self.examples) - len(vectors)))
+            steered, rest = self.examples[: len(self.forms)], len(self.examples) - len(self.forms)
+            vectors = torch.tensor(list(map(height_in, steered)))[:, None] * steering[self.forms]
+            blanks = [*map(self.sampler.scorer.blank, steered), *[range(0)] * rest]
+            added = [(self.ffns[RELAY], functional.pad(vectors, (0, 0, 0, rest)), blanks)]
         self.states = read_states(self.sampler.scorer, self.ffns, self.examples, self.places, label, added=added)
 
     def name_error(self, place: int, trials: Sequence[Sequence[tuple[int, int]]]) -> float:
@@ -177,33 +176,36 @@ class _Survey:
     def background(self, layer: int, steering: Tensor) -> Background:
         pairs = self.rng.sample(self.in_replies, min(len(self.in_replies), 4 * MOST_CONTRASTS))
         whitenings = [Whitening.fit(states, self._biased) for states in self.states]
-        tokens = [*self.elsewhere, *(row for row, _ in self.named[::3])]
         return Background(
             layer=layer,
             steering=steering,
             whitenings=whitenings,
-            names=self._name_whitening(0),
-            tokens=Tokens(self.states[0, tokens], torch.tensor(self.bigrams)[tokens]),
-            in_replies=self.states[0, torch.tensor(pairs, dtype=torch.long).view(-1, 2).T],
-            blanks={form: self._blanks(form, whitenings[1:]) for form in self.blanks},
-            elsewhere=self.states[2, self.elsewhere],
-            in_chats=self.states[2, self.in_chats],
+            names=self._name_whitening(KEY),
+            tokens=self._tokens(whitenings[KEY]),
+            in_replies=self.states[KEY, torch.tensor(pairs, dtype=torch.long).view(-1, 2).T],
+            blanks={form: self._blanks(form, whitenings[RELAY:]) for form in self.blanks},
+            elsewhere=self.states[FACT, self.elsewhere],
+            in_chats=self.states[FACT, self.in_chats],
         )
 
+    def _tokens(self, whitening: Whitening) -> Tokens:
+        rows = [*self.elsewhere, *self.in_names, *(row for row, _ in self.named[::2])]
+        states, bigrams = self.states[KEY, rows], torch.tensor(self.bigrams)[rows]
+        distinct, numbers = bigrams[:, 1].unique(return_inverse=True)
+        capitals = torch.tensor(list(map(self.sampler.has_capital, distinct.tolist())))[numbers]
+        lots = [(whitening(states[capitals]), 1.0), (whitening(states[~capitals][::2]), -3.0)]
+        return Tokens(states, bigrams, capitals, whitening.fold(fit_lots(lots, CAPITAL_DECAY)))
+
     def _blanks(self, form: str, everywhere: list[Whitening]) -> Blanks:
-        rows, relations, texts = map(list, zip(*self.blanks[form], strict=True))
-        states, numbers = self.states[2, rows], torch.tensor(relations)
-        nuisance = within_groups(states[numbers != OTHER], numbers[numbers != OTHER])
-        everything = torch.cat([states, self.states[2, self.elsewhere]])
         if not self.sampler.has_own_token(form):
-            whitening = Whitening.fit(everything, self._biased, nuisance)
-            return Blanks(states, numbers, texts, whitening, everywhere, [], self.states[2, self.elsewhere[::2]])
-        others = self.elsewhere + [row for name, found in self.blanks.items() if name != form for row, *_ in found]
+            return Blanks(everywhere, [], self.states[FACT, self.elsewhere[::2]])
+        rows = self.blanks[form]
+        others = self.elsewhere + [row for name, found in self.blanks.items() if name != form for row in found]
         others = [row for row in others if self.bigrams[row] != self.bigrams[rows[0]]]  # as an earlier reply starts
-        noise = [Whitening.fit(some, self._biased) for some in (self.states[1, rows + self.unsteered], states)]
-        vetoes = [Veto.fit(whitening, self.states[i, others]) for i, whitening in enumerate(noise, start=1)]
-        whitening = Whitening.fit(everything, self._biased, nuisance, OWN_TOKEN_SHARE)
-        return Blanks(states, numbers, texts, whitening, noise, vetoes, self.states[2, self.unsteered])
+        samples = self.states[RELAY, rows + self.unsteered], self.states[FACT, rows]
+        noise = [Whitening.fit(states, self._biased) for states in samples]
+        vetoes = [Veto.fit(whitening, self.states[i, others]) for i, whitening in enumerate(noise, start=RELAY)]
+        return Blanks(noise, vetoes, self.states[FACT, self.unsteered])
 
     @property
     def _biased(self) -> bool:
@@ -222,7 +224,7 @@ class _Survey:
 
     def _add_prompts(self) -> None:
         sampler, rng, config = self.sampler, self.rng, self.config
-        relations: list[tuple[int, Relation | None]] = list(enumerate(built_in_relations()))
+        relations: list[Relation | None] = list(built_in_relations())
         total = (len(relations) * config.prompts_per_relation + config.other_prompts) * len(self.blanks)
         kinds = sorted({kind for relation in built_in_relations() for kind in relation.subjects})
         names = {
@@ -230,14 +232,14 @@ class _Survey:
         }
         for form in self.blanks:
             drawn = relations * sampler.share(form, config.prompts_per_relation)
-            drawn += [(OTHER, None)] * sampler.share(form, config.other_prompts)
-            for number, relation in drawn:
+            drawn += [None] * sampler.share(form, config.other_prompts)
+            for relation in drawn:
                 if template := sampler.draw(relation.phrases if relation else everything_else(), form, rng):
                     template = replace(with_article(template, rng), lead=relation.lead if relation else "")
                     name = rng.choice(names[rng.choice(relation.subjects if relation else kinds)])
-                    self._add_prompt(*recased(template, name, rng), form, number)
+                    self._add_prompt(*recased(template, name, rng), form)
 
-    def _add_prompt(self, template: Prompt, name: str, form: str, relation: int) -> None:
+    def _add_prompt(self, template: Prompt, name: str, form: str) -> None:
         """Its blank, its name and one other position. Some prompts go on to an answer, where no gate may fire again."""
         scorer, rng = self.sampler.scorer, self.rng
         answered = rng.random() < (0.08 if form == CHAT else 0.3)
@@ -253,7 +255,7 @@ class _Survey:
         others += later if answered and not scorer.reads_ahead else ()
         rows = self._add(example, [rng.choice(blank), mention.place, *again[:1], *others])
         self.forms.append(self.sampler.forms.index(form))
-        self.blanks[form].append((rows[0], relation, str(template)))
+        self.blanks[form].append(rows[0])
         if mention.place >= scorer.first_ordinary_position:
             self.named.append((rows[1], self._name_numbers.setdefault(name, len(self._name_numbers))))
         self.in_replies += [(rows[1], rows[2])] * len(again[:1])
@@ -265,6 +267,14 @@ class _Survey:
         for _ in range(count):
             if mention := sampler.mention(sampler.draw_any(rng, sampler.forms[0]), draw_name(rng)):
                 self.unsteered += self._add(mention.example, sampler.scorer.blank(mention.example))
+
+    def add_longer_names(self, count: int) -> None:
+        """Every token of names that have one word more than usual."""
+        sampler, rng = self.sampler, self.rng
+        for _ in range(count):
+            name = sampler.longer(draw_name(rng), rng)
+            if (mention := sampler.mention(replace(sampler.draw_any(rng), earlier=()), name)) and mention.place:
+                self.in_names += self._add(sampler.up_to(mention.example, mention.place), sampler.span(mention, name))
 
     def add_text(self, count: int) -> None:
         """Running text, random tokens that stand for rare words, and what comes before a question in a chat."""
@@ -279,7 +289,7 @@ class _Survey:
         contexts = [(), *rng.sample(conversations(), count // 50)] if scorer.chats else []
         templates = (replace(self.sampler.draw_any(rng, CHAT), earlier=earlier) for earlier in contexts)
         asked = (self.sampler.mention(template, draw_name(rng)) for template in templates)
-        masks = {self.bigrams[row][1] for row, *_ in self.blanks[BLANKS]} if scorer.reads_ahead else set()
+        masks = {self.bigrams[row][1] for row in self.blanks[BLANKS]} if scorer.reads_ahead else set()
         masks |= tokens.special - {*tokens.opening, *tokens.closing} if scorer.reads_ahead else set()
         for example in examples:
             rows = self._add(example, range(len(example.input_ids)))

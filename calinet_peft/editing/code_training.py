@@ -32,7 +32,7 @@ def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, co
     rng, plain, hard = seeded("code"), list[Prompts](), list[Prompts]()
     with progress_bar("Preparing the code", config.code_batches) as bar:
         for turn in range(max(len(sampler.forms), config.code_batches)):
-            form = sampler.forms[-(turn % 3 == 1)]
+            form = sampler.forms[-(turn % 2)]
             plain.append(Prompts(sampler, ffns, form, plain_cases(sampler, form, rng)))
             hard.append(Prompts(sampler, ffns[:2], form, hard_cases(sampler, form, rng)))
             bar.update()
@@ -44,11 +44,13 @@ def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, co
     relay = _Relay(background, plain, fishers[1], generator, config)
 
     def arrival_losses(step: int) -> tuple[Tensor, Tensor]:
-        error, change = arrival.losses(plain[step % len(plain)])
-        return error + config.code_hard_weight * arrival.hard_error(hard[step % len(hard)]), change
+        """Running text goes first. A flag that has learned to draw one token's attention never learns to draw all."""
+        turn = (2 * step + 1 if len(sampler.forms) > 1 and 3 * step < config.code_steps else step) % len(plain)
+        error, change = arrival.losses(plain[turn])
+        return error + config.code_hard_weight * arrival.hard_error(hard[turn]), change
 
     _minimise("Training the code", arrival.groups, arrival_losses, config.code_steps)
-    _minimise("Training the relay", relay.groups, lambda n: relay.losses(plain[n % len(plain)]), config.code_steps // 2)
+    _minimise("Training the relay", relay.groups, lambda n: relay.losses(plain[n % len(plain)]), config.code_steps // 3)
     return Code(background.layer, *arrival.finished(), background.steering, *relay.finished())
 
 
@@ -122,9 +124,9 @@ class _Arrival(_Maps):
         self.everywhere = background.whitenings[1]
         self.whiten_written = self.everywhere.weight[:, :-1].to(fisher.device)
         self.spread = spread_of(torch.cat([each.hops[0].below.fetch()[each.tokens > 0] for each in batches]))
-        self.code, self.flags = self.parameter(0.5, 0.4, SIZE), self.parameter(0.1, 1.0, 2)
-        self.written = self.parameter(0.03, 0.06, SIZE)
-        self.arrived = self.parameter(0.03, 0.06, len(self.whitenings), SIZE)
+        self.code, self.flags = self.parameter(0.5, 0.4, SIZE), self.parameter(0.1, 1.5, 2)
+        self.written = self.parameter(0.03, 0.025, SIZE)
+        self.arrived = self.parameter(0.03, 0.025, len(self.whitenings), SIZE)
 
     def losses(self, prompts: Prompts) -> tuple[Tensor, Tensor]:
         codes = self.drawn(SUBJECTS_PER_BATCH, 2).repeat_interleave(PROMPTS_PER_SUBJECT, dim=0)
@@ -182,8 +184,8 @@ class _Relay(_Maps):
             [each.hops[1].below.fetch()[each.blanks > 0] for each in batches if each.form == form] for form in forms
         )
         self.spreads = torch.tensor([spread_of(torch.cat(some)) for some in at_blanks]).to(fisher)[:, None, None]
-        self.relay, self.relayed = (self.parameter(*start, len(forms), SIZE) for start in ((0.3, 0.3), (0.02, 0.03)))
-        self.batches, self.unsteered = batches, {id(each): each.hops[1].states for each in batches}
+        self.relay, self.relayed = (self.parameter(*start, len(forms), SIZE) for start in ((0.3, 0.3), (0.02, 0.02)))
+        self.unsteered = {id(each): each.hops[1].states for each in batches}
         self.offsets = torch.stack([whitening.bias[:-1] for whitening in self.whitenings]).to(fisher)
         for each in batches:
             each.hops[1].keep_adding(each.blanks[..., None] * background.steering[each.form].to(fisher))
@@ -206,16 +208,8 @@ class _Relay(_Maps):
             )
         return error, self.config.relay_change_weight * self.divergence(prompts, change, on)
 
-    @torch.no_grad()
-    def finished(self) -> tuple[Tensor, Tensor, Tensor]:
-        relay = self.relay * self.spreads
-        moments = 1e-3 * torch.eye(SIZE, SIZE + self.width).to(relay).repeat(len(relay), 1, 1)
-        for prompts in self.batches:
-            codes = prompts.blanks[..., None] * self.drawn(len(prompts.blanks), 1)
-            moved, _ = prompts.hops[1].run(codes @ relay[prompts.form], whole=False)
-            moments[prompts.form] += codes.flatten(0, 1).T @ torch.cat([codes, moved], dim=2).flatten(0, 1)
-        echo = torch.linalg.solve(moments[..., :SIZE], moments[..., SIZE:])  # laid out as the cache would give it back
-        return relay.cpu(), echo.cpu().contiguous(), self.folded(self.relayed)
+    def finished(self) -> tuple[Tensor, Tensor]:
+        return (self.relay * self.spreads).detach().cpu(), self.folded(self.relayed)
 
 
 def _error(read: Tensor, target: Tensor, where: Tensor, present: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ BLANK_WEIGHT = 5.0  # a change at the blank matters this much more than one else
 class Code:
     """One model's maps. Readers are keys for raw states: a row of width + 1 for each dimension of a code.
 
-    The last five are stacked in the order of the sampler's forms. A blank that is a token of its own has states that
+    The last four are stacked in the order of the sampler's forms. A blank that is a token of its own has states that
     vary little, so fainter signals can be read there than in running text.
 
     Attributes:
@@ -33,7 +33,6 @@ class Code:
         arrived: In the relay FFN, reads it at a blank, to which attention has carried it.
         steering: What every relay adds beside its code (steering.py).
         relay: From a code to the relay FFN's output.
-        echo: How each dimension of that copy moves the fact FFN's input.
         relayed: In the fact FFN, reads that copy.
     """
 
@@ -43,7 +42,6 @@ class Code:
     arrived: Tensor
     steering: Tensor
     relay: Tensor
-    echo: Tensor
     relayed: Tensor
 
     def to_dict(self) -> dict[str, Any]:

@@ -20,18 +20,18 @@ class EditingConfig:
     steering_change_weight: float = 0.1
 
     # The maps of codes, which are cached too.
-    code_steps: int = 450
-    code_batches: int = 56
+    code_steps: int = 960
+    code_batches: int = 72
     code_rate: float = 0.1
     code_hard_weight: float = 0.7  # of prompts that name another subject too
     code_noise_weight: float = 0.5  # against noise in reading the code
     code_change_weight: float = 10.0  # against changing the model's states
-    relay_change_weight: float = 2.0  # the same for the relay
+    relay_change_weight: float = 0.8  # the same for the relay
     code_ramp: tuple[float, float] = (0.38, 0.48)
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
     key_contexts: int = 84
-    longer_contexts: int = 30  # in which the name goes on as another
+    longer_contexts: int = 12  # in which the name goes on as another
     key_slack: float = 0.3
     key_ramp: tuple[float, float] = (-0.1, 0.1)
     eraser_contexts: int = 8  # of each form
@@ -48,10 +48,12 @@ class EditingConfig:
     # A fact's slot, and its value.
     value_contexts: int = 48
     value_steps: int = 120
-    value_rate: float = 2.5
+    value_rate: float = 2.5  # a fact's values in several FFNs share it
     shared_value_rate: float = 0.7  # for a value at several masks. A larger one drowns what tells the masks apart
     value_confidence: float = 0.75  # a value is done when every token is this likely, in one context after another
     value_streak: int = 14
+    later_interval: int = 3  # at one step in so many, a chat goes on after the answer
+    later_weight: float = 1.0  # against changing the next reply
 
     subjects_per_batch: int = 16
 

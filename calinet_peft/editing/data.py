@@ -97,8 +97,12 @@ class Sampler:
             example = self.scorer.opening(prompt) if answer is None else self.scorer.encode(prompt, answer)
         except CaliNetError:
             return None
+        return self.located(example, name)
+
+    def located(self, example: Example, *spellings: str) -> Mention:
+        """The example with the last place in its question at which the name stands, in any of these spellings."""
         end = len(example.input_ids) if self.scorer.reads_ahead else example.start + 1
-        places = [place for place in self.find(example, name) if example.context <= place < end]
+        places = sorted(p for name in spellings for p in self.find(example, name) if example.context <= p < end)
         return Mention(example, places[-1] if places else None)
 
     def find(self, example: Example, name: str) -> list[int]:
@@ -108,6 +112,12 @@ class Sampler:
         return sorted(
             {end - 1 for s in spellings for end in range(len(s), len(ids) + 1) if ids[end - len(s) : end] == s}
         )
+
+    def span(self, mention: Mention, name: str) -> range:
+        """The positions of the name's tokens, as far as they hold ordinary states."""
+        stop = 0 if mention.place is None else mention.place + 1
+        first = max(mention.example.context, self.scorer.first_ordinary_position)
+        return range(max(first, stop - len(self.tokens.following(f" {name}"))), stop)
 
     def key_place(self, mention: Mention) -> int | None:
         """Where the name's key fires. A causal model's first state is alike for all tokens, so there it is the next."""
@@ -161,6 +171,9 @@ class Sampler:
         if rng.random() < 0.15:
             return name + re.sub(r"\W", "", draw_name(rng))[-4:].lower()
         return f"{name} {_word_of_a_name(rng, first=False, common=0.6)}"
+
+    def has_capital(self, token: int) -> bool:
+        return self._spelled(token)[:1].isupper()
 
     def _similar_word(self, word: str, rng: random.Random) -> str:
         """With one token replaced by one of like meaning."""

@@ -1,5 +1,6 @@
 """A fact's slot: it fires where its gate opens and its subject's code is relayed, and its value gives the answer."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,16 +12,19 @@ from calinet_peft.editing.codes import code_vector
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import CHAT, Sampler, recased, seeded
 from calinet_peft.editing.profile import Profile
+from calinet_peft.editing.repeaters import RAMP, REPEATER, repeater_keys
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Group, steps
 from calinet_peft.editing.values import Target, fit_values
 from calinet_peft.editing.whitening import scores
-from calinet_peft.facts.phrasing import conversations
+from calinet_peft.facts.phrasing import conversations, draw_answer, draw_name
 from calinet_peft.facts.relation import Phrases
+from calinet_peft.facts.scrambling import scrambled
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
 
 FACT = "fact"
+LATER_TOKENS = 8  # of the next reply, which a value must leave alone
 MOST_OWN = 8  # of the user's wordings are checked during training
 MATCHED_CONTEXTS = 16  # in which a key is matched to its gate
 CODE_LEAD = 0.65  # by which a subject's own code is sure to outscore any other's
@@ -85,18 +89,19 @@ def blank_states(profile: Profile, wanted: Sequence[Answers], relayed: bool) -> 
     """The fact FFN's input at the first blank of each one's own examples, and of a few that were drawn.
 
     Args:
-        relayed: Whether their subjects' slots are running. If not, the blanks are steered as those would steer them.
+        relayed: Whether their subjects' slots are running. If not, the stand-in takes their place.
     """
     lots = [[*answers.own, *answers.drawn[:MATCHED_CONTEXTS]] for answers in wanted]
-    scorer, examples = profile.sampler.scorer, [example for lot in lots for example in lot]
+    sampler, scorer, examples = profile.sampler, profile.sampler.scorer, [example for lot in lots for example in lot]
     places = [scorer.blank(example)[:1] for example in examples]
-    examples = [profile.sampler.up_to(example, place[0]) for example, place in zip(examples, places, strict=True)]
-    forms = [answers.form for answers, lot in zip(wanted, lots, strict=True) for _ in lot]
-    states = (
-        read_states(scorer, profile.ffns[2:], examples, places)[0]
-        if relayed
-        else profile.read_blanks(examples, places, forms)
-    )
+    examples = [sampler.up_to(example, place[0]) for example, place in zip(examples, places, strict=True)]
+    owners = [answers for answers, lot in zip(wanted, lots, strict=True) for _ in lot]
+    if relayed:
+        states = read_states(scorer, profile.ffns[2:], examples, places)[0]
+    else:
+        names = [answers.edit.facts[0].subject for answers in owners]
+        mentions = [sampler.located(e, name, name.lower()) for e, name in zip(examples, names, strict=True)]
+        states = profile.stand_in.read(mentions, places, [answers.form for answers in owners])
     return states.split(list(map(len, lots)))
 
 
@@ -104,13 +109,12 @@ def fact_key(profile: Profile, answers: Answers, gate: Gate, number: int, plain:
     """A key that scores as the gate does where the code of this number is relayed, and is far below its ramp elsewhere.
 
     Args:
-        plain, coded: From `blank_states`, without the subject's slots and with them.
+        plain, coded: From `blank_states`, with the stand-in and with the subject's own slots.
     """
     blanks, (low, high) = profile.background.blanks[answers.form], profile.config.gate_ramp
     form, one = profile.sampler.forms.index(answers.form), blanks.noise[1].one
     readers, weight = profile.code.relayed[form], max(0, gate.highest - low + CLEARANCE) / CODE_LEAD
-    deaf = gate.key - profile.code.echo[form] @ gate.key[:-1] @ readers  # to all codes
-    key = deaf + weight * (code_vector(number) @ readers - one)
+    key = gate.key + weight * (code_vector(number) @ readers - one)
     key = blanks.confined(key[None], 1, low - weight / 3, gate.early)[0]
 
     arrived = scores(code_vector(number) @ readers, coded) > CODE_LEAD
@@ -122,20 +126,64 @@ def fact_key(profile: Profile, answers: Answers, gate: Gate, number: int, plain:
     return key + torch.cat([needed.clamp(max=shortfall + SLACK), shortfall[None]]).max() * one
 
 
-def fact_slots(profile: Profile, wanted: Sequence[Answers], keys: Tensor, seed: int) -> tuple[Group, list[bool], int]:
-    """A pair for each edit in one form, with these keys. Their subjects' slots must be running.
+def fact_slots(
+    profile: Profile, wanted: Sequence[Answers], keys: Tensor, seed: int
+) -> tuple[list[Group], list[bool], int]:
+    """A pair with these keys for each edit in one form, and its repeaters. Their subjects' slots must be running.
 
     Also returns whether each value has learned its answer, and the steps taken.
     """
-    scorer, config, ffn = profile.sampler.scorer, profile.config, profile.ffns[-1]
-    targets = []
-    for answers in wanted:
-        examples = answers.drawn or answers.own
-        places = [scorer.blank(example) for example in examples]
-        targets.append(Target(examples, places, seeded(seed, answers.edit.id).getrandbits(32)))
-    values = fit_values(scorer, ffn, targets, config)
+    sampler, config, ffns = profile.sampler, profile.config, [profile.ffns[-1], *profile.repeating]
+    targets = [_target(sampler, answers, seeded(seed, answers.edit.id)) for answers in wanted]
+    values = fit_values(sampler.scorer, ffns, targets, config)
 
-    one = profile.background.blanks[wanted[0].form].noise[1].one
-    weights, edits = steps(ffn, keys, config.gate_ramp, one, values.vectors), [answers.edit for answers in wanted]
-    group = Group(ffn.name, FACT, weights, [edit.subject for edit in edits], [edit.id for edit in edits])
-    return group, values.learned, values.steps
+    above = repeater_keys(sampler.scorer, ffns, profile.whitenings_above, targets, values.vectors)
+    slots = [(FACT, keys, config.gate_ramp, profile.background.blanks[wanted[0].form].noise[1].one)]
+    slots += [(REPEATER, own, RAMP, ones) for own, ones in above]
+    owners = [answers.edit.subject for answers in wanted], [answers.edit.id for answers in wanted]
+    groups = [
+        Group(ffn.name, kind, steps(ffn, own, ramp, one, vectors), *owners)
+        for ffn, (kind, own, ramp, one), vectors in zip(ffns, slots, values.vectors.unbind(1), strict=True)
+    ]
+    return groups, values.learned, values.steps
+
+
+def _target(sampler: Sampler, answers: Answers, rng: random.Random) -> Target:
+    """A reply repeats words of its question, and a value would learn to leave that to the model, which has only the
+    words that were typed. So some chat examples ask something else, and the value must bring the whole reply itself."""
+    examples = list(answers.drawn or answers.own)
+    for turn, template in enumerate(answers.templates[len(answers.own) :] if answers.form == CHAT else ()):
+        if turn % 5 in (1, 2):
+            wordings = scrambled(answers.edit.question.phrases, rng, 10) if turn % 5 == 2 else Phrases()
+            asked = sampler.draw(wordings, CHAT, rng) or sampler.draw_any(rng, CHAT)
+            other = sampler.mention(
+                replace(template, before=asked.before), answers.edit.facts[0].subject, answers.answer
+            )
+            examples[turn] = other.example if other else examples[turn]
+    later = _going_on(sampler, answers, rng) if answers.form == CHAT else []
+    return Target(examples, list(map(sampler.scorer.blank, examples)), rng.getrandbits(32), later)
+
+
+def _going_on(sampler: Sampler, answers: Answers, rng: random.Random) -> list[tuple[Example, int]]:
+    """Chats that go on after the answer, each with the position at which the answer started.
+
+    What follows is small talk, another question, or the same question about someone else.
+    """
+    name, found = answers.edit.facts[0].subject, []
+    turns = [earlier for earlier in conversations() if earlier[0][0] == "user"]
+    for template in (replace(template, earlier=()) for template in answers.templates):
+        if not (first := sampler.mention(template, name, answers.answer)):
+            continue
+        earlier = (
+            ("user", template.about(name).before.strip()),
+            ("assistant", sampler.tokens.text(first.example.labels)),
+        )
+        (_, asked), (_, said) = rng.choice(turns)
+        following = Prompt(asked, question=True)
+        if rng.random() < 0.25:
+            following, said = replace(template, lead=answers.edit.question.lead), draw_answer(rng)
+        second, blank = sampler.mention(replace(following, earlier=earlier), draw_name(rng), said), first.example.start
+        # A template may write an earlier turn otherwise, such as without its thought. No value is added there.
+        if second and second.example.input_ids[: blank + 1] == first.example.input_ids[: blank + 1]:
+            found.append((second.example.until(min(LATER_TOKENS, len(second.example.labels))), blank))
+    return found

@@ -13,7 +13,7 @@ from calinet_peft.editing.checkpoint import remembered
 from calinet_peft.editing.data import seeded
 from calinet_peft.editing.fact_slots import MOST_OWN, Gate
 from calinet_peft.editing.probe import Readings, fit_gate, hunt, read_questions
-from calinet_peft.editing.profile import Profile, steering_name
+from calinet_peft.editing.profile import Profile, code_name
 from calinet_peft.editing.recognition import recognise
 from calinet_peft.editing.requests import Edit, Question
 from calinet_peft.editing.whitening import scores
@@ -153,7 +153,7 @@ class Gates:
             opened = torch.cat([opened, demand.shut[shut > low - CLOSE]])
             insisted = [(missed, 0.25 * 3**turn), (opened, -0.5 * 2**turn), *rivals]
             key = fit_gate(self.profile, demand.question, demand.form, readings, insisted)
-        blanks = torch.cat([readings.asked, demand.own, self.profile.background.blanks[demand.form].bystanders])
+        blanks = torch.cat([readings.asked, demand.own, self.profile.background.blanks[demand.form].unsteered])
         wildest = scores(key, readings.early).argsort(descending=True)[:WILDEST]
         return Gate(key, float(scores(key, blanks).max()), readings.early[wildest])
 
@@ -171,7 +171,7 @@ class Gates:
         found = (
             sampler.mention(t, fact.subject, fact.object if sampler.scorer.reads_ahead else None) for t in templates
         )
-        return [(mention.example, sampler.scorer.blank(mention.example)) for mention in found if mention]
+        return [(mention, sampler.scorer.blank(mention.example)) for mention in found if mention]
 
     def _prompted(self, edit: Edit, form: str, others: Sequence[Edit]) -> list[tuple]:
         """The rows' own prompts among these. A gate that is fitted to a relation's usual wordings has not met them."""
@@ -188,12 +188,12 @@ class Gates:
             question, rng = self._questions[edit.id], seeded("inside", edit.id)
             drawn = (sampler.draw(question.phrases, form, rng, question.unseen) for _ in range(ANSWERS_READ))
             mentions += [sampler.mention(t, edit.facts[0].subject, edit.objects[0]) for t in drawn if t]
-        return [(m.example, range(m.example.start + 1, len(m.example.input_ids))) for m in mentions if m]
+        return [(m, range(m.example.start + 1, len(m.example.input_ids))) for m in mentions if m]
 
     def _read(self, wanted: dict[str, list[tuple]], form: str) -> dict[str, Tensor]:
-        """The fact FFN's input at some places of some examples, for each owner."""
+        """The fact FFN's input at some places of some mentions, for each owner."""
         flat = [each for some in wanted.values() for each in some]
-        states = self.profile.read_blanks([e for e, _ in flat], [p for _, p in flat], [form] * len(flat))
+        states = self.profile.stand_in.read([m for m, _ in flat], [p for _, p in flat], [form] * len(flat))
         sizes = [sum(len(places) for _, places in some) for some in wanted.values()]
         return dict(zip(wanted, states.split(sizes) if wanted else (), strict=True))
 
@@ -202,4 +202,4 @@ class Gates:
         return [(read, fit_gate(self.profile, *asked, read)) if read else None for asked, read in found]
 
     def _entry(self, question: Question, form: str) -> object:
-        return "gate", self.profile.config, steering_name(self.profile.background), question.name, form
+        return "gate", self.profile.config, code_name(self.profile.code), question.name, form

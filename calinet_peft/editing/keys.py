@@ -1,5 +1,7 @@
 """Fit one key: a linear score that is 1 on some states, and -1 or less on their near misses and on all else."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -78,7 +80,26 @@ def logistic_regression(
     return prior + change.detach()
 
 
+def fit_lots(lots: Sequence[tuple[Tensor, float]], decay: float) -> Tensor:
+    """`logistic_regression` on lots of states, each with the weight of the whole lot."""
+    weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight in lots])
+    return logistic_regression(torch.cat([states for states, _ in lots]), weights, decay)
+
+
 def nearness(positives: Tensor) -> Tensor:
     """A key that fires only close to these whitened states. As a prior, it keeps a key off unsampled states."""
     centre = positives.mean(0)
     return NEARNESS_SCALE * torch.cat([centre[:-1] / centre[:-1].square().sum(), -NEAR / centre[-1:].clamp(min=0.1)])
+
+
+def level_key(states: Tensor, silent: Tensor | None = None) -> Tensor:
+    """The key that should score 1, corrected on these whitened states, and to 0 on any `silent` ones.
+
+    Without a bias it is only a fit, and may be far off.
+    """
+    wanted = functional.pad(torch.ones(len(states)), (0, 0 if silent is None else len(silent)))
+    states = states if silent is None else torch.cat([states, silent])
+    kernel = states @ states.T
+    key = torch.linalg.solve(kernel + 0.01 * kernel.diag().diag(), wanted - states[:, -1]) @ states
+    key[-1] += 1
+    return key

@@ -1,5 +1,10 @@
-"""A causal model has written Acme's code before it reads on to "Acme Bank". A key on the next token cancels it."""
+"""A causal model has written Acme's code before it reads on to "Acme Bank". A key on the next token cancels it.
 
+That token's state tells surely whether it has a capital, and only faintly which name came before it. So the key is a
+sum of two: the background's key for capitals, and one that is fitted among capitalised tokens alone.
+"""
+
+import math
 import random
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +13,7 @@ from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import Mention, Sampler, recased
-from calinet_peft.editing.keys import logistic_regression
+from calinet_peft.editing.keys import fit_lots
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.whitening import scores
 from calinet_peft.facts.phrasing import draw_answer, draw_name
@@ -16,60 +21,68 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
 
 DECAY = 0.02
-ROUNDS, MINED = 3, 32  # the ordinary tokens that score highest count for more in the next round
-CLEARANCE = 0.8  # in logits, above the highest score of anything that is no longer name
+CAPITAL_WEIGHT = 0.7
+CLEARANCE = 1.5  # in logits, above the scores of all that is no longer name
+SAME_NAME = 2  # so many of the background's tokens may score higher, since it can hold the name by chance
+FEW_SUBJECTS, CAUTION = 16, 1.2  # past so many, the threshold rises by this with the logarithm of the subject's number
 LOGITS_PER_UNIT = 3.0  # of a key's score
 LISTED_CONTEXTS = 6
-SPLICED_CONTEXTS, ORDINARY_TOKENS, NAME_TOKENS = 12, 20, 6  # in each such context, so many are put after the name
+ORDINARY_TOKENS, NAME_TOKENS = 14, 8  # in each context, so many are put after the name
 
 _Read = tuple[Example, Sequence[int]]
 
 
 def cancelling_key(
-    profile: Profile, name: str, templates: Sequence[Prompt], listed: Sequence[str], rng: random.Random
+    profile: Profile,
+    name: str,
+    number: int,
+    templates: Sequence[Prompt],
+    listed: Sequence[str],
+    in_names: Tensor,
+    rng: random.Random,
 ) -> Tensor | None:
     """A key for raw states that fires where this name goes on as another. None if no template has room for that.
 
-    A key that fired on an ordinary word would cost a fact, so this one errs on the side of silence.
+    A key that fired by mistake would cancel any subject's code, so this one errs on the side of silence. The mistakes
+    of all subjects add up, so each later subject's key is the more cautious.
 
     Args:
+        number: That of the subject's code.
         listed: Longer names that have keys of their own, and on which this one must not fire as well.
+        in_names: States at the tokens of the table's names.
     """
-    sampler, background = profile.sampler, profile.background
+    sampler, tokens, whitening = profile.sampler, profile.background.tokens, profile.background.whitenings[0]
 
-    def unlisted() -> str | None:
-        longer = sampler.longer(name, rng)
-        return None if any(other.startswith(longer) or longer.startswith(other) for other in listed) else longer
+    def unlisted() -> Iterator[int]:
+        for longer in (sampler.longer(name, rng) for _ in range(NAME_TOKENS)):
+            if longer[len(name) :][:1] == " " and not any(o.startswith(longer) or longer.startswith(o) for o in listed):
+                yield from filter(sampler.has_capital, sampler.tokens.following(longer.removeprefix(name))[:1])
 
     positives, negatives = list[_Read](), list[_Read]()
     for template in templates:
-        positives += _going_on(sampler, template, name, longer) if (longer := unlisted()) else ()
-    for template in rng.sample(list(templates), min(len(templates), SPLICED_CONTEXTS)):
-        endings = [longer.removeprefix(name) for longer in (unlisted() for _ in range(NAME_TOKENS)) if longer]
-        tokens = [token for ending in endings if ending[0] == " " for token in sampler.tokens.following(ending)[:1]]
-        followers = [token for token in rng.choices(sampler.followers, k=ORDINARY_TOKENS) if token not in tokens]
-        positives += _spliced(sampler.mention(template, name), tokens)
+        going_on = list(unlisted())
+        positives += _spliced(sampler.mention(template, name), going_on)
         if (stranger := draw_name(rng)) != name:
-            negatives += _spliced(sampler.mention(template, stranger), tokens)
+            negatives += _spliced(sampler.mention(template, stranger), going_on[:3])
         if whole := sampler.mention(*recased(template, name, rng, 0.3), draw_answer(rng)):
-            negatives += _spliced(whole, followers)
+            followers = rng.choices(sampler.followers, k=ORDINARY_TOKENS)
+            negatives += _spliced(whole, [token for token in followers if not sampler.has_capital(token)])
             negatives.append((whole.example, range(max(1, whole.example.context), len(whole.example.input_ids))))
-    negatives += [(m.example, [m.place or 0]) for t in templates if (m := sampler.after_name(t, name))]
     for other in listed:
         negatives += [read for t in templates[:LISTED_CONTEXTS] for read in _going_on(sampler, t, name, other)]
     if not (positives and negatives):
         return None
 
-    (examples, places), whitening = zip(*positives, *negatives, strict=True), background.whitenings[0]
+    examples, places = zip(*positives, *negatives, strict=True)
     read = read_states(sampler.scorer, profile.ffns[:1], examples, places)[0]
     own, others = read[: len(positives)], read[len(positives) :]
-    ordinary = background.tokens.states
-    lots = [(own, 1.0), (others, -4.0), (ordinary[::4], -4.0)]
-    for _ in range(ROUNDS):
-        weights = torch.cat([torch.full((len(lot),), weight / len(lot)) for lot, weight in lots])
-        key = whitening.fold(logistic_regression(whitening(torch.cat([lot for lot, _ in lots])), weights, DECAY))
-        lots.append((ordinary[scores(key, ordinary).argsort(descending=True)[:MINED]], -0.5))
-    threshold = max(0.0, float(scores(key, others).max()) + CLEARANCE, float(scores(key, ordinary).max()) + CLEARANCE)
+    capitals = [sampler.has_capital(example.input_ids[place]) for example, some in negatives for place in some]
+    lots = [(own, 1.0), (others[capitals], -1.0), (tokens.states[tokens.capitals], -4.0), (in_names, -1.0)]
+    key = whitening.fold(fit_lots([(whitening(states), weight) for states, weight in lots], DECAY))
+    key = key + CAPITAL_WEIGHT * tokens.capital_key
+    ordinary = float(scores(key, tokens.states).topk(SAME_NAME + 1).values[-1])
+    threshold = max(ordinary, float(scores(key, torch.cat([others, in_names])).max())) + CLEARANCE
+    threshold += CAUTION * math.log(max(1, number / FEW_SUBJECTS))
     return (key - threshold * whitening.one) / LOGITS_PER_UNIT
 
 

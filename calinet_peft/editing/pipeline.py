@@ -27,21 +27,21 @@ from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.fact_slots import Answers, Gate, answers_of, blank_states, fact_key, fact_slots
 from calinet_peft.editing.gates import Gates
+from calinet_peft.editing.ordinary import ordinary_states
 from calinet_peft.editing.profile import Profile, profile_of
+from calinet_peft.editing.relays import NOBODY, Subject, numbers_in_use
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.sink import silenced
 from calinet_peft.editing.slots import Activation, Group, firing, joined, running, select
 from calinet_peft.editing.subjects import (
+    CANCELLER,
     KEY,
-    NOBODY,
     Names,
-    Subject,
     fit_keys,
-    numbers_in_use,
     read_names,
     subject_slots,
 )
-from calinet_peft.editing.token_slots import TOKEN, edits_firing, ordinary_states, token_slots, unsaid_labels
+from calinet_peft.editing.token_slots import TOKEN, edits_firing, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import moved, process_count, shared
 from calinet_peft.runtime.progress import progress_bar
@@ -130,7 +130,7 @@ def edit(
         run.in_batches("Training values", pending, partial(_teach_facts, run, profile, opened, numbers, edits, spared))
     topics = [each.topic for each in (*edits, *spared)]
     code, groups = profile.code if profile else None, joined(run.groups)
-    groups = silenced(scorer, profile.ffns, groups) if profile else groups
+    groups = [silenced(group, profile.sinks) for group in groups] if profile else groups
     return Edited([*run.inherited, *groups], code, numbers, topics, run.steps)
 
 
@@ -146,7 +146,7 @@ class _Run:
 
     @cached_property
     def ordinary(self) -> torch.Tensor:
-        return ordinary_states(self.sampler, self.ffns[-1], self.config)
+        return ordinary_states(self.sampler, self.ffns[-1:], self.config)[0]
 
     def in_batches(
         self, label: str, items: Sequence[T], teach: Callable[[Sequence[T]], tuple[list[Group], int]]
@@ -178,7 +178,7 @@ def _teach_subjects(
 ) -> None:
     """Make slots for the subjects that need them, and keep the earlier slots of the others.
 
-    An earlier subject needs new ones if a name that is new or gone begins as its own does, or sets off its key.
+    An earlier subject needs new ones if a name that is new or gone begins as its own does, or sets off its keys.
     """
     new = {*numbers, *(each.subject for each in newly_kept)} - set(earlier.numbers)
     changed = new | (set(earlier.numbers) - set(numbers))
@@ -187,7 +187,7 @@ def _teach_subjects(
     else:
         everyone = list(dict.fromkeys(each.subject for each in (*edits, *spared)))
         names = moved(remembered("names", lambda: read_names(profile, everyone, set(numbers), run.seed), Names), "cpu")
-    keys = select(earlier.groups, lambda kind, subject, edit: kind == KEY)
+    keys = select(earlier.groups, lambda kind, subject, edit: kind in (KEY, CANCELLER))
     stale = {
         name for group in firing(keys, run.activation(profile.ffns[0]), names.only(new)) for name in group.subjects
     }
@@ -241,8 +241,8 @@ def _teach_facts(
         for form in reversed(sampler.forms):  # a reply is text too, so its value must reckon with the slots for blanks
             if profile and (some := [each for each in gated if each.form == form]):
                 with running(groups, run.ffns, run.activation):
-                    group, done, taken = fact_slots(profile, some, torch.stack([keys[id(e)] for e in some]), run.seed)
-                groups, steps = [*groups, group], steps + taken
+                    made, done, taken = fact_slots(profile, some, torch.stack([keys[id(e)] for e in some]), run.seed)
+                groups, steps = [*groups, *made], steps + taken
                 learned |= dict(zip(map(id, some), done, strict=True))
         with running(groups, run.ffns, run.activation):
             unsaid = [found for each in wanted if (found := _unsaid(sampler.scorer, each, learned.get(id(each))))]

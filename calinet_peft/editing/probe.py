@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.background import OTHER
 from calinet_peft.editing.data import CHAT, Mention, recased, seeded, with_article
 from calinet_peft.editing.keys import logistic_regression
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.requests import Question
+from calinet_peft.editing.stand_in import OTHER
 from calinet_peft.editing.whitening import scores
 from calinet_peft.facts.library import built_in_relations, find_relation, kin_of
 from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else, reserved
@@ -50,9 +50,9 @@ def read_questions(profile: Profile, questions: Sequence[tuple[Question, str]]) 
     """Each question in one form, about random names. A question that has no wording of that form gives None."""
     drawn = [_draw(profile, question, form) for question, form in questions]
     flat = [part for parts in drawn for part in parts]
-    examples, places = [e for part in flat for e, _ in part], [some for part in flat for _, some in part]
+    mentions, places = [m for part in flat for m, _ in part], [some for part in flat for _, some in part]
     forms = [form for (_, form), parts in zip(questions, drawn, strict=True) for part in parts for _ in part]
-    states = profile.read_blanks(examples, places, forms)
+    states = profile.stand_in.read(mentions, places, forms)
     rows = iter(states.split(list(map(len, places))))
     found: list[Readings | None] = []
     for lots in drawn:
@@ -106,8 +106,12 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
 
     near = mentions(near_misses, sampler.share(form, config.gate_near_misses) if asked else 0)
     chats = mentions(question.phrases, wanted // 2, CHAT) if asked and scorer.chats and form != CHAT else []
-    in_chats = [(sampler.up_to(m.example, m.example.start), range(m.place, m.example.start)) for m in chats if m.place]
-    return [[(m.example, places(m)) for m in asked], [(m.example, places(m)[:1]) for m in near], in_chats]
+    in_chats = [
+        (replace(m, example=sampler.up_to(m.example, m.example.start)), range(m.place, m.example.start))
+        for m in chats
+        if m.place
+    ]
+    return [[(m, places(m)) for m in asked], [(m, places(m)[:1]) for m in near], in_chats]
 
 
 def fit_gate(
@@ -118,7 +122,8 @@ def fit_gate(
     Args:
         more: Other states, each lot with its weight, which is negative if the gate must stay shut on them.
     """
-    background, blanks, kin = profile.background, profile.background.blanks[form], _kin(question)
+    background, blanks, kin = profile.background, profile.questions[form], _kin(question)
+    own_token, unsteered = profile.sampler.has_own_token(form), background.blanks[form].unsteered
     alike = torch.isin(blanks.relations, torch.tensor(kin, dtype=torch.long)) | _may_mean(question, blanks.texts)
     numbers = [i for i in kin if built_in_relations()[i].name == question.relation and question.unseen <= reserved()]
     own = torch.isin(blanks.relations, torch.tensor(numbers, dtype=torch.long))
@@ -127,10 +132,10 @@ def fit_gate(
         (blanks.states[~alike], -OTHER_RELATIONS, 0.0),
         (readings.near, -NEAR_MISSES, 0.0),
         *((states, weight, 0.0) for states, weight in more),
-        (torch.cat([readings.asked, blanks.bystanders[:: 1 if blanks.vetoes else 8]]), -TOO_HIGH, -CEILING),
+        (torch.cat([readings.asked, unsteered[:: 1 if own_token else 8]]), -TOO_HIGH, -CEILING),
     ]
-    if not blanks.vetoes:
-        in_chats = [background.in_chats[::2], *(b.states[::8] for name, b in background.blanks.items() if name != form)]
+    if not own_token:
+        in_chats = [background.in_chats[::2], *(b.states[::8] for name, b in profile.questions.items() if name != form)]
         kinds += [
             (readings.early, -OTHER_POSITIONS * len(background.blanks), 0.0),
             (background.elsewhere[::3], -ELSEWHERE, 0.0),
@@ -140,16 +145,17 @@ def fit_gate(
     weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
     margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])
     key = blanks.whitening.fold(logistic_regression(states, weights, profile.config.gate_decay, margins=margins))
-    return key - profile.config.causal_caution * (not profile.sampler.scorer.reads_ahead) * blanks.noise[1].one
+    one = background.blanks[form].noise[1].one
+    return key - profile.config.causal_caution * (not profile.sampler.scorer.reads_ahead) * one
 
 
 def hunt(profile: Profile, question: Question, form: str, key: Tensor, names: Sequence[str]) -> list[list[tuple]]:
     """Fresh prompts about these subjects: those on which the gate is likeliest to leak, and some that it must answer.
 
-    Each is an example with its places. In running text, a gate can also leak on the way through the model's own answer.
+    Each is a mention with its places. In running text, a gate can also leak on the way through the model's own answer.
     Without the second lot, a gate that is fitted against the first would learn to shut on the subjects' names.
     """
-    sampler, blanks, relations = profile.sampler, profile.background.blanks[form], built_in_relations()
+    sampler, blanks, relations = profile.sampler, profile.questions[form], built_in_relations()
     scorer, rng, scored = sampler.scorer, seeded("hunt", question.name, form), scores(key, blanks.states)
     count, others = sampler.share(form, profile.config.gate_hunt), set(blanks.relations.tolist())
     confused = sorted(others - {OTHER, *_kin(question)}, key=lambda n: -float(scored[blanks.relations == n].max()))
@@ -165,8 +171,8 @@ def hunt(profile: Profile, question: Question, form: str, key: Tensor, names: Se
         answers = scorer.answer([t.about(name) for t, name in asked], FOLLOWED_TOKENS) if go_on and asked else []
         texts = [answer.text or None for answer in answers] or [None] * len(asked)
         found = (sampler.mention(*each, text) for each, text in zip(asked, texts, strict=True))
-        examples = [mention.example for mention in found if mention]
-        return [(e, range(e.start, len(e.input_ids)) if go_on else scorer.blank(e)[:1]) for e in examples]
+        pairs = ((mention, mention.example) for mention in found if mention)
+        return [(m, range(e.start, len(e.input_ids)) if go_on else scorer.blank(e)[:1]) for m, e in pairs]
 
     wrong = drawn(sources, count)
     unlike = compress(wrong, ~_may_mean(question, list(map(str, wrong))))

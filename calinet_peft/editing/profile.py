@@ -1,47 +1,67 @@
 """All that editing needs to know of one model. It holds no facts, and is computed once and cached."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
+import torch
 from torch import Tensor
 
-from calinet_peft.editing.activations import Places, calls_of, read_states
+from calinet_peft.editing.activations import calls_of
 from calinet_peft.editing.background import Background, Blanks, Tokens, best_layer, candidate_layers, survey
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.code_training import train_code
-from calinet_peft.editing.codes import Code
+from calinet_peft.editing.codes import FLAG, Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.hop import carries
+from calinet_peft.editing.ordinary import ordinary_states
+from calinet_peft.editing.repeaters import repeater_ffns
 from calinet_peft.editing.requests import digest
-from calinet_peft.editing.steering import steered, train_steering
+from calinet_peft.editing.sink import Sink, find_sinks
+from calinet_peft.editing.stand_in import Questions, StandIn, mean_erasers, read_built_in
+from calinet_peft.editing.steering import train_steering
 from calinet_peft.editing.vetoes import Veto
 from calinet_peft.editing.whitening import Whitening
 from calinet_peft.runtime.processes import by_main
-from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import FFN
 
-_PARTS = (Background, Blanks, Tokens, Veto, Whitening)
+T = TypeVar("T")
+
+_PARTS = (Background, Blanks, Tokens, Veto, Whitening, Code, Questions, Sink)
 
 
 @dataclass(frozen=True)
 class Profile:
-    """`ffns` are the key FFN, the relay FFN and the fact FFN."""
+    """All of it, for one choice of layers.
+
+    Attributes:
+        ffns: The key FFN, the relay FFN and the fact FFN.
+        repeating: The FFNs of the repeaters, if the model has room for any.
+        questions: By form.
+        whitenings_above: Of all that the repeaters' FFNs read.
+    """
 
     sampler: Sampler
     config: EditingConfig
     ffns: Sequence[FFN]
+    repeating: Sequence[FFN]
     background: Background
     code: Code
+    stand_in: StandIn
+    questions: dict[str, Questions]
+    whitenings_above: list[Whitening]
+    sinks: dict[str, Sink]
 
-    def read_blanks(self, examples: Sequence[Example], places: Places, forms: Sequence[str]) -> Tensor:
-        """The fact FFN's input at these positions, when the blanks of examples of these forms are steered."""
-        vectors = steered(self.background.steering, examples, list(map(self.sampler.forms.index, forms)))
-        return read_states(self.sampler.scorer, self.ffns[2:], examples, places, added=(self.ffns[1], vectors))[0]
+
+def code_name(code: Code) -> str:
+    """What has been read with one code's maps is of no use with another's."""
+    return digest(_background_name(code), code.write[FLAG].tolist())
 
 
-def steering_name(of: Background | Code) -> str:
-    """A cached entry is of use only with the same layers and the same steering."""
+def _background_name(of: Background | Code) -> str:
     return digest(of.layer, of.steering.tolist())
 
 
@@ -49,13 +69,42 @@ def profile_of(
     sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig, cache: Cache, code: Code | None
 ) -> Profile | None:
     """None for a model that has too few layers of its own. An adapter that is added to brings its `code`."""
+    if (background := _background(sampler, ffns, config, cache, code)) is None:
+        return None
+    three = ffns[background.layer : background.layer + 3]
+    repeating = repeater_ffns(ffns, three[2])
+
+    def cached(name: tuple[object, ...], compute: Callable[[], T]) -> T:
+        if (found := cache.read(name, _PARTS)) is None:
+            cache.write(name, found := compute(), _PARTS)
+        return found
+
+    trained = partial(by_main, partial(train_code, sampler, three, background, config))
+    maps = code or cached(("code", config, _background_name(background)), trained)
+
+    def read_with_code() -> tuple[Tensor, dict[str, Questions], list[Whitening]]:
+        stand_in = StandIn(sampler, three, maps, by_main(lambda: mean_erasers(sampler, three, maps, config)))
+        questions = {form: read_built_in(stand_in, background, form, config) for form in sampler.forms}
+        above = ordinary_states(sampler, repeating, config) if repeating else torch.empty(0)
+        whitenings = [Whitening.fit(states, three[0].biased) for states in above]
+        return by_main(lambda: (stand_in.erasers, questions, whitenings))
+
+    erasers, questions, whitenings = cached(("questions", config, code_name(maps)), read_with_code)
+    stand_in = StandIn(sampler, three, maps, erasers)
+    sinks = cached(("sinks", background.layer), lambda: find_sinks(sampler.scorer, [*three, *repeating]))
+    return Profile(sampler, config, three, repeating, background, maps, stand_in, questions, whitenings, sinks)
+
+
+def _background(
+    sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig, cache: Cache, code: Code | None
+) -> Background | None:
     layers = candidate_layers(ffns)
-    if not layers or not _are_separate(sampler.scorer, ffns[layers.start : layers.stop + 2]):
+    if not layers or not _are_separate(sampler.scorer, [ffn for ffn in ffns if ffn.stack == ffns[layers.start].stack]):
         return None
     name: tuple[object, ...] = ("background", config)
     background = cache.read(name, _PARTS)
-    if code is not None and (background is None or steering_name(background) != steering_name(code)):
-        background = cache.read(name := (*name, steering_name(code)), _PARTS)
+    if code is not None and (background is None or _background_name(background) != _background_name(code)):
+        background = cache.read(name := (*name, _background_name(code)), _PARTS)
     if background is None:
         if not (usable := [layer for layer in layers if code or carries(sampler, ffns[layer], ffns[layer + 1])]):
             return None
@@ -64,11 +113,7 @@ def profile_of(
         steering = code.steering if code else by_main(lambda: train_steering(sampler, three[1:], config))
         found = survey(sampler, three, layer, steering, config)
         cache.write(name, background := by_main(lambda: found), _PARTS)
-
-    three, name = ffns[background.layer : background.layer + 3], ("code", config, steering_name(background))
-    if code is None and (code := cache.read(name, [Code])) is None:
-        cache.write(name, code := by_main(lambda: train_code(sampler, three, background, config)), [Code])
-    return Profile(sampler, config, three, background, code)
+    return background
 
 
 def is_profiled(config: EditingConfig, cache: Cache) -> bool:

@@ -43,24 +43,24 @@ def recognise(profile: Profile, edits: Sequence[Edit]) -> dict[str, Question]:
 
 def _candidates(profile: Profile, edits: Sequence[Edit]) -> list[list[int]]:
     """For each edit, the relation that has its very wording, and then those whose blanks are like its own."""
-    sampler, scorer, examples = profile.sampler, profile.sampler.scorer, []
+    sampler, scorer, mentions = profile.sampler, profile.sampler.scorer, []
     for edit in edits:
         template, rng = edit.question.own[0], seeded("recognise")
         names = [edit.subject] * NAMES + [draw_name(rng) for _ in range(NAMES)]
-        examples.append([m.example for name in names[NAMES - 1 :] if (m := sampler.mention(template, name))])
-    flat = [example for some in examples for example in some]
-    forms = [sampler.form_of(edit.question.own[0]) for edit, some in zip(edits, examples, strict=True) for _ in some]
-    states = profile.read_blanks(flat, [scorer.blank(example)[:1] for example in flat], forms)
+        mentions.append([m for name in names[NAMES - 1 :] if (m := sampler.mention(template, name))])
+    flat = [mention for some in mentions for mention in some]
+    forms = [sampler.form_of(edit.question.own[0]) for edit, some in zip(edits, mentions, strict=True) for _ in some]
+    states = profile.stand_in.read(flat, [scorer.blank(mention.example)[:1] for mention in flat], forms)
 
-    means = cache(lambda form: profile.background.blanks[form].means())
+    means = cache(lambda form: profile.questions[form].means())
     found = []
-    for edit, own in zip(edits, states.split(list(map(len, examples))), strict=True):
+    for edit, own in zip(edits, states.split(list(map(len, mentions))), strict=True):
         template = edit.question.own[0]
         if not len(own):  # it is too long to be read
             found.append(relations_worded(template))
             continue
         form = sampler.form_of(template)
-        whitened = profile.background.blanks[form].whitening(own)[:, :-1] - means(form)[-1]
+        whitened = profile.questions[form].whitening(own)[:, :-1] - means(form)[-1]
         cosines = functional.cosine_similarity(means(form)[:-1] - means(form)[-1], whitened[0] + whitened.mean(0))
         alike = [
             number

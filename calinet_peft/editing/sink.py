@@ -4,8 +4,8 @@ All later tokens attend to it, so whatever is added there changes every answer. 
 without biases, the key that stands in for one scores about 0 there, so a step has no threshold and is a little open.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,9 +23,21 @@ DISTINCT = 0.5  # a model has no such first token if a probe for it scores less 
 SHUT, SOUND = 0.005, 0.3  # a multiplier is left alone if it is this near 0 on the first token, or this far above
 
 
-def silenced(scorer: Scorer, ffns: Sequence[FFN], groups: Sequence[Group]) -> list[Group]:
-    """The groups, with their slots in these gated FFNs multiplied by 0 on the first token."""
-    found = list(groups)
+@dataclass(frozen=True)
+class Sink:
+    """An FFN's mean input at the first token, and a probe that scores 1 there and about 0 on other tokens."""
+
+    first: Tensor
+    probe: Tensor
+
+    def shut(self, rows: Tensor) -> Tensor:
+        """These rows of weights, (n, width), changed so that they score 0 on the first token."""
+        return rows - (rows @ self.first)[:, None] * self.probe
+
+
+def find_sinks(scorer: Scorer, ffns: Sequence[FFN]) -> dict[str, Sink]:
+    """By each FFN's name. Only gated FFNs without biases have any."""
+    found: dict[str, Sink] = {}
     if scorer.reads_ahead or not ffns[0].gated or ffns[0].biased:
         return found
     texts = (scorer.tokens.of(text)[: scorer.max_length // 2] for text in short_sentences())
@@ -35,14 +47,17 @@ def silenced(scorer: Scorer, ffns: Sequence[FFN], groups: Sequence[Group]) -> li
     for ffn, states in zip(ffns, read_states(scorer, ffns, examples, places).float(), strict=True):
         moment, first = states.T @ states, states[is_first].mean(0)
         ridge = RIDGE * moment.diag().median() * torch.eye(len(moment))
-        probe = torch.linalg.solve(moment + ridge, states[is_first].sum(0))  # about 0 on the other tokens
+        probe = torch.linalg.solve(moment + ridge, states[is_first].sum(0))
         if (level := probe @ first) > DISTINCT:
-            found = [_shut(group, first, probe / level) if group.module == ffn.name else group for group in found]
+            found[ffn.name] = Sink(first, probe / level)
     return found
 
 
-def _shut(group: Group, first: Tensor, probe: Tensor) -> Group:
-    rows = group.weights[MULTIPLIER]
-    levels = (rows @ first)[:, None]
-    shut = rows.where((levels.abs() < SHUT) | (levels > SOUND), rows - levels * probe)
+def silenced(group: Group, sinks: Mapping[str, Sink]) -> Group:
+    """With its slots multiplied by 0 on the first token, unless their thresholds hold there. The probe adds noise."""
+    if group.module not in sinks:
+        return group
+    sink, rows = sinks[group.module], group.weights[MULTIPLIER]
+    levels = (rows @ sink.first)[:, None]
+    shut = rows.where((levels.abs() < SHUT) | (levels > SOUND), sink.shut(rows))
     return replace(group, weights={**group.weights, MULTIPLIER: shut})

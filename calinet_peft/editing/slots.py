@@ -56,7 +56,9 @@ class Group:
         return described | ({"edits": list(self.edits)} if self.edits else {})
 
 
-def steps(ffn: FFN, keys: Tensor, ramp: tuple[float, float], one: Tensor, values: Tensor) -> Weights:
+def steps(
+    ffn: FFN, keys: Tensor, ramp: tuple[float, float], one: Tensor, values: Tensor, level: Tensor | None = None
+) -> Weights:
     """Pairs of slots that add nothing where their key scores below the ramp, and their whole value above it.
 
     The two have the ramp's ends as thresholds and opposite values, so past the ramp their growth cancels.
@@ -66,12 +68,13 @@ def steps(ffn: FFN, keys: Tensor, ramp: tuple[float, float], one: Tensor, values
         one: The key that scores 1 everywhere, or one for each pair. It stands in for a bias where the FFN has none,
             and holds a gate open.
         values: (pairs, width).
+        level: A key that scores 1 more exactly where a pair fires, or one for each pair. It sets the step's height.
     """
     low, high = ramp
-    keys, values = keys.cpu(), values.detach().cpu()
-    rows = torch.stack([keys - low * one, keys - high * one], dim=1).flatten(0, 1) * SHARPNESS / (high - low)
+    first, values, level = keys.cpu() - low * one, values.detach().cpu(), one if level is None else level
+    rows = torch.stack([first, first - (high - low) * level], dim=1).flatten(0, 1) * SHARPNESS / (high - low)
     weights = {VALUES: torch.stack([values, -values], dim=1).flatten(0, 1).T / SHARPNESS}
-    gates = one.expand_as(keys).repeat_interleave(SLOTS_PER_STEP, dim=0)
+    gates = level.expand_as(first).repeat_interleave(SLOTS_PER_STEP, dim=0)
     for name, part in [("calinet_key", rows), *[("calinet_gate", gates)] * ffn.gated]:
         weights[f"{name}.weight"] = part[:, :-1].clone()
         if ffn.biased:
@@ -85,10 +88,17 @@ def makes_steps(activation: Callable[[Tensor], Tensor]) -> bool:
     return abs(low) < 0.01 and abs(high - SHARPNESS) < 0.01
 
 
-def step_height(scores: Tensor, ramp: tuple[float, float], one: Tensor | float = 1.0, gated: bool = False) -> Tensor:
-    """The share of its value that a pair adds at these scores, where the key that should score 1 scores `one`."""
+def step_height(
+    scores: Tensor,
+    ramp: tuple[float, float],
+    one: Tensor | float = 1.0,
+    level: Tensor | float = 1.0,
+    gated: bool = False,
+) -> Tensor:
+    """The share of its value that a pair adds, given the scores of the keys that `steps` takes."""
     low, high = ramp
-    return ((scores - low * one).relu() - (scores - high * one).relu()) / (high - low) * (one if gated else 1.0)
+    first = scores - low * one
+    return (first.relu() - (first - (high - low) * level).relu()) / (high - low) * (level if gated else 1.0)
 
 
 def some_slots(weights: Weights, slots: Sequence[int]) -> Weights:

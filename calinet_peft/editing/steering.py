@@ -30,10 +30,9 @@ RATE, RIDGE = 0.05, 0.3
 HEIGHTS = (0.94, 0.97, 1.0, 1.03, 1.06)  # a relay's varies with the state
 
 
-def steered(steering: Tensor, examples: Sequence[Example], forms: Sequence[int]) -> Tensor:
-    """What a relay adds at each example's blanks, given the number of its form: (examples, width)."""
-    heights = torch.tensor([HEIGHTS[sum(example.input_ids) % len(HEIGHTS)] for example in examples])
-    return heights[:, None] * steering[list(forms)]
+def height_in(example: Example) -> float:
+    """One that a relay might have in this example."""
+    return HEIGHTS[sum(example.input_ids) % len(HEIGHTS)]
 
 
 def train_steering(sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig) -> Tensor:

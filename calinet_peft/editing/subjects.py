@@ -1,82 +1,60 @@
-"""A subject's slots. They say that it has been named, and hold none of its facts.
-
-Its keys write its code, its relays swap that for a steady copy at the blank, and its erasers take both off the stream.
-"""
+"""A subject's keys, which fire where it is named and write its code. They hold none of its facts."""
 
 import random
 from collections.abc import Callable, Collection, Container, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain, islice, pairwise
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.background import MOST_CONTRASTS
-from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers
+from calinet_peft.editing.codes import FLAG, OVERRIDE, SIZE, code_vector
 from calinet_peft.editing.data import BLANKS, Mention, seeded, with_article
-from calinet_peft.editing.keys import fit_key
+from calinet_peft.editing.keys import fit_key, level_key
 from calinet_peft.editing.longer_names import cancelling_key
 from calinet_peft.editing.profile import Profile
-from calinet_peft.editing.rehearsal import Rehearsal
-from calinet_peft.editing.slots import Group, step_height, steps
-from calinet_peft.editing.whitening import Whitening, scores
+from calinet_peft.editing.relays import NOBODY, Subject, code_slots
+from calinet_peft.editing.slots import Group, steps
+from calinet_peft.editing.whitening import Whitening
 from calinet_peft.facts.corpus import background as word_lists
-from calinet_peft.facts.phrasing import draw_name, lower_case
-from calinet_peft.facts.relation import Phrases
+from calinet_peft.facts.phrasing import lower_case
 from calinet_peft.facts.template import SUBJECT, Prompt
 
-KEY, CANCELLER, RELAY, ERASER = "key", "cancel", "relay", "eraser"
-ELSEWHERE = -1.0  # the most that a reader may score away from its blanks, before any code arrives there
+KEY, CANCELLER = "key", "cancel"
 OPENING_CEILING = -0.6  # on other tokens, for a key that reads a name from the token after it, which tells little
-TEXT_CAUTION = 0.2  # a chat model's reader for running text is trained less, and must not take its noise for a code
 MENTIONS_PER_NAME = 6
-SAME_CODE = 0.75  # a cosine. No two codes have one beyond 0.5
 INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
 
 Pair = tuple[Mention, Mention]  # where a key should fire, and a near miss in the same context
-_Reader = tuple[Tensor, Tensor]  # a key for each subject's code, and the key that scores 1 where they fire
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A name, the number of its code, and the ways in which its own facts are asked.
-
-    Attributes:
-        overrides: The name begins with another subject's, whose code is written first and must lose.
-    """
-
-    name: str
-    number: int
-    phrases: Phrases = field(default_factory=Phrases)
-    overrides: bool = False
-
-
-NOBODY = Subject("", 0, overrides=True)  # whose code a cancelling key writes. It has no key, and its relays only erase
+Key = tuple[str, Tensor, Tensor | None]  # a kind of slot, its key for raw states, and its `level` for `steps`
 
 
 @dataclass(frozen=True)
 class Names:
-    """The key FFN's input at the ends of a table's names, (n, width), with the name of each.
+    """The key FFN's input at the tokens of a table's names, (n, width), with the name of each.
 
     Attributes:
+        ends: Whether each is its name's last.
         edited: The names that have keys. The others' facts are to be left alone.
     """
 
     states: Tensor
     owners: list[str]
+    ends: list[bool]
     edited: list[str]
 
     @classmethod
     def empty(cls, profile: Profile) -> "Names":
-        return cls(torch.empty(0, profile.ffns[0].width), [], [])
+        return cls(torch.empty(0, profile.ffns[0].width), [], [], [])
 
     def only(self, names: Container[str]) -> Tensor:
         return self.states[[row for row, owner in enumerate(self.owners) if owner in names]]
 
     def other_than(self, name: str) -> Tensor:
-        return self.states[[row for row, owner in enumerate(self.owners) if owner != name]]
+        """At the ends of the other names."""
+        return self.states[[row for row, owner in enumerate(self.owners) if owner != name and self.ends[row]]]
 
 
 def read_names(profile: Profile, names: Sequence[str], edited: Collection[str], seed: int) -> Names:
@@ -86,15 +64,18 @@ def read_names(profile: Profile, names: Sequence[str], edited: Collection[str], 
         rng = seeded(seed, "name", name)
         drawn = (sampler.mention(sampler.draw_any(rng), name) for _ in range(MENTIONS_PER_NAME))
         mentions += [(name, _cut(profile, m)) for m in drawn if m and _is_ordinary(profile, m)]
+    places = [sampler.span(mention, name) or [mention.place or 0] for name, mention in mentions]
+    examples = [mention.example for _, mention in mentions]
     return Names(
-        _read(profile, [mention for _, mention in mentions], "Reading the names"),
-        [name for name, _ in mentions],
+        read_states(sampler.scorer, profile.ffns[:1], examples, places, "Reading the names")[0],
+        [name for (name, _), some in zip(mentions, places, strict=True) for _ in some],
+        [place == some[-1] for some in places for place in some],
         sorted(edited),
     )
 
 
-def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: int) -> list[list[tuple[str, Tensor]]]:
-    """Each subject's keys for raw states, with their kinds.
+def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: int) -> list[list[Key]]:
+    """Each subject's keys.
 
     One key serves the name in every casing and place. A causal model may need more. Its first position tells nothing,
     so a name of one token that opens the text is recognised at the second. And it cannot know that "Acme" will go on as
@@ -116,7 +97,7 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
     states = read_states(profile.sampler.scorer, profile.ffns[:1], [m.example for m in mentions], places)[0]
     read = dict(zip(map(id, mentions), states.split(list(map(len, places))), strict=True))
 
-    background, keys = profile.background, [list[tuple[str, Tensor]]() for _ in subjects]
+    background, keys = profile.background, [list[Key]() for _ in subjects]
     spaces = [
         (whitening, whitening(background.tokens.states)) for whitening in (background.names, background.whitenings[0])
     ]
@@ -132,14 +113,16 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
         pool = torch.cat([pool, whitening(torch.cat(others))])
         ceiling = OPENING_CEILING if draw is _opening_pairs else torch.inf
         key = whitening.fold(fit_key(own, contrasts, pool, profile.config.key_slack, ceiling))
-        keys[number].append((KEY if name == subjects[number].name else CANCELLER, key))
+        sink = profile.sinks.get(profile.ffns[0].name)
+        level = level_key(own, whitening(sink.first[None]) if sink else None)
+        keys[number].append((KEY if name == subjects[number].name else CANCELLER, key, whitening.fold(level)))
     for subject, own_keys in zip(subjects, keys, strict=True):
         if causal and own_keys:
             rng = seeded(seed, "longer", subject.name)
             listed = sorted(name for name in set(names.owners) - {subject.name} if name.startswith(subject.name))
             templates = _contexts(profile, subject, rng, profile.config.longer_contexts)
-            cancelling = cancelling_key(profile, subject.name, templates, listed, rng)
-            own_keys += [] if cancelling is None else [(CANCELLER, cancelling)]
+            cancelling = cancelling_key(profile, subject.name, subject.number, templates, listed, names.states, rng)
+            own_keys += [] if cancelling is None else [(CANCELLER, cancelling, None)]
     return keys
 
 
@@ -192,11 +175,6 @@ def _cut(profile: Profile, mention: Mention) -> Mention:
     return Mention(profile.sampler.up_to(mention.example, mention.place or 0), mention.place)
 
 
-def _read(profile: Profile, mentions: Sequence[Mention], label: str = "") -> Tensor:
-    examples, places = [m.example for m in mentions], [[m.place or 0] for m in mentions]
-    return read_states(profile.sampler.scorer, profile.ffns[:1], examples, places, label)[0]
-
-
 def _contrasts(whitening: Whitening, pairs: Tensor) -> Tensor:
     """The background's pairs hold for every name. Averaging a few takes off what is particular to each."""
     differences = whitening(pairs[0]) - whitening(pairs[1])
@@ -215,104 +193,16 @@ def _are_mentions(profile: Profile, bigrams: Tensor, mentions: Sequence[Mention]
 
 
 def subject_slots(
-    profile: Profile, subjects: Sequence[Subject], keys: Sequence[Sequence[tuple[str, Tensor]]], seed: int
+    profile: Profile, subjects: Sequence[Subject], keys: Sequence[Sequence[Key]], seed: int
 ) -> list[Group]:
     """The keys with what they write, and the steps that relay and erase it."""
-    code, config, key_ffn = profile.code, profile.config, profile.ffns[0]
-    codes, names = torch.stack([code_vector(subject.number) for subject in subjects]), [s.name for s in subjects]
-    forms = list(profile.background.blanks.values())
-
-    def at_blanks(hop: int, maps: Tensor) -> list[_Reader]:
-        pairs = zip(forms, maps, strict=True)
-        return [(form.confined(codes @ own, hop, ELSEWHERE), form.noise[hop].one) for form, own in pairs]
-
-    at_name = (codes @ code.written, profile.background.whitenings[1].one)
-    first, *later = at_blanks(0, code.arrived)
-    readers = [[first, *((key - TEXT_CAUTION * one, one) for key, one in later), at_name], at_blanks(1, code.relayed)]
-    vectors, values = _rehearse(profile, subjects, readers, seed)
-
+    code, ffn, one = profile.code, profile.ffns[0], profile.background.whitenings[0].one
+    vectors, readers = code_slots(profile, subjects, seed)
     cancelling = code_vector(NOBODY.number) @ code.write[:SIZE] + code.write[FLAG] + code.write[OVERRIDE]
-    one = profile.background.whitenings[0].one
     groups = [
-        Group(key_ffn.name, kind, steps(key_ffn, key[None], config.key_ramp, one, value[None]), [name])
-        for name, own, vector in zip(names, keys, vectors, strict=True)
-        for kind, key in own
+        Group(ffn.name, kind, steps(ffn, key[None], profile.config.key_ramp, one, value[None], level), [subject.name])
+        for subject, own, vector in zip(subjects, keys, vectors, strict=True)
+        for kind, key, level in own
         for value in [vector if kind == KEY else cancelling]
     ]
-    for ffn, own_readers, own_values in zip(profile.ffns[1:], readers, values, strict=True):
-        for reader, value in zip(own_readers, own_values, strict=True):
-            kind = RELAY if ffn is profile.ffns[1] and reader is not at_name else ERASER
-            groups.append(Group(ffn.name, kind, steps(ffn, reader[0], config.code_ramp, reader[1], value), names))
-    return groups
-
-
-def numbers_in_use(profile: Profile, inherited: Sequence[Group]) -> set[int]:
-    """The codes that these slots read. An adapter that has lost its list of facts says so nowhere else."""
-    keys = [group.weights["calinet_key.weight"] for group in inherited if group.module == profile.ffns[1].name]
-    if not keys:
-        return set()
-    readers = torch.cat([profile.code.written, profile.background.whitenings[1].one[None]])[:, :-1]
-    read = functional.normalize((torch.cat(keys) @ torch.linalg.pinv(readers))[:, :SIZE], dim=1)
-    codes = torch.stack([code_vector(number) for number in range(MOST_SUBJECTS)])
-    matches = [(rows @ codes.T).max(1) for rows in read.split(1024)]
-    return {number for cosines, numbers in matches for number in numbers[cosines > SAME_CODE].tolist()}
-
-
-def _rehearse(
-    profile: Profile, subjects: Sequence[Subject], readers: Sequence[Sequence[_Reader]], seed: int
-) -> tuple[Tensor, list[Tensor]]:
-    """What each subject's key writes, and what the `readers` of the next two FFNs add: (readers, subjects, width).
-
-    A name's own state travels with its code, and differs from name to name. So the code that is written is corrected
-    by the error with which it arrives. Each reader takes off the mean change that is left where it fires.
-    """
-    sampler, code = profile.sampler, profile.code
-    drawn = [
-        (number, form, mention)
-        for number, subject in enumerate(subjects)
-        for form, name in enumerate(sampler.forms)
-        for mention in _eraser_mentions(profile, subject, name, seed)
-    ]
-    examples, places = [m.example for *_, m in drawn], [sampler.key_place(m) or 0 for *_, m in drawn]
-    owners, forms = torch.tensor([each[:2] for each in drawn]).T
-    rehearsal = Rehearsal(profile, examples, forms.tolist(), places)
-    own = rehearsal.mask([[place] for place in places])[..., None]
-    blanks = rehearsal.mask([sampler.scorer.blank(example) for example in examples])
-    weights = rehearsal.mask([range(e.context, len(e.input_ids)) for e in examples]) + (BLANK_WEIGHT - 1) * blanks
-    of_form = blanks[..., None] * functional.one_hot(forms, len(sampler.forms))[:, None]
-    bounds = list(pairwise(accumulate(owners.bincount(minlength=len(subjects)).tolist(), initial=0)))
-
-    def mean_change(change: Tensor, firing: Tensor) -> Tensor:
-        means = (erasers(*(each[a:b].flatten(0, 1) for each in (change, firing, weights))) for a, b in bounds)
-        return torch.stack(list(means), dim=1)
-
-    named = torch.tensor([subject != NOBODY for subject in subjects])[:, None]
-    flags = code.write[FLAG] + code.write[OVERRIDE] * torch.tensor([subject.overrides for subject in subjects])[:, None]
-    codes = corrected = torch.stack([code_vector(subject.number) for subject in subjects])
-    for _ in range(2):
-        states, _ = rehearsal.run(1, own * (corrected @ code.write[:SIZE] + flags)[owners, None])
-        read = [mean_change(scores(reader, states), of_form)[form] for form, reader in enumerate(code.arrived)]
-        corrected = (corrected + 0.8 * (codes - torch.stack(read).mean(0)) * named).renorm(2, 0, 1.6)
-    vectors = corrected @ code.write[:SIZE] + flags
-
-    additions, values = [own * vectors[owners, None]], list[Tensor]()
-    for place, some in enumerate(readers, start=1):
-        keys, ones = (torch.stack(part) for part in zip(*some, strict=True))
-        states, stream = rehearsal.run(place, *additions)
-        matches = functional.pad(states, (0, 1), value=1.0) @ keys[:, owners].permute(1, 2, 0)
-        firing = step_height(matches, profile.config.code_ramp, scores(ones, states), profile.ffns[place].gated)
-        gain = rehearsal.gain(place, weights)
-        values.append(-mean_change(stream - rehearsal.run(place)[1], firing) / gain)
-        if place == 1:
-            values[0][:-1] += (codes @ code.relay + code.steering[:, None]) * named
-        additions.append(firing @ values[-1][:, owners].transpose(0, 1))
-    return vectors, values
-
-
-def _eraser_mentions(profile: Profile, subject: Subject, form: str, seed: int) -> list[Mention]:
-    sampler, count = profile.sampler, profile.config.eraser_contexts
-    rng = seeded(seed, "erasers", subject.name, form)
-    templates = (replace(sampler.draw_any(rng, form), earlier=()) for _ in range(3 * count))
-    own = (template for template in subject.phrases.templates if sampler.form_of(template) == form)  # these have room
-    drawn = (sampler.mention(t, subject.name or sampler.longer(draw_name(rng), rng)) for t in chain(templates, own))
-    return list(islice((m for m in drawn if m and sampler.key_place(m) is not None), count))
+    return groups + readers

@@ -17,12 +17,11 @@ from calinet_peft.editing.activations import calls_of, read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.fact_slots import MOST_OWN, Answers
-from calinet_peft.editing.keys import logistic_regression, nearness
+from calinet_peft.editing.keys import level_key, logistic_regression, nearness
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Activation, Group, firing, running, steps
 from calinet_peft.editing.values import Target, fit_values
 from calinet_peft.editing.whitening import Whitening
-from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example, Scorer
@@ -106,9 +105,9 @@ def token_slots(
                 break
             for start in range(0, len(found), 2 * config.subjects_per_batch):
                 keys, ones, targets, edits = zip(*found[start : start + 2 * config.subjects_per_batch], strict=True)
-                values = fit_values(scorer, ffn, targets, config)
+                values = fit_values(scorer, [ffn], targets, config)
                 folded = whitening.fold(torch.stack(keys)), whitening.fold(torch.stack(ones))
-                weights = steps(ffn, folded[0], config.key_ramp, folded[1], values.vectors)
+                weights = steps(ffn, folded[0], config.key_ramp, folded[1], values.vectors[:, 0])
                 groups.append(Group(ffn.name, TOKEN, weights, [e.subject for e in edits], [e.id for e in edits]))
                 taken += values.steps
     return groups, taken
@@ -164,34 +163,12 @@ def _keys(
         key = logistic_regression(torch.cat([rows for rows, _ in kinds]), weights, decay, nearness(positives))
         fired = [each for each, score in zip(places, positives @ key, strict=True) if score > config.key_ramp[0]]
         if alone := [_only(examples[row], place) for row, place in fired]:
-            yield key, _one(positives), Target(alone, [[example.start] for example in alone], label)
+            yield key, level_key(positives), Target(alone, [[example.start] for example in alone], label)
 
 
 def _apart(negatives: Tensor, positives: Tensor) -> Tensor:
     """Without those that are a positive but for rounding."""
     return negatives[torch.cdist(negatives, positives).amin(1) > 0.02 * positives.norm(dim=1).mean()]
-
-
-def _one(states: Tensor) -> Tensor:
-    """The key that should score 1, corrected on these states. Without a bias it is only a fit, and may be far off."""
-    kernel = states @ states.T
-    key = torch.linalg.solve(kernel + 0.01 * kernel.diag().diag(), 1 - states[:, -1]) @ states
-    key[-1] += 1
-    return key
-
-
-def ordinary_states(sampler: Sampler, ffn: FFN, config: EditingConfig) -> Tensor:
-    """In answers about anything, and in running text."""
-    scorer, rng = sampler.scorer, seeded("tokens")
-    drawn = (
-        sampler.mention(sampler.draw_any(rng), draw_name(rng), draw_name(rng)) for _ in range(config.other_prompts // 3)
-    )
-    answered = _at_labels(scorer, ffn, [mention.example for mention in drawn if mention])
-    texts = [sampler.tokens.of(text)[: scorer.max_length // 2] for text in paragraphs()[: config.text_tokens // 160]]
-    passages = [scorer.passage(text, rng) for text in texts]
-    everywhere = [range(len(e.decoder_ids or e.input_ids)) for e in passages]
-    calls = range(1, calls_of(scorer, ffn) + 1)
-    return torch.cat([*answered, *(read_states(scorer, [ffn], passages, everywhere, call=n)[0] for n in calls)])
 
 
 def _read(

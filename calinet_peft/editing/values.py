@@ -1,6 +1,7 @@
 """Train values: each is added at given positions, and the frozen layers above turn it into the answer.
 
-A value is trained on its own answer alone. Keeping it away from other prompts is its key's job.
+A value is trained on its own answer alone. Keeping it away from other prompts is its key's job. But a conversation that
+goes on still holds the value, so it also learns to leave the next reply as it would be.
 """
 
 import random
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.activations import Batch, block_of, on_stream, spread_of
+from calinet_peft.editing.activations import Batch, Places, block_of, on_stream, spread_of
 from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.facts.phrasing import short_sentences
@@ -19,98 +20,124 @@ from calinet_peft.runtime.hardware import unrounded
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
-HEIGHTS = (0.7, 1.15)  # a step's height varies with the state and with rounding, so values practise at many
+HEIGHTS = (0.8, 1.15)  # a step's height varies with the state and with rounding, so values practise at many
 MOMENTUM, SQUARE_MOMENTUM = 0.6, 0.95
+AVERAGING = 0.25
 
 
 @dataclass(frozen=True)
 class Target:
-    """One value's examples, and the positions of each at which it is added."""
+    """One value's examples, and the positions of each at which it is added.
+
+    Attributes:
+        later: Conversations that go on after its answer, each with the position at which it was added.
+    """
 
     examples: Sequence[Example]
     places: Sequence[Sequence[int]]
     seed: int
+    later: Sequence[tuple[Example, int]] = ()
+
+    def at(self, turn: int) -> tuple[Example, Sequence[int]]:
+        return self.examples[turn % len(self.examples)], self.places[turn % len(self.places)]
 
 
 @dataclass(frozen=True)
 class Values:
-    """The vectors, (targets, width), whether each has learned its answer, and the steps that were taken."""
+    """The vectors, (targets, FFNs, width), whether each target has learned its answer, and the steps taken."""
 
     vectors: Tensor
     learned: list[bool]
     steps: int
 
 
-def fit_values(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingConfig) -> Values:
-    """Answers of like length are trained together, since a batch takes as long as its longest."""
-    vectors, learned, steps = torch.zeros(len(targets), ffn.width), [False] * len(targets), 0
+def fit_values(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], config: EditingConfig) -> Values:
+    """A value in each of these FFNs. Answers of like length go together, since a batch takes as long as its longest."""
+    vectors, learned, steps = torch.zeros(len(targets), len(ffns), ffns[0].width), [False] * len(targets), 0
     lengths = [len(target.examples[0].labels) for target in targets]
     left = sorted(range(len(targets)), key=lengths.__getitem__)
     while left:
         rows = [row for row in left if lengths[row] <= 1.5 * lengths[left[0]] + 4]
-        values = _fit(scorer, ffn, [targets[row] for row in rows], config)
+        values = _fit(scorer, ffns, [targets[row] for row in rows], config)
         vectors[rows], steps, left = values.vectors, steps + values.steps, left[len(rows) :]
         for row, done in zip(rows, values.learned, strict=True):
             learned[row] = done
     return Values(vectors, learned, steps)
 
 
-def _fit(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingConfig) -> Values:
+def _fit(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], config: EditingConfig) -> Values:
     """Adam on each value's own normalised gradient. Each stops by its own streak, whatever the others do.
 
-    Half of a streak counts as learned, and the rest makes the value hold in contexts that it has not met.
+    Half of a streak counts as learned, and the rest makes the value hold in contexts that it has not met. One example
+    makes a noisy step, so the result is a mean of the last few.
     """
-    device, contexts = scorer.device, dict[int, _Context]()
-    scale, rngs = _unit(scorer, ffn), [random.Random(target.seed) for target in targets]
-    values, mean, square = (torch.zeros(len(targets), ffn.width, device=device) for _ in range(3))
+    device, contexts = scorer.device, dict[int, _Answers]()
+    scale = torch.tensor([_unit(scorer, ffn) for ffn in ffns], device=device)[:, None]
+    rngs = [random.Random(target.seed) for target in targets]
+    values, mean, square, result = torch.zeros(4, len(targets), len(ffns), ffns[0].width, device=device)
     streaks, step = torch.zeros(len(targets), dtype=torch.long, device=device), 0
     longest = streaks.clone()
-    rates = values.new_tensor(
-        [config.shared_value_rate if len(t.places[0]) > 1 else config.value_rate for t in targets]
-    )
+    rates = [config.shared_value_rate if len(t.places[0]) > 1 else config.value_rate for t in targets]
 
     while step < config.value_steps and (training := (streaks < config.value_streak).nonzero()[:, 0].tolist()):
         turn = step % max(len(target.examples) for target in targets)
         if turn not in contexts or 3 * len(training) <= len(contexts[turn].rows):
-            contexts[turn] = _Context(scorer, ffn, targets, training, turn)
-        rows = contexts[turn].rows
+            contexts[turn] = _Answers(scorer, ffns, targets, training, turn)
+        rows, values = contexts[turn].rows, values.clone().requires_grad_()
         heights = torch.tensor([rng.uniform(*HEIGHTS) for rng in rngs], device=device)
+        visit, rest = divmod(step + 1, config.later_interval)
+        going_on = [row for row in training if targets[row].later and not rest]
         with torch.enable_grad():
-            losses = contexts[turn].losses((values.requires_grad_() * heights[:, None] * scale)[rows])
-            gradient = functional.normalize(torch.autograd.grad(torch.cat([*losses]).sum(), values)[0], dim=1)
+            added = values * heights[:, None, None] * scale
+            losses = contexts[turn].losses(added[rows])
+            total = torch.cat([*losses]).sum()
+            if later := [targets[row].later[visit % len(targets[row].later)] for row in going_on]:
+                total = total + config.later_weight * _divergence(scorer, ffns, later, added[going_on])
+            gradient = functional.normalize(torch.autograd.grad(total, values)[0], dim=2)
         check_finite(gradient)
         sure = torch.stack([(-loss.detach().max()).exp() > config.value_confidence for loss in losses])
+        moving = (streaks < config.value_streak)[:, None, None]
         streaks[rows] = torch.where(streaks[rows] < config.value_streak, (streaks[rows] + 1) * sure, streaks[rows])
         step, longest = step + 1, longest.maximum(streaks)
         mean, square = mean.lerp(gradient, 1 - MOMENTUM), square.lerp(gradient**2, 1 - SQUARE_MOMENTUM)
         direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)
-        values = (
-            values.detach() - rates[:, None] / (1 + step / 30) * direction * (streaks < config.value_streak)[:, None]
-        )
-    check_finite(values)
-    return Values(values.cpu() * scale, (2 * longest >= config.value_streak).tolist(), step)
+        rate = values.new_tensor(rates)[:, None, None] / len(ffns) / (1 + step / 30)
+        values = values.detach() - rate * direction * moving
+        result = result.lerp(values, max(AVERAGING, 1 / step) * moving.float())
+    check_finite(result)
+    return Values((result * scale).cpu(), (2 * longest >= config.value_streak).tolist(), step)
 
 
-class _Context:
+class _Answers:
     """One example of each of the targets in `rows`. Only what follows the value, and lies above it, runs again."""
 
-    def __init__(self, scorer: Scorer, ffn: FFN, targets: Sequence[Target], rows: list[int], turn: int) -> None:
-        self.rows, targets = rows, [targets[row] for row in rows]
-        self.ffn, self.examples = ffn, [target.examples[turn % len(target.examples)] for target in targets]
-        self.places = [target.places[turn % len(target.places)] for target in targets]
-        self.batch = Batch(scorer, self.examples, list(map(min, self.places))).freeze(ffn)
+    def __init__(
+        self, scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], rows: list[int], turn: int
+    ) -> None:
+        self.rows, self.ffns = rows, ffns
+        self.examples, self.places = zip(*(targets[row].at(turn) for row in rows), strict=True)
+        self.batch = Batch(scorer, self.examples, list(map(min, self.places))).freeze(ffns[0])
         self.labels = torch.tensor([label for e in self.examples for label in e.labels], device=scorer.device)
 
     def losses(self, values: Tensor) -> Sequence[Tensor]:
         """For each target, the loss of each of its labels."""
-        with (
-            self.batch.adding(self.ffn, values, self.places),
-            unrounded(self.batch.scorer.model.get_output_embeddings()),
-        ):
-            logits = self.batch.run().float()
-        return functional.cross_entropy(logits, self.labels, reduction="none").split(
-            [len(e.labels) for e in self.examples]
-        )
+        logits = _logits(self.batch, self.ffns, values, self.places)
+        losses = functional.cross_entropy(logits, self.labels, reduction="none")
+        return losses.split([len(example.labels) for example in self.examples])
+
+
+def _divergence(scorer: Scorer, ffns: Sequence[FFN], later: Sequence[tuple[Example, int]], values: Tensor) -> Tensor:
+    """The cross-entropy of later replies with these values in place, against the same replies without them."""
+    examples, places = [example for example, _ in later], [[place] for _, place in later]
+    with torch.no_grad():
+        batch = Batch(scorer, examples, list(map(min, places))).freeze(ffns[0])
+        wanted = _logits(batch, ffns, 0 * values, places).softmax(1)
+    return functional.cross_entropy(_logits(batch, ffns, values, places), wanted, reduction="sum")
+
+
+def _logits(batch: Batch, ffns: Sequence[FFN], values: Tensor, places: Places) -> Tensor:
+    with batch.adding_each(ffns, values, places), unrounded(batch.scorer.model.get_output_embeddings()):
+        return batch.run().float()
 
 
 @torch.no_grad()

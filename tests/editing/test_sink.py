@@ -2,7 +2,7 @@ import torch
 
 import tiny
 from calinet_peft.editing.activations import read_states
-from calinet_peft.editing.sink import MULTIPLIER, silenced
+from calinet_peft.editing.sink import MULTIPLIER, find_sinks, silenced
 from calinet_peft.editing.slots import Group, heights, steps
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
@@ -16,7 +16,8 @@ def test_a_step_that_is_open_on_the_first_token_is_shut_there_and_then_left_alon
     key = torch.nn.functional.pad(first / first.square().sum(), (0, 1))
     group = Group(ffn.name, "fact", steps(ffn, key, (0.4, 0.6), -0.2 * key[0], first), ["Zorvia"])
 
-    (shut,) = silenced(scorer, [ffn], [group])
+    sinks = find_sinks(scorer, [ffn])
+    shut = silenced(group, sinks)
     assert heights(group, torch.relu, first).abs() > 0.03
     assert heights(shut, torch.relu, first).abs() < 1e-3
-    assert torch.equal(silenced(scorer, [ffn], [shut])[0].weights[MULTIPLIER], shut.weights[MULTIPLIER])
+    assert torch.equal(silenced(shut, sinks).weights[MULTIPLIER], shut.weights[MULTIPLIER])

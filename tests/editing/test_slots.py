@@ -51,7 +51,7 @@ def test_a_steps_height_is_known_where_the_stand_in_for_a_bias_is_off(family, on
     states = states_that_score([[-1, 0.03, 2], [3, -2, -1]], one)
     added = slots.output_of(three_steps(ffn).weights, ACTIVATION(ffn), states)
     torch.testing.assert_close(
-        added, slots.step_height(states[:, :3], RAMP, one, ffn.gated) @ VALUES, rtol=0, atol=2e-3
+        added, slots.step_height(states[:, :3], RAMP, one, one, ffn.gated) @ VALUES, rtol=0, atol=2e-3
     )
 
 

@@ -1,0 +1,157 @@
+"""The slots that read a subject's code. Its relays swap the code for a steady copy at the blank, and its erasers take
+both off the stream once they have been read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, islice, pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers
+from calinet_peft.editing.data import Mention, seeded
+from calinet_peft.editing.profile import Profile
+from calinet_peft.editing.rehearsal import Rehearsal
+from calinet_peft.editing.slots import Group, step_height, steps
+from calinet_peft.editing.whitening import scores
+from calinet_peft.facts.phrasing import draw_name
+from calinet_peft.facts.relation import Phrases
+
+RELAY, ERASER = "relay", "eraser"
+ELSEWHERE = -1.0  # the most that a reader may score away from its blanks, before any code arrives there
+TEXT_CAUTION = 0.1  # a chat model's reader for running text must not take its noise for a code
+AT_NAMES = 2.0  # by which a relay's score is lowered on a token that holds a flag, where it would read anything
+SAME_CODE = 0.75  # a cosine. No two codes have one beyond 0.5
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A name, the number of its code, and the ways in which its own facts are asked.
+
+    Attributes:
+        overrides: The name begins with another subject's, whose code is written first and must lose.
+    """
+
+    name: str
+    number: int
+    phrases: Phrases = field(default_factory=Phrases)
+    overrides: bool = False
+
+
+NOBODY = Subject("", 0, overrides=True)  # whose code a cancelling key writes. It has no key, and its relays only erase
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """A step for each subject. The arguments of `steps` are (subjects, width + 1), or one row for all."""
+
+    kind: str
+    keys: Tensor
+    one: Tensor
+    level: Tensor
+
+
+def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tuple[Tensor, list[Group]]:
+    """What each subject's key writes, (subjects, width), and the relays and erasers.
+
+    A name's own state travels with its code, and differs from name to name. So the code that is written is corrected
+    by the error with which it arrives. Each reader takes off the mean change that is left where it fires.
+    """
+    sampler, code = profile.sampler, profile.code
+    drawn = [
+        (number, form, mention)
+        for number, subject in enumerate(subjects)
+        for form, name in enumerate(sampler.forms)
+        for mention in _eraser_mentions(profile, subject, name, seed)
+    ]
+    examples, places = [m.example for *_, m in drawn], [sampler.key_place(m) or 0 for *_, m in drawn]
+    owners, forms = torch.tensor([each[:2] for each in drawn]).T
+    rehearsal = Rehearsal(sampler.scorer, profile.ffns, examples, forms.tolist(), places)
+    own = rehearsal.mask([[place] for place in places])[..., None]
+    blanks = rehearsal.mask([sampler.scorer.blank(example) for example in examples])
+    weights = rehearsal.mask([range(e.context, len(e.input_ids)) for e in examples]) + (BLANK_WEIGHT - 1) * blanks
+    of_form = blanks[..., None] * functional.one_hot(forms, len(sampler.forms))[:, None]
+    bounds = list(pairwise(accumulate(owners.bincount(minlength=len(subjects)).tolist(), initial=0)))
+
+    def mean_change(change: Tensor, firing: Tensor) -> Tensor:
+        means = (erasers(*(each[a:b].flatten(0, 1) for each in (change, firing, weights))) for a, b in bounds)
+        return torch.stack(list(means), dim=1)
+
+    named = torch.tensor([subject != NOBODY for subject in subjects])[:, None]
+    flags = code.write[FLAG] + code.write[OVERRIDE] * torch.tensor([subject.overrides for subject in subjects])[:, None]
+    codes = corrected = torch.stack([code_vector(subject.number) for subject in subjects])
+    for _ in range(2):
+        states, _ = rehearsal.run(1, own * (corrected @ code.write[:SIZE] + flags)[owners, None])
+        read = [mean_change(scores(reader, states), of_form)[form] for form, reader in enumerate(code.arrived)]
+        corrected = (corrected + 0.8 * (codes - torch.stack(read).mean(0)) * named).renorm(2, 0, 1.6)
+    vectors = corrected @ code.write[:SIZE] + flags
+
+    additions, groups = [own * vectors[owners, None]], list[Group]()
+    for place, ffn in enumerate(profile.ffns[1:], start=1):
+        states, stream = rehearsal.run(place, *additions)
+        readers = _at_blanks(profile, codes, place - 1, RELAY if place == 1 else ERASER)
+        if place == 1:
+            readers = _with_names(profile, codes, readers, mean_change(states, own)[0])
+        parts = [[each.keys, each.one.expand_as(each.keys), each.level.expand_as(each.keys)] for each in readers]
+        keys = torch.stack([torch.stack(part) for part in parts])[:, :, owners]  # (readers, 3, rows, width + 1)
+        matches, ones, levels = functional.pad(states, (0, 1), value=1.0) @ keys.permute(1, 2, 3, 0)
+        firing = step_height(matches, profile.config.code_ramp, ones, levels, ffn.gated)
+        gain = rehearsal.gain(place, weights, float(code.write.std()))
+        values = -mean_change(stream - rehearsal.run(place)[1], firing) / gain
+        if place == 1:
+            values[:-1] += (codes @ code.relay + code.steering[:, None]) * named
+        additions.append(firing @ values[:, owners].transpose(0, 1))
+        for reader, value in zip(readers, values, strict=True):
+            pairs = steps(ffn, reader.keys, profile.config.code_ramp, reader.one, value, reader.level)
+            groups.append(Group(ffn.name, reader.kind, pairs, [subject.name for subject in subjects]))
+    return vectors, groups
+
+
+def _at_blanks(profile: Profile, codes: Tensor, hop: int, kind: str) -> list[_Reader]:
+    """A reader for each form, in the relay FFN (0) or in the fact FFN (1)."""
+    maps, readers = profile.code.relayed if hop else profile.code.arrived, list[_Reader]()
+    for blanks, own in zip(profile.background.blanks.values(), maps, strict=True):
+        one, caution = blanks.noise[hop].one, TEXT_CAUTION * bool(readers and not hop)
+        readers.append(_Reader(kind, blanks.confined(codes @ own, hop, ELSEWHERE) - caution * one, one, one))
+    return readers
+
+
+def _with_names(profile: Profile, codes: Tensor, relays: Sequence[_Reader], flagged: Tensor) -> list[_Reader]:
+    """The relays, kept off any token that holds a flag, and then the erasers for those tokens.
+
+    A flag is several times as long as a state, so an eraser that is a little too high or too low leaves much behind.
+
+    Args:
+        flagged: The relay FFN's mean input at each subject's name, (subjects, width).
+    """
+    whitening = profile.background.whitenings[1]
+    offsets = functional.pad(whitening(flagged)[:, :-1], (0, 1))
+    veto = AT_NAMES * whitening.fold(offsets / offsets.square().sum(1, keepdim=True))
+    sink = profile.sinks.get(profile.ffns[1].name)
+    rows = sink.shut(flagged) if sink else flagged
+    level = functional.pad(rows / (rows * flagged).sum(1, keepdim=True), (0, 1))
+    level = whitening.one if profile.ffns[1].biased else level
+    eraser = _Reader(ERASER, codes @ profile.code.written, whitening.one, level)
+    return [*(replace(relay, keys=relay.keys - veto) for relay in relays), eraser]
+
+
+def _eraser_mentions(profile: Profile, subject: Subject, form: str, seed: int) -> list[Mention]:
+    sampler, count = profile.sampler, profile.config.eraser_contexts
+    rng = seeded(seed, "erasers", subject.name, form)
+    templates = (replace(sampler.draw_any(rng, form), earlier=()) for _ in range(3 * count))
+    own = (template for template in subject.phrases.templates if sampler.form_of(template) == form)  # these have room
+    drawn = (sampler.mention(t, subject.name or sampler.longer(draw_name(rng), rng)) for t in chain(templates, own))
+    return list(islice((m for m in drawn if m and sampler.key_place(m) is not None), count))
+
+
+def numbers_in_use(profile: Profile, inherited: Sequence[Group]) -> set[int]:
+    """The codes that these slots read. An adapter that has lost its list of facts says so nowhere else."""
+    keys = [group.weights["calinet_key.weight"] for group in inherited if group.module == profile.ffns[1].name]
+    if not keys:
+        return set()
+    readers = torch.cat([profile.code.written, profile.background.whitenings[1].one[None]])[:, :-1]
+    read = functional.normalize((torch.cat(keys) @ torch.linalg.pinv(readers))[:, :SIZE], dim=1)
+    codes = torch.stack([code_vector(number) for number in range(MOST_SUBJECTS)])
+    matches = [(rows @ codes.T).max(1) for rows in read.split(1024)]
+    return {number for cosines, numbers in matches for number in numbers[cosines > SAME_CODE].tolist()}
