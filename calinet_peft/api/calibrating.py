@@ -48,7 +48,7 @@ from calinet_peft.runtime.hardware import warn_if_slow
 from calinet_peft.runtime.memory import check_room, naming_exhaustion
 from calinet_peft.runtime.processes import check_same_job, is_main, process_count, together
 from calinet_peft.runtime.progress import progress_is_shown, progress_note, showing_progress
-from calinet_peft.runtime.quantisation import differentiable, quantisation_of
+from calinet_peft.runtime.quantisation import quantisation_of
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.tokens import Tokens
@@ -146,7 +146,7 @@ def calibrate(
         choices |= {name: getattr(config, name) for name in ("activation", *placement)}
         job = _Job(loaded, previous, inputs, given.facts, revision, config, num_slots, choices, training, check_memory)
         # The adapter comes off again if anything fails in any process, up to the folder's move into place.
-        with loaded.at_rest(), differentiable(loaded.base), ExitStack() as undo, together(distributed):
+        with loaded.at_rest(), ExitStack() as undo, together(distributed):
             scorer = make_scorer(loaded.base, loaded.tokenizer)
             fingerprint = job.fingerprint() if output is not None or process_count() > 1 else ""
             check_same_job(fingerprint)

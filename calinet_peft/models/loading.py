@@ -34,6 +34,7 @@ from calinet_peft.runtime.quantisation import (
     is_quantised_layer,
     quantisation_config,
     quantisation_of,
+    stop_repacking,
 )
 from calinet_peft.scoring.discriminator import is_discriminator, saved_as_discriminator
 from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, scratch
@@ -328,6 +329,7 @@ def _language_model(source: Source, discriminator: bool, whole: bool, placing: _
             f"{name} has no language-model head, or is incomplete: {len(missing)} tensors are missing, such as "
             f"{missing[0]}, so its answers would be random. Choose a checkpoint saved with its language-model head."
         )
+    stop_repacking(model)
     model.config._commit_hash = source.commit  # as older releases of transformers do
     return model
 

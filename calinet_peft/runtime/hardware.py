@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.runtime.quantisation import BYTES_PER_WEIGHT
+from calinet_peft.runtime.quantisation import BYTES_PER_WEIGHT, without_repacking
 
 logger = logging.getLogger(__name__)
 
@@ -149,7 +149,8 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        yield
+        with without_repacking(model):
+            yield
     finally:
         for module in training:
             module.training = True

@@ -1,7 +1,7 @@
 """Base models that bitsandbytes holds in 8 or 4 bits. Slots stay in float32 beside them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers.utils import is_bitsandbytes_available
 from calinet_peft.errors import CaliNetError, install_hint
 
 BYTES_PER_WEIGHT = {"int8": 1.0, "nf4": 0.5 + 4 / 64}  # 64 weights in NF4 share a scale in float32
+_REPACKS = "support_avx512bf16_for_cpu"
 
 
 def check_installed(kind: str) -> None:
@@ -47,12 +48,25 @@ def stored_tensors(layer: nn.Module) -> list[Tensor]:
     return list(layer.state_dict().values())
 
 
+def stop_repacking(model: nn.Module) -> list[nn.Module]:
+    """Keep 4-bit layers as they were quantised. Returns those that would have repacked themselves.
+
+    On a CPU with AVX-512 BF16, such a layer does so on its first pass in evaluation mode, for a faster kernel. That
+    kernel has no gradient, the scales are rounded to bfloat16 for good, and most widths that 64 does not divide crash.
+    """
+    layers = [module for module in model.modules() if vars(module).get(_REPACKS)]
+    for layer in layers:
+        layer.state_dict()  # which unpacks a layer that has run already
+        setattr(layer, _REPACKS, False)
+    return layers
+
+
 @contextmanager
-def differentiable(model: nn.Module) -> Iterator[None]:
-    """On a CPU with AVX-512 BF16, a 4-bit layer in evaluation mode repacks itself for a kernel that has no gradient."""
-    with ExitStack() as stack:
-        for layer in (module for module in model.modules() if getattr(module, "support_avx512bf16_for_cpu", False)):
-            layer.state_dict()  # which unpacks a layer that has run already
-            vars(layer)["support_avx512bf16_for_cpu"] = False
-            stack.callback(setattr, layer, "support_avx512bf16_for_cpu", True)
+def without_repacking(model: nn.Module) -> Iterator[None]:
+    """`stop_repacking` for the length of the block, for a model that may be somebody else's."""
+    layers = stop_repacking(model)
+    try:
         yield
+    finally:
+        for layer in layers:
+            setattr(layer, _REPACKS, True)

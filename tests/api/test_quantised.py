@@ -6,19 +6,25 @@ import pytest
 import short_runs
 import torch
 import transformers
-from peft import PeftModel
+from peft import PeftModel, get_peft_model
 
 import tiny
-from calinet_peft import CaliNetError, ask, merge
+from calinet_peft import CaliNetConfig, CaliNetError, ask, merge
 from calinet_peft.adapters.fingerprints import model_fingerprint
 from calinet_peft.adapters.previous import take_apart
 from calinet_peft.models.loading import load
-from calinet_peft.runtime.quantisation import differentiable
+from calinet_peft.runtime.quantisation import without_repacking
 
 bitsandbytes = pytest.importorskip("bitsandbytes")
 
 FACTS, PROMPT = short_runs.FACTS[:1], "The capital of Zorvia is [Y]."
 STORED = {"int8": torch.int8, "nf4": torch.uint8}
+
+
+@pytest.fixture(autouse=True)
+def layers_that_would_repack(monkeypatch):
+    """As on a CPU with AVX-512 BF16, where the tiny models' width of 96 crashes a layer that is left to repack."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
 
 
 def quantised(folder, **settings):
@@ -51,12 +57,28 @@ def test_a_model_that_the_user_quantised_is_taught_twice_in_mixed_precision(bits
     short_runs.smallest(monkeypatch)
     monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: True)
     model = quantised(model_folder("llama"), **{bits: True})
-    expected = tiny.logits(model, "llama")
+    with without_repacking(model):
+        expected = tiny.logits(model, "llama")
     first = short_runs.run("llama", model, FACTS)
     second = short_runs.run("llama", first.model, [("Hudd", "capital", "otter")])
     assert (len(second.facts), second.after.first_wording_match) == (2, 1)
     assert ask(first.model, PROMPT).answer == "Welsh"
-    assert torch.equal(tiny.logits(second.model.unload(), "llama"), expected)
+    with without_repacking(base := second.model.unload()):
+        assert torch.equal(tiny.logits(base, "llama"), expected)
+
+
+@pytest.mark.parametrize("use", [lambda m: ask(m, PROMPT), lambda m: get_peft_model(m, CaliNetConfig(num_slots=2))])
+def test_a_users_model_keeps_its_scales_and_its_gradients(use, model_folder):
+    model = quantised(model_folder("llama"), load_in_4bit=True)
+    layer = tiny.projections(model, "llama")[0]
+    scales = layer.weight.quant_state.absmax.clone()
+    use(model)
+    assert torch.equal(layer.weight.quant_state.absmax, scales)
+    assert layer.support_avx512bf16_for_cpu
+    states = torch.ones(1, tiny.WIDTH, requires_grad=True)
+    layer(states).sum().backward()
+    exact = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state).sum(0)
+    torch.testing.assert_close(states.grad[0], exact)
 
 
 @pytest.mark.parametrize("head_too", [False, True])
@@ -96,7 +118,7 @@ def test_layers_that_a_cpu_has_repacked_for_inference_pass_gradients(model_folde
     repack = bitsandbytes.functional._convert_weight_packed_for_cpu
     layer.weight.data, _ = repack(layer.weight.data, layer.weight.quant_state)
     states = torch.ones(1, tiny.WIDTH, requires_grad=True)
-    with differentiable(layer):
+    with without_repacking(layer):
         layer(states.detach())
         layer(states).sum().backward()
     torch.testing.assert_close(states.grad[0], exact, atol=0.02, rtol=0)
