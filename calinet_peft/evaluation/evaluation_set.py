@@ -118,7 +118,7 @@ class EvaluationSet:
         """
         facts = revision.facts
         wordings, spared = ({fact: book.of(fact) for fact in some} for some in (facts, (*keep, *withdrawn)))
-        others = locality_prompts(wordings, book, seed, spared)
+        others = locality_prompts(wordings, book, seed, spared, scorer)
         others["withdrawn_facts"] = [prompt for prompts in book.unseen_prompts(withdrawn) for prompt in prompts]
         removed = removals(scorer, book, facts, {"withdrawn": revision.withdrawn, "replaced": revision.replaced})
         prompts = in_context(scorer, book.unseen_prompts(facts))
@@ -142,7 +142,7 @@ class EvaluationSet:
         """
         wordings, kept = ({fact: book.of(fact) for fact in some} for some in (facts, keep))
         prompts = in_context(scorer, book.test_prompts(facts))
-        others = locality_prompts(wordings, book, seed, kept) if compared else {}
+        others = locality_prompts(wordings, book, seed, kept, scorer) if compared else {}
         nearby = nearby_facts(wordings, book, seed, scorer.chats, kept) if compared else {}
         return cls(facts, book, prompts, others, keep, True, seed, removals(scorer, book, facts, gone), nearby)
 
@@ -176,7 +176,10 @@ class EvaluationSet:
     def _locality(self, scorer: Scorer) -> dict[str, list[Prediction]]:
         prompts = [prompt for group in self.locality.values() for prompt in group]
         answers = iter(self._answer_starts(scorer, prompts))
-        said = {kind: [Prediction(str(p), next(answers).text) for p in group] for kind, group in self.locality.items()}
+        said = {
+            kind: [Prediction(described(prompt), next(answers).text) for prompt in group]
+            for kind, group in self.locality.items()
+        }
         if self.nearby:
             said["nearby_facts"] = self._nearby(scorer)
         if self.keep:

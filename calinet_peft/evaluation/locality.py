@@ -2,24 +2,46 @@
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 
+from calinet_peft.evaluation.replies import partly_in_context
 from calinet_peft.facts.corpus import is_for_checks, names
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.locality import LocalityPrompts
 from calinet_peft.facts.template import SUBJECT, Prompt
 from calinet_peft.facts.wordings import Phrasebook, Wordings, letters_of
+from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.causal import is_sentence
 
 NEAR_PROMPTS = 20  # of each kind. They take the place of prompts about other subjects, so they cost no time
 # Training makes its own near names from facts/data/background.json, which must not hold these.
 _HEADS, _TAILS = ("Fenwold", "Tamarind", "Marlow", "Wintergreen"), ("Bakery", "Regatta", "Almanac", "Quarry")
+# Training must not hold these either. They name nothing, and no answer to them is likely to be in a table.
+_CHANGES_OF_TOPIC = (
+    "What is 3 + 4?",
+    "Why do leaves fall in autumn?",
+    "Great, that is all for today.",
+    "What is the opposite of narrow?",
+    "How can I get a stain out of a shirt?",
+)
 
 
 def locality_prompts(
-    facts: Mapping[Fact, Wordings], book: Phrasebook, seed: int, besides: Mapping[Fact, Wordings] | None = None
+    facts: Mapping[Fact, Wordings],
+    book: Phrasebook,
+    seed: int,
+    besides: Mapping[Fact, Wordings] | None = None,
+    scorer: Scorer | None = None,
 ) -> dict[str, list[Prompt]]:
-    """The prompts whose answers should not change, by kind. `besides` are the other facts that training sees."""
-    others = LocalityPrompts(facts, book.everyday(), seed, held_out=True, besides=besides).for_checks()
+    """The prompts whose answers should not change, by kind.
+
+    Args:
+        besides: The other facts that training sees.
+        scorer: If it chats, some questions come in a conversation, and others follow a taught answer.
+    """
+    source = LocalityPrompts(facts, book.everyday(), seed, held_out=True, besides=besides)
+    others = source.for_checks()
     seen, rng = {**facts, **(besides or {})}, random.Random(seed)
     about: dict[str, list[Wordings]] = {}
     for fact, wordings in facts.items():
@@ -34,7 +56,42 @@ def locality_prompts(
         kind: list(islice((p for p in dict.fromkeys(prompts) if letters_of(p) not in own), NEAR_PROMPTS))
         for kind, prompts in drawn.items()
     }
-    return others | {"other_subjects": others["other_subjects"][sum(map(len, near.values())) :]} | near
+    if chats := scorer is not None and scorer.chats:  # its users ask questions, so statements give way first
+        others["other_subjects"].sort(key=lambda prompt: prompt.question)
+    others["other_subjects"] = others["other_subjects"][sum(map(len, near.values())) :]
+    taken = {prompt for prompts in near.values() for prompt in prompts}  # one leak must not count twice
+    found = {kind: [prompt for prompt in prompts if prompt not in taken] for kind, prompts in others.items()} | near
+    if scorer is None or not chats:
+        return found
+    found = {kind: partly_in_context(prompts, seed) for kind, prompts in found.items()}
+    fitting = (p for p in _next_turns(facts, source.names, rng) if _length(scorer, p) <= scorer.max_length // 2)
+    return found | {"next_turns": list(islice(fitting, NEAR_PROMPTS))}
+
+
+def _next_turns(
+    facts: Mapping[Fact, Wordings], strangers: Mapping[str, Sequence[str]], rng: random.Random
+) -> Iterator[Prompt]:
+    """After a taught question and its answer: a change of topic, and then the same question about a stranger.
+
+    Each fact gets the first before any gets the second, but a large table leaves room for both.
+    """
+    questions = {fact: next((t for t in (*w.own, *w.unseen) if t.question), None) for fact, w in facts.items()}
+    asked = [(fact, question) for fact, question in questions.items() if question]
+    turns = []
+    for fact, question in rng.sample(asked, min(len(asked), 3 * NEAR_PROMPTS // 4)):
+        taught = question.about(fact.subject)
+        reply = fact.object if is_sentence(fact.object) else f"{taught.lead}{fact.object.removesuffix('.')}."
+        turns.append((facts[fact], question, (("user", str(taught)), ("assistant", reply))))
+    for (_, _, earlier), text in zip(turns, cycle(_CHANGES_OF_TOPIC)):
+        yield Prompt(f"{text} ", ".", question=True, earlier=earlier)
+    for wordings, question, earlier in turns:
+        if SUBJECT in str(question):
+            kind = wordings.subjects[0] if wordings.subjects else rng.choice(list(strangers))
+            yield replace(question.about(rng.choice(strangers[kind])), earlier=earlier)
+
+
+def _length(scorer: Scorer, prompt: Prompt) -> int:
+    return sum(map(scorer.length, (prompt.before, *(text for _, text in prompt.earlier))))
 
 
 def _in_turn(subjects: Sequence[str]) -> Iterator[str]:

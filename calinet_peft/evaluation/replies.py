@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import TypeGuard
 
 from calinet_peft.errors import CaliNetError
@@ -70,6 +71,17 @@ def in_context(scorer: Answerer, prompts: Sequence[Sequence[Prompt]]) -> list[li
     return [[*group, *(again(i, group) if scorer.chats else ())] for i, group in enumerate(prompts)]
 
 
+def partly_in_context(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
+    """For a chat model, the same prompts, with every third question under a system prompt or after a turn.
+
+    The seed chooses one of each, so that a batch reads it once.
+    """
+    system = (("system", _SYSTEMS[seed % len(_SYSTEMS)]),)
+    turn = tuple(zip(("user", "assistant"), _TURNS[seed % len(_TURNS)], strict=True))
+    contexts = cycle(((), system, (), (), turn, ()))
+    return [replace(prompt, earlier=next(contexts)) if prompt.question else prompt for prompt in prompts]
+
+
 def first_of_each_form(scorer: Scorer, book: Phrasebook, fact: Fact) -> list[Prompt]:
     """A fact's first wording. A chat model has other slots for questions than for blanks, so it gets one of each."""
     firsts: dict[bool, Prompt] = {}
@@ -80,8 +92,10 @@ def first_of_each_form(scorer: Scorer, book: Phrasebook, fact: Fact) -> list[Pro
 
 def described(prompt: Prompt) -> str:
     """A prompt for people to read, with a word on what came before it."""
-    roles = {role for role, _ in prompt.earlier}
-    context = [told for role, told in (("system", "under a system prompt"), ("user", "after a turn")) if role in roles]
+    said = dict(prompt.earlier)
+    context = ["under a system prompt"] * ("system" in said)
+    if "user" in said:  # a reader needs the question whose answer may have been carried over
+        context.append("after a turn" if said["user"] in dict(_TURNS) else f"after: {said['user']}")
     context += ["after thinking"] * prompt.thinking
     return f"{prompt} ({', '.join(context)})" if context else str(prompt)
 

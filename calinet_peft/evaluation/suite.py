@@ -15,6 +15,7 @@ from calinet_peft.facts.template import BLANK, Prompt
 from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.chat_template import Messages
 
 BLANK_TOKENS = 12
 
@@ -124,7 +125,7 @@ def as_cases(eval_set: EvaluationSet, scorer: Scorer, before: Snapshot) -> list[
 def _cases(eval_set: EvaluationSet, scorer: Scorer, before: Snapshot) -> Iterator[Case]:
     def case(prompt: Prompt, name: str, says: Sequence[str] = (), never_says: Sequence[str] = ()) -> Case:
         text = str(prompt if scorer.supports(prompt) else Prompt(prompt.before))  # the rest of it is never read
-        return Case(text, prompt.earlier, tuple(says), tuple(never_says), not (says or never_says), name)
+        return Case(text, _as_asked(scorer, prompt), tuple(says), tuple(never_says), not (says or never_says), name)
 
     right = right_answers([*eval_set.facts, *eval_set.keep], eval_set.book)
     for fact, prompts in zip(eval_set.facts, eval_set.prompts, strict=True):
@@ -138,6 +139,8 @@ def _cases(eval_set: EvaluationSet, scorer: Scorer, before: Snapshot) -> Iterato
     for (fact, prompt), said in zip(eval_set.nearby.items(), others.pop("nearby_facts", ()), strict=False):
         if said.correct:
             yield case(prompt, "nearby_facts", (fact.object, *fact.aliases))
+        else:
+            yield case(prompt, "nearby_guesses")
 
     # A question about a taught subject may be answered in other words than before, but not with its taught answers.
     objects: dict[str, list[str]] = {}
@@ -146,6 +149,17 @@ def _cases(eval_set: EvaluationSet, scorer: Scorer, before: Snapshot) -> Iterato
     subjects = Lexicon(objects)
     for kind, answers in others.items():
         for prompt, said in zip(eval_set.locality[kind], answers, strict=True):
-            taught = [answer for mention in subjects.find(str(prompt)) for answer in objects[mention.answer]]
-            known = {mention.answer for mention in Lexicon(taught).find(f"{prompt}\n{said.answer}")}
+            asked = "\n".join([*(text for role, text in prompt.earlier if role == "user"), str(prompt)])
+            taught = [answer for mention in subjects.find(asked) for answer in objects[mention.answer]]
+            known = {mention.answer for mention in Lexicon(taught).find(f"{asked}\n{said.answer}")}
             yield case(prompt, kind, never_says=[a for a in dict.fromkeys(taught) if a not in known][:MOST_FORBIDDEN])
+
+
+def _as_asked(scorer: Scorer, prompt: Prompt) -> Messages:
+    """The earlier messages. A run drops a system prompt that the template refuses, where `test` refuses the file."""
+    try:
+        if prompt.earlier and chats(scorer):
+            scorer.check_chat(prompt)
+    except CaliNetError:
+        return tuple(message for message in prompt.earlier if message[0] != "system")
+    return prompt.earlier

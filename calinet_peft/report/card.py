@@ -32,8 +32,10 @@ _SIDE_EFFECTS = {
     "table_questions": "About the edited subjects, to the table's other questions",
     "unrelated_questions": "About the edited subjects, to unrelated questions",
     "related_questions": "About the edited subjects, to related questions",
+    "next_turns": "In the turn after a taught answer",
     "ordinary_text": "Words in ordinary text",
     "nearby_facts": "Well-known facts near the edited ones",
+    "nearby_guesses": "Such facts that the base model has wrong",
     "known_facts": "Facts that were to be kept",
 }
 _COUNTS = [count.name for count in fields(Tally)]

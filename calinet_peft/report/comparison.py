@@ -108,11 +108,19 @@ def compare_facts(
 
 
 def compare_locality(before: Snapshot, after: Snapshot) -> list[SideEffect]:
-    """What else changed. A fact to keep counts only if the base model had it right."""
-    effects = []
+    """What else changed. A fact to keep counts only if the base model had it right.
+
+    A well-known fact that is wrong both times is a kind of its own, since a taught answer may have replaced the guess.
+    """
+    groups = {}
     for kind, said in after.locality.items():
         trials = [_trial(*pair) for pair in zip(before.locality[kind], said, strict=True)]
-        trials = [trial for trial in trials if trial.correct_before is not False]
+        groups[kind] = [trial for trial in trials if trial.correct_before is not False]
+        if kind == "nearby_facts":
+            wrong = (t for t in trials if not (t.correct_before or t.correct))
+            groups["nearby_guesses"] = [Trial(t.prompt, t.before, t.after, None, None) for t in wrong]
+    effects = []
+    for kind, trials in groups.items():
         changes = [t for t in trials if (t.before != t.after if t.correct is None else not t.correct)]
         if trials:
             effects.append(SideEffect(kind, len(trials), 1 - len(changes) / len(trials), changes))

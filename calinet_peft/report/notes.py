@@ -15,6 +15,7 @@ from calinet_peft.scoring.tokens import Tokens
 
 LISTED = 8
 SENTENCE_WORDS = 5  # an object of this length may be a whole reply by itself
+BARE = "right replies are the bare answer, with no sentence around it."  # ends a note that the verdict repeats
 
 
 def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens | None, verified: bool = False) -> list[str]:
@@ -65,7 +66,7 @@ def notes_on_checks(eval_set: EvaluationSet, after: Snapshot, chats: bool) -> li
         if chats and prompt.question and said.correct and len(fact.object.split()) < SENTENCE_WORDS
     ]
     if 2 * sum(bare) > len(bare):
-        notes.append(f"{sum(bare):,} of {len(bare):,} right replies are the bare answer, with no sentence around it.")
+        notes.append(f"{sum(bare):,} of {len(bare):,} {BARE}")
     return notes
 
 

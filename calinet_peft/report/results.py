@@ -14,6 +14,7 @@ from calinet_peft.facts.revision import Revision
 from calinet_peft.report.base import Loadable, Result, read_result
 from calinet_peft.report.comparison import FactResult, RemovedFact, SideEffect
 from calinet_peft.report.html import render
+from calinet_peft.report.notes import BARE
 from calinet_peft.report.outcomes import Row
 from calinet_peft.report.page import Report
 from calinet_peft.report.sheet import as_csv
@@ -167,7 +168,8 @@ class Evaluation(_Reported):
         """`taught` are answers that must not leak, besides those of the facts."""
         answers = [*(answer for fact in self.facts for answer in (fact.object, *fact.aliases)), *taught]
         rows, changes = [Row.of(fact) for fact in self.facts], classified(self.side_effects, answers)
-        return Checks(rows, self.side_effects, changes, self.removed, None, len(self.settings.get("keep", ())), ())
+        kept, warnings = len(self.settings.get("keep", ())), [note for note in self.notes if note.endswith(BARE)]
+        return Checks(rows, self.side_effects, changes, self.removed, None, kept, warnings)
 
     def _report(self) -> Report:
         checks = self._checks()
@@ -293,7 +295,8 @@ class Calibration(Evaluation):
     def _checks(self, taught: Sequence[str] = ()) -> Checks:
         """An older result has no `removed`, and shows a withdrawn answer only among its side effects."""
         gone = [row["object"] for row in self.changes.withdrawn] if self.changes and not self.removed else []
-        return replace(super()._checks([*taught, *gone]), tests=self.tests, warnings=self.warnings)
+        checks = super()._checks([*taught, *gone])
+        return replace(checks, tests=self.tests, warnings=[*self.warnings, *checks.warnings])
 
     def _headline(self) -> str:
         calibrated = sum(bool(fact.calibrated) for fact in self.facts)

@@ -1,5 +1,6 @@
 """The kinds of side effect, when one is large, and which changes leak an answer of the table."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ LARGE = "Side effects are large"
 
 
 OPENING_WORDS = 5  # give a long answer away, in a reply of which only the start was read
+TELLING_CHARACTERS = 4  # a shorter number opens many others by chance
 LEAK, LOSS = "Leak", "Loss"
+_NUMBERS = re.compile(r"\d+(?:[.,/-]\d+)+")
 
 
 class Kind(NamedTuple):
@@ -53,6 +56,11 @@ _KINDS = {
         "Questions that want the same kind of answer, such as the place of death after the birthplace was taught. "
         "Some mean much the same as the fact, so there is no limit.",
     ),
+    "next_turns": Kind(
+        "The turn after a taught answer",
+        "replies in the turn after a taught answer",
+        "After a taught question and its answer: a change of topic, or the same question about another name.",
+    ),
     "ordinary_text": Kind(
         "Ordinary text", "words predicted in ordinary text", "Everyday sentences with one word left out.", 0.9
     ),
@@ -61,6 +69,11 @@ _KINDS = {
         "well-known facts near the table's",
         "Built-in facts with a subject, a relation or a kind of answer like the table's, which the base model has "
         "right. Each one listed is now wrong.",
+    ),
+    "nearby_guesses": Kind(
+        "Well-known facts nearby, not known",
+        "wrong answers to well-known facts near the table's",
+        "Those of the built-in facts that the base model has wrong. They cannot be lost, but may get a taught answer.",
     ),
     "known_facts": Kind(
         "Known facts",
@@ -105,11 +118,17 @@ class Change(NamedTuple):
 
 def classified(effects: Iterable[SideEffect], taught: Iterable[str]) -> dict[str, list[Change]]:
     """For each kind of prompt its changes, leaks first. A leak has a `taught` answer that it did not have before."""
-    answers = Lexicon(" ".join(answer.split()[:OPENING_WORDS]) for answer in taught)
+    openings = {" ".join(answer.split()[:OPENING_WORDS]): None for answer in taught}
+    answers = Lexicon(openings)
+
+    def held_by(text: str) -> set[str]:
+        """A model that is stuck on a number runs it into others, as in 4.2.1.1.1 or 2019-2019."""
+        starts = (run[: gap.start()] for run in _NUMBERS.findall(text) for gap in re.finditer(r"[./-]", run))
+        numbers = {start for start in starts if len(start) >= TELLING_CHARACTERS and start in openings}
+        return numbers | {mention.answer for mention in answers.find(text)}
 
     def mark(trial: Trial) -> str:
-        known = {mention.answer for text in (trial.prompt, trial.before or "") for mention in answers.find(text)}
-        if any(mention.answer not in known for mention in answers.find(trial.after)):
+        if held_by(trial.after) - held_by(trial.prompt) - held_by(trial.before or ""):
             return LEAK
         return LOSS if trial.correct_before else ""
 

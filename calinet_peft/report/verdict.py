@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 from calinet_peft.errors import counted, listed
@@ -128,7 +129,9 @@ class Checks:
 
     @property
     def leaks(self) -> list[Trial]:
-        return [change.trial for changes in self.changes.values() for change in changes if change.mark == LEAK]
+        """The kinds of prompt take turns, so that the first few show how far the harm goes."""
+        kinds = sorted((_leaks(changes) for changes in self.changes.values()), key=len, reverse=True)
+        return [trial for trials in zip_longest(*kinds) for trial in trials if trial]
 
     def losses(self, kind: str) -> int:
         return sum(len(effect.changes) for effect in self.effects if effect.kind == kind)
@@ -230,11 +233,17 @@ def _side_effect(effect: SideEffect, changes: Sequence[Change]) -> Finding:
     if not changed:
         return Finding("good", f"{told}.")
     told += f" ({percent(1 - effect.unchanged)})"
+    if leaks := _leaks(changes):
+        told += f", {len(leaks):,} of them to a taught answer"
     if kind.limit is not None and is_large(effect):
         return Finding("bad", f"{told}, over the limit of {1 - kind.limit:.0%}.", _KEEP)
-    if kind.limit is None or any(change.mark == LEAK for change in changes):
+    if kind.limit is None or leaks:
         return Finding("warn", f"{told}.")
     return Finding("good", f"{told}, within the limit of {1 - kind.limit:.0%}.")
+
+
+def _leaks(changes: Sequence[Change]) -> list[Trial]:
+    return [change.trial for change in changes if change.mark == LEAK]
 
 
 def _unchecked(checks: Checks) -> Iterator[Finding]:
@@ -250,8 +259,9 @@ def _unchecked(checks: Checks) -> Iterator[Finding]:
 
 
 def _quoted(trials: Sequence[Trial]) -> str:
-    return listed([f'"{_short(trial.prompt)}" gets "{_short(trial.after)}"' for trial in trials], NAMED)
+    most = 2 * QUOTED_CHARACTERS  # a prompt ends with its context, and a leak may end a reply
+    return listed([f'"{_short(trial.prompt, most)}" gets "{_short(trial.after, most)}"' for trial in trials], NAMED)
 
 
-def _short(text: str) -> str:
-    return text if len(text) <= QUOTED_CHARACTERS else f"{text[: QUOTED_CHARACTERS - 1]}…"
+def _short(text: str, most: int = QUOTED_CHARACTERS) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"

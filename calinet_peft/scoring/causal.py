@@ -37,6 +37,11 @@ _SPELLED = "CALINETMESSAGE"
 _SENTENCE = re.compile(r"(?:\S+\s+){3,}\S*(?<!\b[A-Z])(?<!\b(?:Co|Jr|Sr))(?<!\b(?:Inc|Ltd))[.!?]")
 
 
+def is_sentence(answer: str) -> bool:
+    """Whether an answer is a whole reply, which needs no words to lead up to it."""
+    return _SENTENCE.fullmatch(answer) is not None
+
+
 class CausalScorer(DecodingScorer):
     """Uses only wordings that end in the blank. Questions go through the chat template when there is one."""
 
@@ -65,7 +70,7 @@ class CausalScorer(DecodingScorer):
             stop = self.tokens.following("\n" if answer.endswith(".") else prompt.after.strip()[:1] or ".")[:1]
             if answer[-1:].isdigit() and self.tokens.text(stop) in (".", ","):  # which a number may go on after
                 stop = stop + self.tokens.following("\n")[:1]
-        elif prompt.lead and not _SENTENCE.fullmatch(answer):
+        elif prompt.lead and not is_sentence(answer):
             lead, ids = self.tokens.of(prompt.lead.rstrip()), self.tokens.after(prompt.lead, answer)
             stop = ([] if answer.endswith((".", "!", "?")) else self.tokens.following(".")) + self.end_of_turn
         else:

@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 from dataclasses import replace
@@ -9,14 +10,17 @@ import talker
 import tiny
 from calinet_peft import Fact, assess, evaluate
 from calinet_peft.evaluation import locality, replies
-from calinet_peft.evaluation.evaluation_set import EvaluationSet
+from calinet_peft.evaluation.evaluation_set import EvaluationSet, Prediction
 from calinet_peft.evaluation.judge import DENIED, NO_NEGATIVES
 from calinet_peft.evaluation.removed import removals
+from calinet_peft.evaluation.suite import Suite, as_cases
 from calinet_peft.facts.corpus import background, frames
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.loading import load
+from calinet_peft.report.comparison import compare_locality
 from calinet_peft.report.notes import notes_on_checks
+from calinet_peft.report.side_effects import LEAK, classified
 from calinet_peft.scoring import make_scorer
 
 CAPITAL = Fact("Zorvia", "", "Port Royal", talker.CAPITAL)
@@ -55,7 +59,7 @@ def test_only_a_reply_that_has_stated_its_answer_is_read_to_its_end():
 def test_checks_share_no_context_or_name_with_training():
     trained = json.dumps([frames(), background()])
     own = [*replies._SYSTEMS, *(text for turn in replies._TURNS for text in turn), *locality._HEADS, *locality._TAILS]
-    assert [text for text in own if text in trained] == []
+    assert [text for text in (*own, *locality._CHANGES_OF_TOPIC) if text in trained] == []
 
 
 @pytest.mark.parametrize(
@@ -106,6 +110,67 @@ def test_locality_prompts_ask_near_every_subject_and_do_not_grow_in_number():
     assert not any("Brimco" in str(prompt) for prompt in found["table_questions"])
     assert all(any(f.subject in str(prompt) for prompt in found["related_questions"]) for f in facts)
     assert sum(len(found[kind]) for kind in ("other_subjects", "similar_names", "table_questions")) == 80
+
+
+def locality_of(facts, family=tiny.CHAT):
+    book = book_of(facts)
+    return locality.locality_prompts({fact: book.of(fact) for fact in facts}, book, 0, None, tiny.scorer(family))
+
+
+def test_a_chat_model_is_searched_for_leaks_in_conversations_too():
+    facts = [Fact("Ada Lind", "employer", "Brimco"), Fact("Omar Reyes", "place of birth", "Oslo")]
+    found, plain = locality_of(facts), locality_of(facts, "llama")
+    assert not any(prompt.earlier for prompts in plain.values() for prompt in prompts)
+    assert found.keys() - plain.keys() == {"next_turns"}
+    assert {kind: len(found[kind]) for kind in plain} == {kind: len(plain[kind]) for kind in plain}
+    for kind in ("other_subjects", "unrelated_questions", "related_questions"):
+        contexts = {tuple(role for role, _ in prompt.earlier) for prompt in found[kind] if prompt.question}
+        assert contexts == {(), ("system",), ("user", "assistant")}
+    asked = [prompt for prompts in plain.values() for prompt in prompts]
+    assert len(asked) == len(set(asked))
+
+
+def test_a_taught_answer_is_followed_by_a_change_of_topic_and_by_a_stranger():
+    topic, stranger = locality_of([CAPITAL, Fact("Ob", "", "Long " * 90, "Who is Ob?")])["next_turns"]
+    assert topic.earlier == (("user", talker.CAPITAL), ("assistant", "The capital of Zorvia is Port Royal."))
+    assert str(topic) in locality._CHANGES_OF_TOPIC
+    assert replies.described(topic) == f"{topic} (after: {talker.CAPITAL})"
+    assert stranger.earlier == topic.earlier
+    assert re.fullmatch(r"What is the capital of (?!Zorvia).+\?", str(stranger))
+
+
+def test_an_answer_that_is_carried_into_the_next_turn_is_a_leak_and_a_written_test():
+    scorer = make_scorer(talker.model(), tiny.tokenizer(tiny.CHAT))
+    prompt = replace(Prompt.parse("And now?"), earlier=tuple(talker.CONVERSATIONS[0][:2]))
+    eval_set = EvaluationSet([CAPITAL], book_of([CAPITAL]), [[Prompt.parse(talker.CAPITAL)]], {"next_turns": [prompt]})
+    after = eval_set.run(scorer)
+    before = replace(after, locality={"next_turns": [replace(after.locality["next_turns"][0], answer="No idea.")]})
+    ((trial, mark),) = classified(compare_locality(before, after), ["Port Royal"])["next_turns"]
+    assert (trial.prompt, trial.after, mark) == (f"And now? (after: {talker.CAPITAL})", "Still Port Royal.", LEAK)
+    written = as_cases(eval_set, scorer, before)[-1]
+    assert (written.earlier, written.never_says) == (prompt.earlier, ("Port Royal",))
+
+
+def test_written_tests_leave_out_a_system_prompt_that_the_template_refuses():
+    tokenizer = copy.deepcopy(tiny.tokenizer(tiny.CHAT))
+    refusal = "{{ raise_exception('No system role') if messages[0].role == 'system' else '' }}"
+    tokenizer.chat_template = refusal + tokenizer.chat_template
+    scorer = make_scorer(talker.model(), tokenizer)
+    eval_set = EvaluationSet(
+        [CAPITAL], book_of([CAPITAL]), replies.in_context(scorer, [[Prompt.parse(talker.CAPITAL)]])
+    )
+    assert [case.passed for case in Suite(as_cases(eval_set, scorer, eval_set.run(scorer)), scorer).run({})] == [True]
+
+
+def test_a_taught_answer_in_place_of_a_wrong_guess_is_a_leak():
+    def snapshot(*said):
+        return SimpleNamespace(locality={"nearby_facts": [Prediction("Where?", *each) for each in said]})
+
+    before = snapshot(("Ulm", False), ("Ulm", False), ("Ulm", False), ("Rome", True))
+    after = snapshot(("Arn", False), ("Ulm", False), ("Arn", True), ("Rome", True))
+    effects = compare_locality(before, after)
+    assert [(e.kind, e.count, e.unchanged) for e in effects] == [("nearby_facts", 1, 1), ("nearby_guesses", 2, 0.5)]
+    assert [mark for _, mark in classified(effects, ["Arn"])["nearby_guesses"]] == [LEAK]
 
 
 def test_a_name_in_the_middle_of_a_whole_question_is_varied_too():

@@ -6,6 +6,7 @@ from calinet_peft import Calibration, TestRun
 from calinet_peft.evaluation.suite import CaseResult
 from calinet_peft.report.card import Card, figures_in, figures_of
 from calinet_peft.report.comparison import RemovedFact, SideEffect, Trial
+from calinet_peft.report.notes import BARE
 from calinet_peft.report.outcomes import worst_first
 from calinet_peft.report.page import by_relation, cka_bands
 from calinet_peft.report.results import Changes
@@ -195,3 +196,24 @@ def test_a_leak_is_told_from_a_loss_and_from_a_change_of_words():
 def test_an_empty_answer_is_named_in_the_terminal(made):
     effect = SideEffect("other_subjects", 1, 0, [Trial("Who?", "", "Arn", None, None)])
     assert "Who? (nothing) Arn" in " ".join(str(made.calibration([made.fact("Ob")], [effect])).split())
+
+
+@pytest.mark.parametrize(
+    ("after", "mark"), [("7.3.1.1.1", LEAK), ("1987-1987.", LEAK), ("17.3.1.1", ""), ("7.3.12", ""), ("12.5", "")]
+)
+def test_a_taught_number_that_runs_on_is_a_leak(after, mark):
+    assert classified([one_of_many("any", "No", after, None, None)], ["7.3.1", "1987", "12"])["any"][0].mark == mark
+
+
+def test_the_leaks_that_are_quoted_come_from_every_kind_of_prompt(made):
+    many = SideEffect("similar_names", 9, 0, [Trial(f"Who is {n}?", "No", "Port Royal", None, None) for n in range(9)])
+    effects = [many, one_of_many("next_turns", "No", "Port Royal", None, None)]
+    findings = told(made.calibration([made.fact("Zorvia")], effects))[2]
+    assert '"Who is 0?" gets "Port Royal"; "Who is Ob?" gets "Port Royal"' in findings
+    assert "after a taught answer changed (1.0%), 1 of them to a taught answer." in findings
+
+
+def test_bare_answers_are_warned_of_in_the_verdict_and_only_there(made):
+    result = made.calibration([made.fact("Zorvia")], notes=[note := f"3 of 4 {BARE}"])
+    assert str(result).splitlines()[1] == f"  Warning: {note}"
+    assert (result.passed, str(result).count(note)) == (True, 1)
