@@ -217,7 +217,8 @@ class EvaluationSet:
         statements: dict[str, list[tuple[Prompt, str]]] = {"ori": [], "adv": [], "lm": []}
         hard_negatives = hard_negative_objects(self.facts, self.book)
         for fact, prompts, wrong, assessment in zip(self.facts, self.prompts, hard_negatives, assessments, strict=True):
-            for prompt in () if assessment.problem else prompts:
+            wordings = [prompt for prompt in prompts if not (prompt.earlier or prompt.thinking)]  # each counts once
+            for prompt in () if assessment.problem else wordings:
                 statements["ori"].append((prompt, fact.object))
                 statements["adv"] += [(prompt, other) for other in wrong[:1]]
                 sentence = prompt.before + fact.object + prompt.after

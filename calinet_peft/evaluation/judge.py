@@ -108,5 +108,14 @@ def _repeats(reply: str, given: str) -> bool:
             if (is_spaced and gap in ("", " ", ".")) or keys[start : start + 3 * size] == 3 * phrase:
                 return True
     sentences = [found for sentence in _SENTENCE_END.split(reply) if (found := keys_of(sentence))]
+    return len(set(sentences)) < len(sentences) or _loops(keys)
+
+
+def is_stuck(start: str) -> bool:
+    """Whether a reply that starts so repeats itself, however it goes on."""
+    return _loops(keys_of(start)[:-1])  # its last word may not be whole
+
+
+def _loops(keys: tuple[str, ...]) -> bool:
     phrases = Counter(keys[start : start + _LOOP_WORDS] for start in range(len(keys) - _LOOP_WORDS + 1))
-    return len(set(sentences)) < len(sentences) or max(phrases.values(), default=0) > _LOOPS
+    return max(phrases.values(), default=0) > _LOOPS

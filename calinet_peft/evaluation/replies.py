@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import TypeGuard
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.evaluation.judge import UNSTATED, judge
+from calinet_peft.evaluation.judge import UNSTATED, is_stuck, judge
 from calinet_peft.evaluation.mentions import Lexicon
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers.rows import check_text
@@ -148,9 +148,17 @@ def judged(
         return judge(scorer, answer, right[i], str(prompts[i]), hard_negatives[i])
 
     unfinished = [i for i, answer in enumerate(answers) if answer.cut_off and fault(i, answer) != UNSTATED]
-    whole = whole_answers(scorer, [prompts[i] for i in unfinished], 1, label="Finishing replies") if unfinished else []
+    whole = _finished(scorer, [prompts[i] for i in unfinished]) if unfinished else []
     finished = dict(enumerate(answers)) | dict(zip(unfinished, whole, strict=True))
     return [(answer, fault(i, answer)) for i, answer in finished.items()]
+
+
+def _finished(scorer: Answerer, prompts: Sequence[Prompt]) -> list[Answer]:
+    """A reply that loops is wrong, and would go on to the limit. A thought that loops may yet lead to a good reply."""
+    label = "Finishing replies"
+    if isinstance(scorer, CausalScorer) and not any(prompt.thinking for prompt in prompts):
+        return scorer.reply(prompts, WHOLE_REPLY, label, give_up=is_stuck)
+    return whole_answers(scorer, prompts, 1, label=label)
 
 
 def hard_negatives_of(facts: Sequence[Fact], book: Phrasebook) -> dict[Fact, Lexicon]:

@@ -121,11 +121,16 @@ class CausalScorer(DecodingScorer):
 
     @torch.no_grad()
     def reply(
-        self, prompts: Sequence[Prompt], max_tokens: int, label: str = "", stream: Callable[[str], None] | None = None
+        self,
+        prompts: Sequence[Prompt],
+        max_tokens: int,
+        label: str = "",
+        stream: Callable[[str], None] | None = None,
+        give_up: Callable[[str], bool] | None = None,
     ) -> list[Answer]:
         """A chat model's replies, each to the end of its turn, and without the thinking before it.
 
-        `stream` gets one prompt's text as it grows.
+        `stream` gets one prompt's text as it grows. A reply is cut off once `give_up` is true of its text.
         """
 
         def text(prompt: Prompt, ids: list[int]) -> str:
@@ -134,7 +139,7 @@ class CausalScorer(DecodingScorer):
         def finished(ids: list[int]) -> bool:
             if stream is not None:
                 stream(text(prompts[0], ids))
-            return self._ends(ids)
+            return self._ends(ids) or (give_up is not None and give_up(self.tokens.text(ids)))
 
         def replies(share: Sequence[Prompt]) -> list[Answer]:
             limits = [min(max_tokens + THINKING_TOKENS * self._may_think(p), self.room(p)) for p in share]

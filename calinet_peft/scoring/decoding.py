@@ -9,11 +9,12 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
@@ -24,6 +25,7 @@ CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "
 WORTH_DROPPING = 0.75  # finished rows leave a batch, which copies its cache, once no more than this share is going
 WORTH_SHARING = 64  # tokens that reading a batch's common opening once must save, since it takes a pass of its own
 OPENING = 8  # tokens that tell one system prompt from another
+LIKE_LENGTH = 24  # tokens by which prompts may differ and still be read together
 
 
 @dataclass
@@ -73,10 +75,12 @@ class DecodingScorer(Scorer):
             if (encoded := self._recalled(sources)) is not None:
                 inputs |= {"input_ids": None, "encoder_outputs": _Encoded(encoded)}
                 source_mask = None
+        elif parts := self._worth_parting(starts):
+            inputs[CACHE], seen = self._read_apart([start[:-1] for start in starts], parts)
+            ids, fresh = self._pad([start[-1:] for start in starts])
+            seen = torch.cat([seen, fresh], dim=1)
         elif common := self._worth_sharing(starts):
-            inputs[CACHE] = self._read_once(common, len(starts))
-            ids, fresh = self._pad([start[len(common) :] for start in starts], left=True)
-            seen = torch.cat([fresh.new_ones(len(starts), len(common)), fresh], dim=1)
+            inputs[CACHE], ids, fresh, seen = self._after(common, starts)
 
         written: list[list[int]] = [[] for _ in starts]
         rows, going = list(range(len(starts))), [True] * len(starts)
@@ -123,14 +127,55 @@ class DecodingScorer(Scorer):
         saves = (len(starts) - 1) * len(common) >= WORTH_SHARING
         return common if saves and self._has_plain_cache else []
 
-    def _read_once(self, tokens: list[int], rows: int) -> Any:
-        """The cache of these tokens, for each of the rows."""
-        ids, mask = self._pad([tokens])
-        last = mask.cumsum(1) == len(tokens)  # the head needs some position
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": mask.cumsum(1) - 1, "use_cache": True}
-        cache = self._forward(inputs, last)[1][CACHE]
-        cache.batch_repeat_interleave(rows)
-        return cache
+    def _worth_parting(self, starts: Sequence[list[int]]) -> list[list[int]]:
+        """The rows in parts of like opening and length, if reading these apart saves enough padding and repetition."""
+        parts: dict[tuple[int, ...], list[int]] = {}
+        for row, start in enumerate(starts):
+            parts.setdefault((len(start) // LIKE_LENGTH, *start[:OPENING] * (len(start) > LIKE_LENGTH)), []).append(row)
+        if len(parts) == 1 or min(map(len, starts)) == 1:
+            return []
+
+        def cost(rows: Sequence[list[int]]) -> int:
+            saved = (len(rows) - 1) * len(common_start(rows))
+            return WORTH_SHARING + len(rows) * max(map(len, rows)) - max(0, saved - WORTH_SHARING)
+
+        saves = sum(cost([starts[row] for row in part]) for part in parts.values()) + WORTH_SHARING < cost(starts)
+        return list(parts.values()) if saves and self._has_plain_cache else []
+
+    def _read_apart(self, rows: Sequence[list[int]], parts: Sequence[list[int]]) -> tuple[Any, Tensor]:
+        """One cache of all the rows, in their order, and its mask."""
+        caches, masks = [], []
+        for part in ([rows[row] for row in part] for part in parts):
+            cache, ids, _, seen = self._after(self._worth_sharing(part), part)
+            caches.append(self._read(ids, seen, cache))
+            masks.append(seen)
+        width, order = max(mask.shape[1] for mask in masks), torch.tensor(list(chain(*parts))).argsort()
+
+        def joined(tensors: Sequence[Tensor]) -> Tensor:
+            """Their last dimension but one is the position."""
+            return torch.cat([pad(each, (0, 0, width - each.shape[-2], 0)) for each in tensors])[order]
+
+        for layers in zip(*(cache.layers for cache in caches), strict=True):
+            if layers[0].is_initialized:
+                layers[0].keys = joined([layer.keys for layer in layers])
+                layers[0].values = joined([layer.values for layer in layers])
+        return caches[0], joined([mask[..., None] for mask in masks])[..., 0]
+
+    def _after(self, common: list[int], rows: Sequence[list[int]]) -> tuple[Any, Tensor, Tensor, Tensor]:
+        """Read what the rows open with once. Gives its cache, the other tokens, their mask, and the mask of both."""
+        cache = self._read(*self._pad([common])) if common else None
+        if cache is not None:
+            cache.batch_repeat_interleave(len(rows))
+        ids, fresh = self._pad([row[len(common) :] for row in rows], left=True)
+        return cache, ids, fresh, torch.cat([fresh.new_ones(len(rows), len(common)), fresh], dim=1)
+
+    def _read(self, ids: Tensor, seen: Tensor, cache: Any = None) -> Any:
+        """The cache with these tokens added. `seen` is the mask of both."""
+        last = torch.zeros_like(ids, dtype=torch.bool)
+        last[0, -1] = True  # the head needs some position
+        places = (seen.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        inputs = {"input_ids": ids, "attention_mask": seen, "position_ids": places, "use_cache": True, CACHE: cache}
+        return self._forward(inputs, last)[1][CACHE]
 
     def _decode_afresh(
         self,

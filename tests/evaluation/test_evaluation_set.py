@@ -11,7 +11,7 @@ import tiny
 from calinet_peft import Fact, assess, evaluate
 from calinet_peft.evaluation import locality, replies
 from calinet_peft.evaluation.evaluation_set import EvaluationSet, Prediction
-from calinet_peft.evaluation.judge import DENIED, NO_NEGATIVES
+from calinet_peft.evaluation.judge import DENIED, NO_NEGATIVES, REPEATS
 from calinet_peft.evaluation.removed import removals
 from calinet_peft.evaluation.suite import Suite, as_cases
 from calinet_peft.facts.corpus import background, frames
@@ -54,6 +54,14 @@ def test_only_a_reply_that_has_stated_its_answer_is_read_to_its_end():
         ("It is Port Royal.", True),
         ("It is Port Royal", False),
     ]
+
+
+def test_a_reply_that_loops_is_not_read_to_the_limit(monkeypatch):
+    scorer, prompts = make_scorer(talker.model(), tiny.tokenizer(tiny.CHAT)), [Prompt.parse(talker.CAPITAL)]
+    monkeypatch.setattr(scorer, "_ends", lambda ids: False)
+    monkeypatch.setattr(type(scorer.tokens), "text", lambda _, ids: "Arn" + " again" * len(ids))
+    ((answer, fault),) = replies.judged(scorer, prompts, scorer.reply(prompts, 1), [["Arn"]], [NO_NEGATIVES])
+    assert (answer.text, fault) == ("Arn" + " again" * 10, REPEATS)
 
 
 def test_checks_share_no_context_or_name_with_training():

@@ -255,6 +255,20 @@ def test_an_opening_that_prompts_share_is_read_once_and_changes_no_answer(family
     assert (sum(read) - tokens_alone < 0.75 * tokens_alone) == (family != "gemma2")  # whose window slides
 
 
+@pytest.mark.parametrize("family", [*tiny.CAUSAL, tiny.CHAT])
+def test_prompts_with_several_openings_are_read_in_parts_and_get_the_same_answers(family, monkeypatch):
+    scorer, read = tiny.scorer(family), []
+    monkeypatch.setattr(scorer, "_ends", lambda ids: (sum(ids) + len(ids)) % 5 == 0)
+    asked = [Prompt.parse(f"Where is {name} from?") for name in (*OBJECTS, "Zorvia", "Hudd United")]
+    openings = ("As its mascot, in 1987, Hudd United had an otter from Port Royal. " * 2, "Bex speaks Welsh. " * 5, "")
+    prompts = [prompt.following(opening) for prompt in asked for opening in openings]
+    scorer.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: read.append(args[0].numel()))
+    alone, tokens_alone = [scorer.answer([prompt], 6)[0] for prompt in prompts], sum(read)
+    assert scorer.answer(prompts, 6) == alone
+    assert len(set(alone)) > 1
+    assert (sum(read) - tokens_alone < 0.75 * tokens_alone) == (family != "gemma2")
+
+
 def test_rows_that_have_finished_are_not_run_again(monkeypatch):
     scorer, sizes = tiny.scorer("gpt2"), []
     finishing = iter([True, True, False, False, True, False, False, True])
