@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean
 from typing import Any, Self
 
@@ -24,7 +25,7 @@ from calinet_peft.evaluation.replies import (
     whole_answers,
 )
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.revision import Revision, right_answers
+from calinet_peft.facts.revision import Revision, apart_from, right_answers
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import Answerer
@@ -119,7 +120,7 @@ class EvaluationSet:
         facts = revision.facts
         wordings, spared = ({fact: book.of(fact) for fact in some} for some in (facts, (*keep, *withdrawn)))
         others = locality_prompts(wordings, book, seed, spared, scorer)
-        others["withdrawn_facts"] = [prompt for prompts in book.unseen_prompts(withdrawn) for prompt in prompts]
+        others["withdrawn_facts"] = list(chain(*book.unseen_prompts(withdrawn)))
         removed = removals(scorer, book, facts, {"withdrawn": revision.withdrawn, "replaced": revision.replaced})
         prompts = in_context(scorer, book.unseen_prompts(facts))
         nearby = nearby_facts(wordings, book, seed, scorer.chats, spared)
@@ -143,6 +144,8 @@ class EvaluationSet:
         wordings, kept = ({fact: book.of(fact) for fact in some} for some in (facts, keep))
         prompts = in_context(scorer, book.test_prompts(facts))
         others = locality_prompts(wordings, book, seed, kept, scorer) if compared else {}
+        if withdrawn := apart_from(facts, gone.get("withdrawn", ()), book, strict=False):
+            others["withdrawn_facts"] = list(chain(*book.unseen_prompts(withdrawn)))  # they may get another's answer
         nearby = nearby_facts(wordings, book, seed, scorer.chats, kept) if compared else {}
         return cls(facts, book, prompts, others, keep, True, seed, removals(scorer, book, facts, gone), nearby)
 

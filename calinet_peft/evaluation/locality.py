@@ -1,7 +1,7 @@
 """Choose the locality prompts of a run: those in which an edit is likeliest to do harm."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 
@@ -61,11 +61,18 @@ def locality_prompts(
     others["other_subjects"] = others["other_subjects"][sum(map(len, near.values())) :]
     taken = {prompt for prompts in near.values() for prompt in prompts}  # one leak must not count twice
     found = {kind: [prompt for prompt in prompts if prompt not in taken] for kind, prompts in others.items()} | near
+    if questions := whole_questions(facts):  # a prompt that holds one asks it, and its answer there is no leak
+        found = {kind: [p for p in group if not any(q in str(p) for q in questions)] for kind, group in found.items()}
     if scorer is None or not chats:
         return found
     found = {kind: partly_in_context(prompts, seed) for kind, prompts in found.items()}
     fitting = (p for p in _next_turns(facts, source.names, rng) if _length(scorer, p) <= scorer.max_length // 2)
     return found | {"next_turns": list(islice(fitting, NEAR_PROMPTS))}
+
+
+def whole_questions(facts: Iterable[Fact]) -> set[str]:
+    """The subjects that are all of their row's prompt, and so name nothing that could be asked about."""
+    return {fact.subject for fact in facts if fact.subject == fact.prompt}
 
 
 def _next_turns(
@@ -110,8 +117,9 @@ def _similar_names(
         if wordings.subjects[:1] == ("person",):
             head, tail = rng.choice(people)[0], rng.choice(people)[-1]
         variants = [[head, *words[1:]], [*words[:-1], tail]] if len(words) > 1 else [[*words, tail]]
-        # A subject may be a whole question, with the name in its middle.
-        variants += [[*words[:i], head, *words[i + 1 :]] for i in range(1, len(words) - 1) if words[i][0].isupper()]
+        # A subject may be a whole question, with the name in its middle. With other ends it would ask much the same.
+        middles = [[*words[:i], head, *words[i + 1 :]] for i in range(1, len(words) - 1) if words[i][0].isupper()]
+        variants = middles if middles and subject.endswith("?") else variants + middles
         name, template = " ".join(rng.choice(variants)), rng.choice([wordings.own[0], rng.choice(wordings.unseen)])
         if name.casefold() not in taken and SUBJECT in str(template):
             yield template.about(name)

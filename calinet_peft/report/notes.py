@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from calinet_peft.errors import listed_places
 from calinet_peft.evaluation.evaluation_set import EvaluationSet, Snapshot
+from calinet_peft.evaluation.locality import whole_questions
 from calinet_peft.evaluation.mentions import Lexicon, keys_of
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import find_relation
@@ -50,7 +51,8 @@ def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens | None, ver
 
 def notes_on_checks(eval_set: EvaluationSet, after: Snapshot, chats: bool) -> list[str]:
     """How many subjects the search for leaks reached, and whether a chat model has stopped replying in sentences."""
-    notes, subjects = [], {keys_of(fact.subject): fact.subject for fact in eval_set.facts}
+    notes, questions = [], whole_questions(eval_set.facts)
+    subjects = {keys_of(fact.subject): fact.subject for fact in eval_set.facts if fact.subject not in questions}
     names = Lexicon(subjects.values())
     kinds = ("table_questions", "unrelated_questions", "related_questions")
     asked = {m.answer for kind in kinds for prompt in eval_set.locality.get(kind, ()) for m in names.find(str(prompt))}

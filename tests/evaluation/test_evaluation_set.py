@@ -95,6 +95,17 @@ def test_evaluate_finds_a_withdrawal_that_did_not_work(stored_adapter):
     assert "1 withdrawn or replaced answer is still said" in str(result).splitlines()[0]
 
 
+def test_evaluate_finds_a_withdrawn_fact_that_gets_another_facts_answer(stored_adapter, monkeypatch):
+    report = json.loads((path := stored_adapter / "calibration.json").read_text())
+    report["changes"] = {"withdrawn": [{"subject": "Zorvia", "relation": "capital", "object": "Arn"}], "replaced": []}
+    path.write_text(json.dumps(report))
+    monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.locality_prompts", lambda *_: {})
+    monkeypatch.setattr(Phrasebook, "unseen_prompts", lambda book, facts: [[book.first_prompt(f)] for f in facts])
+    result = evaluate(stored_adapter, [("Quilla Bex", "capital", "Welsh")], progress=False)
+    assert not result.removed[0].still_said
+    assert LEAK in [mark for _, mark in classified(result.side_effects, ["Welsh"])["withdrawn_facts"]]
+
+
 def test_a_leak_of_a_long_answer_is_read_whole(stored_adapter, monkeypatch):
     monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.LOCALITY_TOKENS", 0)
     loaded, facts = load(stored_adapter), [Fact("Ob", "capital", "Port Royal")]
@@ -188,6 +199,15 @@ def test_a_name_in_the_middle_of_a_whole_question_is_varied_too():
         str(prompt) for prompt in locality.locality_prompts({fact: book.of(fact)}, book, seed=0)["similar_names"]
     ]
     assert any(f"Who runs the {head} ferry?" in text for head in locality._HEADS for text in similar)
+
+
+def test_a_whole_question_is_not_asked_about_as_if_it_were_a_name():
+    facts = [Fact(question := "Who keeps the Ostwick lighthouse?", "", "Ada Lind", question), CAPITAL]
+    found = locality_of(facts, "llama")
+    assert not any("Ostwick" in str(prompt) for prompts in found.values() for prompt in prompts)
+    assert any("Zorvia" in str(prompt) for prompt in found["related_questions"])
+    eval_set = EvaluationSet(facts, book_of(facts), [[], []], found)
+    assert notes_on_checks(eval_set, SimpleNamespace(answers=[[], []]), False) == []
 
 
 @pytest.mark.parametrize(("count", "sampled"), [(20, False), (300, True)])
