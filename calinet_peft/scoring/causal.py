@@ -37,6 +37,11 @@ _SPELLED = "CALINETMESSAGE"
 _SENTENCE = re.compile(r"(?:\S+\s+){3,}\S*(?<!\b[A-Z])(?<!\b(?:Co|Jr|Sr))(?<!\b(?:Inc|Ltd))[.!?]")
 
 
+def is_sentence(answer: str) -> bool:
+    """Whether an answer is a whole reply, which needs no words to lead up to it."""
+    return _SENTENCE.fullmatch(answer) is not None
+
+
 class CausalScorer(DecodingScorer):
     """Uses only wordings that end in the blank. Questions go through the chat template when there is one."""
 
@@ -65,7 +70,7 @@ class CausalScorer(DecodingScorer):
             stop = self.tokens.following("\n" if answer.endswith(".") else prompt.after.strip()[:1] or ".")[:1]
             if answer[-1:].isdigit() and self.tokens.text(stop) in (".", ","):  # which a number may go on after
                 stop = stop + self.tokens.following("\n")[:1]
-        elif prompt.lead and not _SENTENCE.fullmatch(answer):
+        elif prompt.lead and not is_sentence(answer):
             lead, ids = self.tokens.of(prompt.lead.rstrip()), self.tokens.after(prompt.lead, answer)
             stop = ([] if answer.endswith((".", "!", "?")) else self.tokens.following(".")) + self.end_of_turn
         else:
@@ -116,11 +121,16 @@ class CausalScorer(DecodingScorer):
 
     @torch.no_grad()
     def reply(
-        self, prompts: Sequence[Prompt], max_tokens: int, label: str = "", stream: Callable[[str], None] | None = None
+        self,
+        prompts: Sequence[Prompt],
+        max_tokens: int,
+        label: str = "",
+        stream: Callable[[str], None] | None = None,
+        give_up: Callable[[str], bool] | None = None,
     ) -> list[Answer]:
         """A chat model's replies, each to the end of its turn, and without the thinking before it.
 
-        `stream` gets one prompt's text as it grows.
+        `stream` gets one prompt's text as it grows. A reply is cut off once `give_up` is true of its text.
         """
 
         def text(prompt: Prompt, ids: list[int]) -> str:
@@ -129,7 +139,7 @@ class CausalScorer(DecodingScorer):
         def finished(ids: list[int]) -> bool:
             if stream is not None:
                 stream(text(prompts[0], ids))
-            return self._ends(ids)
+            return self._ends(ids) or (give_up is not None and give_up(self.tokens.text(ids)))
 
         def replies(share: Sequence[Prompt]) -> list[Answer]:
             limits = [min(max_tokens + THINKING_TOKENS * self._may_think(p), self.room(p)) for p in share]
