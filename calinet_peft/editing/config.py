@@ -39,11 +39,12 @@ class EditingConfig:
     # A relation's gate. Its score is a logit.
     gate_prompts: int = 180
     gate_near_misses: int = 80
-    gate_hunt: int = 56  # fresh questions about its subjects, among which leaks are looked for
+    gate_hunt: int = 56  # fresh wordings about each subject, and as many questions among which leaks are looked for
     gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
-    gate_ramp: tuple[float, float] = (-1.0, -0.6)
+    gate_ramp: tuple[float, float] = (-0.6, -0.2)
     causal_caution: float = 0.3  # the ramp is this much higher in a causal model, which has more chances to leak
+    text_caution: float = 0.5  # and higher again in running text, where each token is one
 
     # A fact's slot, and its value.
     value_contexts: int = 48

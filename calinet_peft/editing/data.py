@@ -97,12 +97,8 @@ class Sampler:
             example = self.scorer.opening(prompt) if answer is None else self.scorer.encode(prompt, answer)
         except CaliNetError:
             return None
-        return self.located(example, name)
-
-    def located(self, example: Example, *spellings: str) -> Mention:
-        """The example with the last place in its question at which the name stands, in any of these spellings."""
         end = len(example.input_ids) if self.scorer.reads_ahead else example.start + 1
-        places = sorted(p for name in spellings for p in self.find(example, name) if example.context <= p < end)
+        places = [place for place in self.find(example, name) if example.context <= place < end]
         return Mention(example, places[-1] if places else None)
 
     def find(self, example: Example, name: str) -> list[int]:

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.codes import code_vector
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import CHAT, Sampler, recased, seeded
 from calinet_peft.editing.profile import Profile
-from calinet_peft.editing.repeaters import RAMP, REPEATER, repeater_keys
+from calinet_peft.editing.repeaters import REPEATER, repeater_slots
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Group, steps
 from calinet_peft.editing.values import Target, fit_values
@@ -26,7 +25,6 @@ from calinet_peft.scoring.base import Example
 FACT = "fact"
 LATER_TOKENS = 8  # of the next reply, which a value must leave alone
 MOST_OWN = 8  # of the user's wordings are checked during training
-MATCHED_CONTEXTS = 16  # in which a key is matched to its gate
 CODE_LEAD = 0.65  # by which a subject's own code is sure to outscore any other's
 CLEARANCE = 1.5  # in logits, for wordings that open a gate wider than any that it was fitted to
 SLACK = 1.0  # the most that a threshold is lowered for a wording that must work
@@ -85,49 +83,32 @@ def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, s
     return Answers(edit, form, answer, own, drawn, templates) if own or drawn else None
 
 
-def blank_states(profile: Profile, wanted: Sequence[Answers], relayed: bool) -> Sequence[Tensor]:
-    """The fact FFN's input at the first blank of each one's own examples, and of a few that were drawn.
-
-    Args:
-        relayed: Whether their subjects' slots are running. If not, the stand-in takes their place.
-    """
-    lots = [[*answers.own, *answers.drawn[:MATCHED_CONTEXTS]] for answers in wanted]
-    sampler, scorer, examples = profile.sampler, profile.sampler.scorer, [example for lot in lots for example in lot]
-    places = [scorer.blank(example)[:1] for example in examples]
-    examples = [sampler.up_to(example, place[0]) for example, place in zip(examples, places, strict=True)]
-    owners = [answers for answers, lot in zip(wanted, lots, strict=True) for _ in lot]
-    if relayed:
-        states = read_states(scorer, profile.ffns[2:], examples, places)[0]
-    else:
-        names = [answers.edit.facts[0].subject for answers in owners]
-        mentions = [sampler.located(e, name, name.lower()) for e, name in zip(examples, names, strict=True)]
-        states = profile.stand_in.read(mentions, places, [answers.form for answers in owners])
-    return states.split(list(map(len, lots)))
+def reached(profile: Profile, form: str, number: int, states: Tensor) -> Tensor:
+    """Those of the fact FFN's inputs that hold the code of this number. On no other can that subject's facts fire."""
+    reader = code_vector(number) @ profile.code.relayed[profile.sampler.forms.index(form)]
+    return states[scores(reader, states) > CODE_LEAD]
 
 
-def fact_key(profile: Profile, answers: Answers, gate: Gate, number: int, plain: Tensor, coded: Tensor) -> Tensor:
+def fact_key(profile: Profile, form: str, gate: Gate, number: int, own: Tensor, others: Tensor) -> Tensor:
     """A key that scores as the gate does where the code of this number is relayed, and is far below its ramp elsewhere.
 
     Args:
-        plain, coded: From `blank_states`, with the stand-in and with the subject's own slots.
+        own, others: States that the code has reached: in the wordings that must work, and in other wordings.
     """
-    blanks, (low, high) = profile.background.blanks[answers.form], profile.config.gate_ramp
-    form, one = profile.sampler.forms.index(answers.form), blanks.noise[1].one
-    readers, weight = profile.code.relayed[form], max(0, gate.highest - low + CLEARANCE) / CODE_LEAD
+    blanks, (low, high) = profile.background.blanks[form], profile.config.gate_ramp
+    readers, one = profile.code.relayed[profile.sampler.forms.index(form)], blanks.noise[1].one
+    weight = max(0, gate.highest - low + CLEARANCE) / CODE_LEAD
     key = gate.key + weight * (code_vector(number) @ readers - one)
     key = blanks.confined(key[None], 1, low - weight / 3, gate.early)[0]
-
-    arrived = scores(code_vector(number) @ readers, coded) > CODE_LEAD
-    if not arrived.any():
+    if not len(states := torch.cat([own, others])):
         return key
-    level, own = scores(one, coded), arrived & (torch.arange(len(coded)) < len(answers.own))
-    shortfall = ((scores(gate.key, plain) - scores(key, coded)) / level)[arrived].median().clamp(max=weight / 4)
-    needed = high + SLACK / 4 - (scores(key, coded) / level)[own]
+    shortfall = (scores(gate.key - key, states) / scores(one, states)).median().clamp(max=weight / 4)
+    needed = high + SLACK / 4 - scores(key, own) / scores(one, own)
     return key + torch.cat([needed.clamp(max=shortfall + SLACK), shortfall[None]]).max() * one
 
 
 def fact_slots(
-    profile: Profile, wanted: Sequence[Answers], keys: Tensor, seed: int
+    profile: Profile, wanted: Sequence[Answers], keys: Sequence[Tensor], seed: int
 ) -> tuple[list[Group], list[bool], int]:
     """A pair with these keys for each edit in one form, and its repeaters. Their subjects' slots must be running.
 
@@ -137,14 +118,12 @@ def fact_slots(
     targets = [_target(sampler, answers, seeded(seed, answers.edit.id)) for answers in wanted]
     values = fit_values(sampler.scorer, ffns, targets, config)
 
-    above = repeater_keys(sampler.scorer, ffns, profile.whitenings_above, targets, values.vectors)
-    slots = [(FACT, keys, config.gate_ramp, profile.background.blanks[wanted[0].form].noise[1].one)]
-    slots += [(REPEATER, own, RAMP, ones) for own, ones in above]
+    one, vectors = profile.background.blanks[wanted[0].form].noise[1].one, values.vectors
     owners = [answers.edit.subject for answers in wanted], [answers.edit.id for answers in wanted]
-    groups = [
-        Group(ffn.name, kind, steps(ffn, own, ramp, one, vectors), *owners)
-        for ffn, (kind, own, ramp, one), vectors in zip(ffns, slots, values.vectors.unbind(1), strict=True)
-    ]
+    first = steps(ffns[0], torch.stack(list(keys)), config.gate_ramp, one, vectors[:, 0])
+    above = repeater_slots(sampler.scorer, ffns, profile.above, profile.sinks, targets, vectors)
+    groups = [Group(ffns[0].name, FACT, first, *owners)]
+    groups += [Group(ffn.name, REPEATER, weights, *owners) for ffn, weights in zip(ffns[1:], above, strict=True)]
     return groups, values.learned, values.steps
 
 

@@ -1,6 +1,6 @@
-"""A gate says that a relation is being asked about. It is a linear probe at the blank, shared by all subjects."""
+"""A gate says that a relation is being asked about. It is a linear probe at the blank."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -8,11 +8,12 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import remembered
 from calinet_peft.editing.data import seeded
-from calinet_peft.editing.fact_slots import MOST_OWN, Gate
-from calinet_peft.editing.probe import Readings, fit_gate, hunt, read_questions
+from calinet_peft.editing.fact_slots import MOST_OWN, Gate, fact_key, reached
+from calinet_peft.editing.probe import Read, Readings, fit_gate, fresh_wordings, hunt, read_questions
 from calinet_peft.editing.profile import Profile, code_name
 from calinet_peft.editing.recognition import recognise
 from calinet_peft.editing.requests import Edit, Question
@@ -20,39 +21,44 @@ from calinet_peft.editing.whitening import scores
 from calinet_peft.runtime.processes import moved, shared
 from calinet_peft.runtime.progress import progress_bar
 
-RIVAL_SHARE = 0.05  # a gate that nearly opens on more of another question's wordings is fitted against it
+RIVAL_SHARE = 0.05  # a gate that nearly opens on more of a new question's wordings is fitted again
 ANSWERS_READ = 4  # wordings of each fact, for the states inside its answer
 CLOSE = 1.0  # logits from the ramp
 REFITS = 3
-HUNTED = 0.4  # the weight of each of the hunt's lots, where that of the gate's own wordings is 1
-WILDEST = 64  # of the states away from its blanks that a gate keeps
+OWN_LOTS = 0.4  # the weight of each lot of prompts about the subject, where that of the gate's shared wordings is 1
+WILDEST = 64  # of the states away from its blanks, on which a fact's key is held down
 QUESTIONS_PER_BATCH = 24
 
 
 @dataclass(frozen=True)
-class _Demand:
-    """Edits that can share a gate.
+class _Asked:
+    """The fact FFN's input in prompts about one edit's subject, at those places that its code has reached.
 
     Attributes:
-        rivals: The names of their subjects' other questions on which the question's own gate would open.
-        own: The fact FFN's input at the blanks of their wordings that must work.
-        shut: The same where the gate must stay shut: at the blanks of their subjects' other prompts, and within their
-            subjects' answers, where it would start its answer again.
-        hunted: The same at the blanks of the two lots of prompts from `hunt`.
+        own: At the blanks of the edit's wordings that must work.
+        right: At the blanks of fresh wordings of its question.
+        wrong: In the prompts from `hunt`.
+        rivals: At the blanks of the subject's other questions.
+        shut: Where the gate must stay shut: at the blanks of the subject's other rows' own prompts, and within the
+            subject's answers, where it would start its answer again.
     """
 
-    question: Question
+    edit: Edit
     form: str
-    rivals: tuple[str, ...]
-    edits: list[Edit]
+    number: int
     own: Tensor
+    right: Tensor
+    wrong: Tensor
+    rivals: Tensor
     shut: Tensor
-    hunted: Sequence[Tensor]
 
 
 class Gates:
-    """The gates of a run's edits. A gate depends on its question alone, and is cached, unless it misses a wording that
-    must work, or opens on another question about a subject or inside its answer. It is then fitted again with those."""
+    """The gates of a run's edits.
+
+    A question's gate is first fitted to random names, and cached. But a blank's state holds something of the name too,
+    so each edit gets a copy, which is fitted again with prompts about its own subject.
+    """
 
     def __init__(self, profile: Profile, cache: Cache, edits: Sequence[Edit]) -> None:
         self.profile, self._cache = profile, cache
@@ -90,82 +96,99 @@ class Gates:
         return self._questions[edit.id]
 
     def confuses(self, edit: Edit, others: Sequence[Edit]) -> bool:
-        """Whether the edit's gate must be fitted against any of these."""
-        others = [other for other in others if other.subject == edit.subject]
+        """Whether the edit's gate must be fitted again, because it may open on one of these."""
+        others, low = [other for other in others if other.subject == edit.subject], self.profile.config.gate_ramp[0]
 
         def opens(form: str) -> bool:
-            if (fitted := self._fitted[self._questions[edit.id].common.name, form]) is None:
+            if (fitted := self._fit_of(edit, form)) is None:
                 return False
-            states = self._read({edit.id: self._prompted(edit, form, others)}, form)[edit.id]
-            return bool((scores(fitted[1], states) > self.profile.config.gate_ramp[0] - CLOSE).any())
-
-        return bool(others) and any(self._rivals(edit, f, others) or opens(f) for f in self.profile.sampler.forms)
-
-    def of(self, edits: Sequence[Edit]) -> dict[tuple[str, str], Gate]:
-        """The gates of these edits, by each one's id and form. Every process must make this call."""
-        demands = [demand for form in self.profile.sampler.forms for demand in self._demands(edits, form)]
-        gates = shared(lambda own: list(map(self._gate, own)), demands, torch.device("cpu"))
-        return {(edit.id, each.form): gate for each, gate in zip(demands, gates, strict=True) for edit in each.edits}
-
-    def _demands(self, edits: Sequence[Edit], form: str) -> list[_Demand]:
-        sharing: dict[tuple[str, tuple[str, ...]], list[Edit]] = {}
-        for edit in edits:
-            if self._fitted[name := self._questions[edit.id].common.name, form]:
-                sharing.setdefault((name, self._rivals(edit, form, self._about[edit.subject])), []).append(edit)
-        edits = [edit for some in sharing.values() for edit in some]
-        subjects = [] if self.profile.sampler.has_own_token(form) else dict.fromkeys(edit.subject for edit in edits)
-        own = self._read({edit.id: self._own(edit, form) for edit in edits}, form)
-        inside = self._read({subject: self._inside(subject, form) for subject in subjects}, form)
-        prompted = self._read({e.id: self._prompted(e, form, self._about[e.subject]) for e in edits}, form)
-        lots = ((some[0].id, self._hunted(some, form)) for some in sharing.values())
-        hunted = self._read({f"{name}{n}": lot for name, both in lots for n, lot in enumerate(both)}, form)
-        none = torch.empty(0, self.profile.ffns[-1].width).bfloat16()
-        return [
-            _Demand(
-                self._questions[some[0].id].common,
-                form,
-                rivals,
-                some,
-                torch.cat([own[edit.id] for edit in some]),
-                torch.cat([lot for edit in some for lot in (inside.get(edit.subject, none), prompted[edit.id])]),
-                [hunted[f"{some[0].id}{n}"] for n in range(2)],
+            asked = (found[0].asked for each in self._rivals(edit, others) if (found := self._fit_of(each, form)))
+            if any((scores(fitted[1], states) > low - CLOSE).float().mean() > RIVAL_SHARE for states in asked):
+                return True
+            prompted = self._prompted(edit, form, others)
+            states = self.profile.stand_in.read(
+                [m for m, _ in prompted], [p for _, p in prompted], [form] * len(prompted)
             )
-            for (_, rivals), some in sharing.items()
-        ]
+            return bool((scores(fitted[1], states) > low - CLOSE).any())
 
-    def _fit_of(self, name: str, form: str) -> tuple[Readings, Tensor]:
-        found = self._fitted[name, form]
-        assert found is not None
+        return bool(others) and any(map(opens, self.profile.sampler.forms))
+
+    def keys(self, edits: Sequence[Edit], numbers: Mapping[str, int]) -> dict[tuple[str, str], Tensor]:
+        """The keys of these edits' fact slots, by each one's id and form.
+
+        Their subjects' slots must be running, and every process must make this call.
+        """
+        edits, size = sorted(edits, key=lambda edit: edit.subject), self.profile.config.subjects_per_batch
+        found = {}
+        with progress_bar("Fitting gates to their subjects", len(edits)) as bar:
+            for batch in (edits[start : start + size] for start in range(0, len(edits), size)):
+                asked = [each for form in self.profile.sampler.forms for each in self._ask(batch, form, numbers)]
+                keys = shared(lambda own: list(map(self._key, own)), asked, torch.device("cpu"))
+                found |= {(each.edit.id, each.form): key for each, key in zip(asked, keys, strict=True)}
+                bar.update(len(batch))
         return found
 
-    def _gate(self, demand: _Demand) -> Gate:
-        (readings, key), (low, high) = self._fit_of(demand.question.name, demand.form), self.profile.config.gate_ramp
-        rivals = [(self._fit_of(name, demand.form)[0].asked, -1.0) for name in demand.rivals]
-        wrong, right = demand.hunted
-        if (scores(key, wrong) > low).any():  # a prompt that is followed through its answer gives many states
-            rivals += [(wrong, -HUNTED * max(1, len(wrong) / self.profile.config.gate_hunt / 2)), (right, HUNTED)]
-        missed, opened = demand.own[:0], demand.shut[:0]
-        for turn in range(REFITS):
-            own, shut = scores(key, demand.own), scores(key, demand.shut)
-            if not ((own < high).any() or (shut > low).any() or (rivals and not turn)):
+    def _ask(self, edits: Sequence[Edit], form: str, numbers: Mapping[str, int]) -> list[_Asked]:
+        profile, gates = self.profile, {edit.id: found[1] for edit in edits if (found := self._fit_of(edit, form))}
+        edits = [edit for edit in edits if edit.id in gates]
+        subjects = dict.fromkeys(edit.subject for edit in edits)
+        lots: dict[tuple[str, str, str], list[Read]] = {}
+        for edit in (edit for subject in subjects for edit in self._about[subject]):
+            question, name = self._questions[edit.id].common, edit.facts[0].subject
+            lots[edit.subject, edit.id, "right"] = fresh_wordings(profile, question, form, name)
+        hunted = [(self._questions[edit.id].common, gates[edit.id], edit.facts[0].subject) for edit in edits]
+        for edit, wrong in zip(edits, hunt(profile, form, hunted), strict=True):
+            lots[edit.subject, edit.id, "wrong"] = wrong
+            lots[edit.subject, edit.id, "own"] = self._own(edit, form)
+            lots[edit.subject, edit.id, "prompted"] = self._prompted(edit, form, self._about[edit.subject])
+        for subject in subjects:
+            lots[subject, "", "inside"] = [] if profile.sampler.has_own_token(form) else self._inside(subject, form)
+
+        flat = [each for some in lots.values() for each in some]
+        states = read_states(
+            profile.sampler.scorer, profile.ffns[2:], [m.example for m, _ in flat], [p for _, p in flat]
+        )
+        parts = states[0].split([sum(len(places) for _, places in some) for some in lots.values()]) if lots else ()
+        read = {name: reached(profile, form, numbers[name[0]], part) for name, part in zip(lots, parts, strict=True)}
+
+        def asked(edit: Edit) -> _Asked:
+            own, right, wrong, prompted = (
+                read[edit.subject, edit.id, n] for n in ("own", "right", "wrong", "prompted")
+            )
+            rivals = [read[edit.subject, each.id, "right"] for each in self._rivals(edit, self._about[edit.subject])]
+            shut = torch.cat([prompted, read[edit.subject, "", "inside"]])
+            return _Asked(edit, form, numbers[edit.subject], own, right, wrong, torch.cat([own[:0], *rivals]), shut)
+
+        return list(map(asked, edits))
+
+    def _key(self, asked: _Asked) -> Tensor:
+        profile, question, form = self.profile, self._questions[asked.edit.id].common, asked.form
+        fitted, (low, high) = self._fit_of(asked.edit, form), profile.config.gate_ramp
+        assert fitted is not None
+        readings, missed, opened = fitted[0], asked.own[:0], asked.shut[:0]
+        followed = max(1, len(asked.wrong) / profile.config.gate_hunt / 2)  # a prompt then gives many states
+        lots = [(asked.right, OWN_LOTS), (asked.wrong, -OWN_LOTS * followed), (asked.rivals, -OWN_LOTS)]
+        for turn in range(REFITS + 1):
+            insisted = [(missed, 0.25 * 3 ** (turn - 1)), (opened, -0.5 * 2 ** (turn - 1))]
+            gate = fit_gate(profile, question, form, readings, [*lots, *insisted])
+            own, shut = scores(gate, asked.own), scores(gate, asked.shut)
+            if (own >= high).all() and (shut <= low).all():
                 break
-            missed = torch.cat([missed, demand.own[own < high + CLOSE]])
-            opened = torch.cat([opened, demand.shut[shut > low - CLOSE]])
-            insisted = [(missed, 0.25 * 3**turn), (opened, -0.5 * 2**turn), *rivals]
-            key = fit_gate(self.profile, demand.question, demand.form, readings, insisted)
-        blanks = torch.cat([readings.asked, demand.own, self.profile.background.blanks[demand.form].unsteered])
-        wildest = scores(key, readings.early).argsort(descending=True)[:WILDEST]
-        return Gate(key, float(scores(key, blanks).max()), readings.early[wildest])
+            missed = torch.cat([missed, asked.own[own < high + CLOSE]])
+            opened = torch.cat([opened, asked.shut[shut > low - CLOSE]])
+        blanks = torch.cat([readings.asked, asked.right, asked.own, profile.background.blanks[form].unsteered])
+        early = readings.early[scores(gate, readings.early).argsort(descending=True)[:WILDEST]]
+        opening = Gate(gate, float(scores(gate, blanks).max()), early)
+        return fact_key(profile, form, opening, asked.number, asked.own, asked.right)
 
-    def _rivals(self, edit: Edit, form: str, others: Sequence[Edit]) -> tuple[str, ...]:
-        own, *names = (self._questions[each.id].common.name for each in (edit, *others))
-        if (fitted := self._fitted[own, form]) is None:
-            return ()
-        asked = {name: found[0].asked for name in sorted(names) if name != own and (found := self._fitted[name, form])}
-        near = self.profile.config.gate_ramp[0] - CLOSE
-        return tuple(name for name, s in asked.items() if (scores(fitted[1], s) > near).float().mean() > RIVAL_SHARE)
+    def _fit_of(self, edit: Edit, form: str) -> tuple[Readings, Tensor] | None:
+        return self._fitted[self._questions[edit.id].common.name, form]
 
-    def _own(self, edit: Edit, form: str) -> list[tuple]:
+    def _rivals(self, edit: Edit, others: Sequence[Edit]) -> list[Edit]:
+        own = self._questions[edit.id].common.name
+        return [other for other in others if self._questions[other.id].common.name != own]
+
+    def _own(self, edit: Edit, form: str) -> list[Read]:
         sampler, fact = self.profile.sampler, edit.facts[0]
         templates = [template for template in edit.question.own if sampler.form_of(template) == form][:MOST_OWN]
         found = (
@@ -173,29 +196,18 @@ class Gates:
         )
         return [(mention, sampler.scorer.blank(mention.example)) for mention in found if mention]
 
-    def _prompted(self, edit: Edit, form: str, others: Sequence[Edit]) -> list[tuple]:
+    def _prompted(self, edit: Edit, form: str, others: Sequence[Edit]) -> list[Read]:
         """The rows' own prompts among these. A gate that is fitted to a relation's usual wordings has not met them."""
         prompted = (each for each in others if each.question.has_prompt and each.topic != edit.topic)
         return [found for each in prompted for found in self._own(each, form)]
 
-    def _hunted(self, edits: Sequence[Edit], form: str) -> list[list[tuple]]:
-        question, names = self._questions[edits[0].id].common, sorted({edit.facts[0].subject for edit in edits})
-        return hunt(self.profile, question, form, self._fit_of(question.name, form)[1], names)
-
-    def _inside(self, subject: str, form: str) -> list[tuple]:
+    def _inside(self, subject: str, form: str) -> list[Read]:
         sampler, mentions = self.profile.sampler, []
         for edit in self._about[subject]:
             question, rng = self._questions[edit.id], seeded("inside", edit.id)
             drawn = (sampler.draw(question.phrases, form, rng, question.unseen) for _ in range(ANSWERS_READ))
             mentions += [sampler.mention(t, edit.facts[0].subject, edit.objects[0]) for t in drawn if t]
         return [(m, range(m.example.start + 1, len(m.example.input_ids))) for m in mentions if m]
-
-    def _read(self, wanted: dict[str, list[tuple]], form: str) -> dict[str, Tensor]:
-        """The fact FFN's input at some places of some mentions, for each owner."""
-        flat = [each for some in wanted.values() for each in some]
-        states = self.profile.stand_in.read([m for m, _ in flat], [p for _, p in flat], [form] * len(flat))
-        sizes = [sum(len(places) for _, places in some) for some in wanted.values()]
-        return dict(zip(wanted, states.split(sizes) if wanted else (), strict=True))
 
     def _fit(self, batch: Sequence[tuple[Question, str]]) -> list[tuple[Readings, Tensor] | None]:
         found = zip(batch, read_questions(self.profile, batch), strict=True)

@@ -25,7 +25,7 @@ from calinet_peft.editing.checkpoint import Stage, remembered
 from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
-from calinet_peft.editing.fact_slots import Answers, Gate, answers_of, blank_states, fact_key, fact_slots
+from calinet_peft.editing.fact_slots import Answers, answers_of, fact_slots
 from calinet_peft.editing.gates import Gates
 from calinet_peft.editing.ordinary import ordinary_states
 from calinet_peft.editing.profile import Profile, profile_of
@@ -124,10 +124,11 @@ def edit(
         pending += [each for each in edits if each.id in unmoved and gates and gates.confuses(each, fresh)]
         lasting = {each.id for each in edits} - {each.id for each in pending}
         run.groups += select(earlier.groups, lambda kind, subject, edit: edit in lasting)
-        opened = moved(remembered("refitted", partial(gates.of, pending), Gate), "cpu") if gates else {}
+        with running(select(run.groups, lambda kind, subject, edit: not edit), run.ffns, activation):
+            keys = moved(remembered("refitted", partial(gates.keys, pending, numbers)), "cpu") if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
-        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, opened, numbers, edits, spared))
+        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, edits, spared))
     topics = [each.topic for each in (*edits, *spared)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = [silenced(group, profile.sinks) for group in groups] if profile else groups
@@ -217,8 +218,7 @@ def _teach_subjects(
 def _teach_facts(
     run: _Run,
     profile: Profile | None,
-    gates: Mapping[tuple[str, str], Gate],
-    numbers: dict[str, int],
+    keys: Mapping[tuple[str, str], torch.Tensor],
     edits: Sequence[Edit],
     spared: Sequence[Edit],
     batch: Sequence[Edit],
@@ -231,17 +231,12 @@ def _teach_facts(
         found for form in sampler.forms for e in batch if (found := answers_of(sampler, e, form, config, run.seed))
     ]
     learned: dict[int, bool] = {}
-    gated, keys = [each for each in wanted if (each.edit.id, each.form) in gates], dict[int, torch.Tensor]()
-    plain = blank_states(profile, gated, relayed=False) if profile else ()
+    gated = [each for each in wanted if (each.edit.id, each.form) in keys]
     with running(named, run.ffns, run.activation):
-        if profile:
-            for each, *states in zip(gated, plain, blank_states(profile, gated, relayed=True), strict=True):
-                gate, number = gates[each.edit.id, each.form], numbers[each.edit.subject]
-                keys[id(each)] = fact_key(profile, each, gate, number, *states)
         for form in reversed(sampler.forms):  # a reply is text too, so its value must reckon with the slots for blanks
             if profile and (some := [each for each in gated if each.form == form]):
                 with running(groups, run.ffns, run.activation):
-                    made, done, taken = fact_slots(profile, some, torch.stack([keys[id(e)] for e in some]), run.seed)
+                    made, done, taken = fact_slots(profile, some, [keys[e.edit.id, form] for e in some], run.seed)
                 groups, steps = [*groups, *made], steps + taken
                 learned |= dict(zip(map(id, some), done, strict=True))
         with running(groups, run.ffns, run.activation):

@@ -1,7 +1,7 @@
 """Fit one gate's key: read a question in many wordings, and tell its blanks from all others by logistic regression."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -26,8 +26,10 @@ SCRAMBLED_SHARE = 0.45  # of them are scrambled, for a relation that the library
 OTHER_RELATIONS, NEAR_MISSES, OTHER_POSITIONS, ELSEWHERE, IN_CHATS = 2.0, 0.5, 0.5, 2.0, 2.0
 TOO_HIGH, CEILING = 1.0, 7.0  # the higher a gate can score, the louder a code must count, and its noise with it
 CHAT_MARGIN = 3.0  # in logits, by which a gate for running text must miss in a conversation
-CONFUSED_RELATIONS, FOLLOWED_TOKENS = 6, 8
+CONFUSED_RELATIONS, FOLLOWED_TOKENS, FOLLOWED_ONE_IN = 6, 8, 3
 ANSWERED_SHARE = 0.6  # of a causal model's statements go on past their blank
+
+Read = tuple[Mention, Sequence[int]]  # a prompt, and the positions at which it is read
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def read_questions(profile: Profile, questions: Sequence[tuple[Question, str]]) 
     return found
 
 
-def _draw(profile: Profile, question: Question, form: str) -> list[list[tuple]]:
+def _draw(profile: Profile, question: Question, form: str) -> list[list[Read]]:
     sampler, scorer, config = profile.sampler, profile.sampler.scorer, profile.config
     rng = seeded("gate", question.relation, list(map(str, question.own)), form)
     known, wanted = find_relation(question.relation), sampler.share(form, config.gate_prompts)
@@ -145,38 +147,53 @@ def fit_gate(
     weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
     margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])
     key = blanks.whitening.fold(logistic_regression(states, weights, profile.config.gate_decay, margins=margins))
-    one = background.blanks[form].noise[1].one
-    return key - profile.config.causal_caution * (not profile.sampler.scorer.reads_ahead) * one
+    caution = profile.config.causal_caution * (not profile.sampler.scorer.reads_ahead)
+    return key - (caution + profile.config.text_caution * (not own_token)) * background.blanks[form].noise[1].one
 
 
-def hunt(profile: Profile, question: Question, form: str, key: Tensor, names: Sequence[str]) -> list[list[tuple]]:
-    """Fresh prompts about these subjects: those on which the gate is likeliest to leak, and some that it must answer.
+def fresh_wordings(profile: Profile, question: Question, form: str, name: str) -> list[Read]:
+    """The question about this subject, with each blank."""
+    sampler, rng = profile.sampler, seeded("fresh", question.name, form, name)
+    count = sampler.share(form, profile.config.gate_hunt)
+    loose = Phrases() if question.relation else scrambled(question.phrases, rng, count)
+    lots = [question.phrases, loose if loose.templates else question.phrases]
+    templates = filter(None, (sampler.draw(lots[turn % 2], form, rng, question.unseen) for turn in range(count)))
+    mentions = (sampler.mention(*recased(template, name, rng, 0.2)) for template in templates)
+    return [(mention, sampler.scorer.blank(mention.example)[:1]) for mention in mentions if mention]
 
-    Each is a mention with its places. In running text, a gate can also leak on the way through the model's own answer.
-    Without the second lot, a gate that is fitted against the first would learn to shut on the subjects' names.
+
+def hunt(profile: Profile, form: str, gates: Sequence[tuple[Question, Tensor, str]]) -> list[list[Read]]:
+    """For each question, with its gate and a subject: fresh prompts about it on which the gate is likeliest to leak.
+
+    In running text, a gate can also leak on the way through the model's own answer, so some prompts go on with that.
     """
+    sampler, scorer = profile.sampler, profile.sampler.scorer
+    lots = [_likely_leaks(profile, form, *each) for each in gates]
+    followed = [] if sampler.has_own_token(form) else [each for lot in lots for each in lot[::FOLLOWED_ONE_IN]]
+    answers = scorer.answer([template.about(name) for template, name in followed], FOLLOWED_TOKENS) if followed else []
+    said = {each: answer.text or None for each, answer in zip(followed, answers, strict=True)}
+
+    def read(template: Prompt, name: str) -> Iterator[Read]:
+        if mention := sampler.mention(template, name, text := said.get((template, name))):
+            example = mention.example
+            yield mention, range(example.start, len(example.input_ids)) if text else scorer.blank(example)[:1]
+
+    return [[found for each in lot for found in read(*each)] for lot in lots]
+
+
+def _likely_leaks(profile: Profile, form: str, question: Question, key: Tensor, name: str) -> list[tuple[Prompt, str]]:
+    """Near misses, questions about anything, and the built-in relations on which the gate scores highest."""
     sampler, blanks, relations = profile.sampler, profile.questions[form], built_in_relations()
-    scorer, rng, scored = sampler.scorer, seeded("hunt", question.name, form), scores(key, blanks.states)
-    count, others = sampler.share(form, profile.config.gate_hunt), set(blanks.relations.tolist())
-    confused = sorted(others - {OTHER, *_kin(question)}, key=lambda n: -float(scored[blanks.relations == n].max()))
+    rng, scored = seeded("hunt", question.name, form, name), scores(key, blanks.states)
+    others = set(blanks.relations.tolist()) - {OTHER, *_kin(question)}
+    confused = sorted(others, key=lambda number: -float(scored[blanks.relations == number].max()))
     sources = [question.near_misses, everything_else(), *(relations[n].phrases for n in confused[:CONFUSED_RELATIONS])]
-
-    def drawn(lots: Sequence[Phrases], count: int) -> list[Prompt]:
-        found = (sampler.draw(lots[turn % len(lots)], form, rng, question.unseen) for turn in range(count))
-        return list(filter(None, found))
-
-    def read(templates: Iterable[Prompt], go_on: bool) -> list[tuple]:
-        asked = [recased(template, rng.choice(names), rng) for template in templates]
-        asked = [each for each in asked if sampler.mention(*each)]
-        answers = scorer.answer([t.about(name) for t, name in asked], FOLLOWED_TOKENS) if go_on and asked else []
-        texts = [answer.text or None for answer in answers] or [None] * len(asked)
-        found = (sampler.mention(*each, text) for each, text in zip(asked, texts, strict=True))
-        pairs = ((mention, mention.example) for mention in found if mention)
-        return [(m, range(e.start, len(e.input_ids)) if go_on else scorer.blank(e)[:1]) for m, e in pairs]
-
-    wrong = drawn(sources, count)
-    unlike = compress(wrong, ~_may_mean(question, list(map(str, wrong))))
-    return [read(unlike, not sampler.has_own_token(form)), read(drawn([question.phrases], count // 3), False)]
+    turns = range(sampler.share(form, profile.config.gate_hunt))
+    drawn = list(
+        filter(None, (sampler.draw(sources[turn % len(sources)], form, rng, question.unseen) for turn in turns))
+    )
+    asked = (recased(template, name, rng) for template in compress(drawn, ~_may_mean(question, list(map(str, drawn)))))
+    return [each for each in asked if sampler.mention(*each)]
 
 
 def _kin(question: Question) -> list[int]:

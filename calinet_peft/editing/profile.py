@@ -17,7 +17,7 @@ from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.hop import carries
 from calinet_peft.editing.ordinary import ordinary_states
-from calinet_peft.editing.repeaters import repeater_ffns
+from calinet_peft.editing.repeaters import Ordinary, repeater_ffns
 from calinet_peft.editing.requests import digest
 from calinet_peft.editing.sink import Sink, find_sinks
 from calinet_peft.editing.stand_in import Questions, StandIn, mean_erasers, read_built_in
@@ -30,7 +30,7 @@ from calinet_peft.tuner.ffn import FFN
 
 T = TypeVar("T")
 
-_PARTS = (Background, Blanks, Tokens, Veto, Whitening, Code, Questions, Sink)
+_PARTS = (Background, Blanks, Tokens, Veto, Whitening, Code, Questions, Sink, Ordinary)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Profile:
         ffns: The key FFN, the relay FFN and the fact FFN.
         repeating: The FFNs of the repeaters, if the model has room for any.
         questions: By form.
-        whitenings_above: Of all that the repeaters' FFNs read.
+        above: What those FFNs ordinarily read.
+        sinks: By the names of all these FFNs.
     """
 
     sampler: Sampler
@@ -52,7 +53,7 @@ class Profile:
     code: Code
     stand_in: StandIn
     questions: dict[str, Questions]
-    whitenings_above: list[Whitening]
+    above: list[Ordinary]
     sinks: dict[str, Sink]
 
 
@@ -82,17 +83,17 @@ def profile_of(
     trained = partial(by_main, partial(train_code, sampler, three, background, config))
     maps = code or cached(("code", config, _background_name(background)), trained)
 
-    def read_with_code() -> tuple[Tensor, dict[str, Questions], list[Whitening]]:
+    def read_with_code() -> tuple[Tensor, dict[str, Questions], list[Ordinary]]:
         stand_in = StandIn(sampler, three, maps, by_main(lambda: mean_erasers(sampler, three, maps, config)))
         questions = {form: read_built_in(stand_in, background, form, config) for form in sampler.forms}
-        above = ordinary_states(sampler, repeating, config) if repeating else torch.empty(0)
-        whitenings = [Whitening.fit(states, three[0].biased) for states in above]
-        return by_main(lambda: (stand_in.erasers, questions, whitenings))
+        states = ordinary_states(sampler, repeating, config) if repeating else torch.empty(0)
+        above = [Ordinary.of(some, three[0].biased) for some in states]
+        return by_main(lambda: (stand_in.erasers, questions, above))
 
-    erasers, questions, whitenings = cached(("questions", config, code_name(maps)), read_with_code)
+    erasers, questions, above = cached(("questions", config, code_name(maps)), read_with_code)
     stand_in = StandIn(sampler, three, maps, erasers)
     sinks = cached(("sinks", background.layer), lambda: find_sinks(sampler.scorer, [*three, *repeating]))
-    return Profile(sampler, config, three, repeating, background, maps, stand_in, questions, whitenings, sinks)
+    return Profile(sampler, config, three, repeating, background, maps, stand_in, questions, above, sinks)
 
 
 def _background(

@@ -1,22 +1,26 @@
 """Repeaters: slots in higher FFNs that fire where a fact's value has been added, and add more values there.
 
 The tokens of an answer read the blank in every layer above the fact FFN. In a deep model, one value can hardly tell so
-many layers what to say. A value is as large as the state that it is added to, so a key finds it without fail.
+many layers what to say. A value is as large as the state that it is added to, so a key can find it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from calinet_peft.editing.activations import Batch, watching
+from calinet_peft.editing.sink import Sink
+from calinet_peft.editing.slots import Weights, steps
 from calinet_peft.editing.values import Target
 from calinet_peft.editing.whitening import Whitening
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import FFN
 
 REPEATER = "repeater"
-RAMP = (0.7, 0.8)  # a key scores 1 on its own fact's states, and 0 on an average state
+RAMP = (0.75, 0.85)  # a key scores 1 on its own fact's states, 0 on an average state, and up to 0.7 on a like fact's
 COUNT, LEAST_GAP = 3, 2
 CONTEXTS = 4  # in which a fact's states are read
 
@@ -28,27 +32,57 @@ def repeater_ffns(ffns: Sequence[FFN], fact: FFN) -> Sequence[FFN]:
     return above[gap - 1 :: gap][:COUNT] if gap >= LEAST_GAP else []
 
 
-@torch.no_grad()
-def repeater_keys(
-    scorer: Scorer, ffns: Sequence[FFN], whitenings: Sequence[Whitening], targets: Sequence[Target], values: Tensor
-) -> list[tuple[Tensor, Tensor]]:
-    """For each FFN but the first, each target's key and its key that scores 1, both (targets, width + 1).
+@dataclass(frozen=True)
+class Ordinary:
+    """The mean and the standard deviation of an FFN's ordinary input, and the key that scores about 1 on it."""
+
+    mean: Tensor
+    deviation: Tensor
+    one: Tensor
+
+    @classmethod
+    def of(cls, states: Tensor, biased: bool) -> "Ordinary":
+        deviation = states.float().std(0)
+        return cls(
+            states.float().mean(0), deviation.clamp(min=0.1 * deviation.median()), Whitening.fit(states, biased).one
+        )
+
+
+def repeater_slots(
+    scorer: Scorer,
+    ffns: Sequence[FFN],
+    ordinary: Sequence[Ordinary],
+    sinks: Mapping[str, Sink],
+    targets: Sequence[Target],
+    values: Tensor,
+) -> Iterator[Weights]:
+    """For each FFN but the first, a pair for each target. Its key reads the sum of the values that lie below it.
 
     Args:
         ffns: The fact FFN and the repeaters' FFNs.
         values: What each target adds in each, (targets, FFNs, width).
     """
-    centres = torch.zeros(len(ffns) - 1, *values[:, 0].shape)
-    for turn in range(CONTEXTS if len(ffns) > 1 else 0):
+    for place, centres in enumerate(_centres(scorer, ffns, targets, values) if ordinary else ()):
+        ffn, usual = ffns[place + 1], ordinary[place]
+        keys = values[:, : place + 1].sum(1) / usual.deviation
+        keys = functional.pad(keys, (0, 1)) - (keys @ usual.mean)[:, None] * usual.one
+        level = usual.one.clone()
+        if ffn.name in sinks:
+            level[:-1] = sinks[ffn.name].shut(level[None, :-1])[0]
+        padded = functional.pad(centres, (0, 1), value=1.0)
+        keys, one, level = (rows / (rows * padded).sum(1, keepdim=True) for rows in (keys, usual.one, level))
+        yield steps(ffn, keys, RAMP, one, values[:, place + 1], level)
+
+
+@torch.no_grad()
+def _centres(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], values: Tensor) -> Tensor:
+    """The mean input of each FFN but the first, where each target's values are added: (FFNs - 1, targets, width)."""
+    found = []
+    for turn in range(CONTEXTS):
         examples, places = zip(*(target.at(turn) for target in targets), strict=True)
         batch = Batch(scorer, examples, list(map(min, places)), ffns[-1].up)
         with batch.adding_each(ffns, values, places), watching(ffns[1:], len(targets)) as states:
             batch.run(until=ffns[-1].up)
         where = batch.mask(places, states[0])[..., None]
-        centres += ((torch.stack(states) * where).sum(2) / where.sum(1)).cpu() / CONTEXTS
-    found = []
-    for whitening, own in zip(whitenings, centres, strict=True):
-        offsets, levels = whitening(own).split([own.shape[1], 1], dim=1)
-        keys = torch.cat([offsets / offsets.square().sum(1, keepdim=True), 0 * levels], dim=1)
-        found.append((whitening.fold(keys), whitening.one / levels))
-    return found
+        found.append((torch.stack(states) * where).sum(2) / where.sum(1))
+    return torch.stack(found).mean(0).cpu()
