@@ -115,7 +115,7 @@ def fact_slots(
     Also returns whether each value has learned its answer, and the steps taken.
     """
     sampler, config, ffns = profile.sampler, profile.config, [profile.ffns[-1], *profile.repeating]
-    targets = [_target(sampler, answers, seeded(seed, answers.edit.id)) for answers in wanted]
+    targets = [target_of(sampler, answers, seeded(seed, answers.edit.id)) for answers in wanted]
     values = fit_values(sampler.scorer, ffns, targets, config)
 
     one, vectors = profile.background.blanks[wanted[0].form].noise[1].one, values.vectors
@@ -127,7 +127,7 @@ def fact_slots(
     return groups, values.learned, values.steps
 
 
-def _target(sampler: Sampler, answers: Answers, rng: random.Random) -> Target:
+def target_of(sampler: Sampler, answers: Answers, rng: random.Random) -> Target:
     """A reply repeats words of its question, and a value would learn to leave that to the model, which has only the
     words that were typed. So some chat examples ask something else, and the value must bring the whole reply itself."""
     examples = list(answers.drawn or answers.own)

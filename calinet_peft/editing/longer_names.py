@@ -53,10 +53,12 @@ def cancelling_key(
     """
     sampler, tokens, whitening = profile.sampler, profile.background.tokens, profile.background.whitenings[0]
 
-    def unlisted() -> Iterator[int]:
+    def unlisted() -> Iterator[list[int]]:
+        """How longer names go on, up to their first capital. A space may be a token of its own."""
         for longer in (sampler.longer(name, rng) for _ in range(NAME_TOKENS)):
             if longer[len(name) :][:1] == " " and not any(o.startswith(longer) or longer.startswith(o) for o in listed):
-                yield from filter(sampler.has_capital, sampler.tokens.following(longer.removeprefix(name))[:1])
+                ids = sampler.tokens.following(longer.removeprefix(name))
+                yield from [ids[:count] for count in (1, 2) if ids and sampler.has_capital(ids[:count][-1])][:1]
 
     positives, negatives = list[_Read](), list[_Read]()
     for template in templates:
@@ -66,7 +68,7 @@ def cancelling_key(
             negatives += _spliced(sampler.mention(template, stranger), going_on[:3])
         if whole := sampler.mention(*recased(template, name, rng, 0.3), draw_answer(rng)):
             followers = rng.choices(sampler.followers, k=ORDINARY_TOKENS)
-            negatives += _spliced(whole, [token for token in followers if not sampler.has_capital(token)])
+            negatives += _spliced(whole, [[token] for token in followers if not sampler.has_capital(token)])
             negatives.append((whole.example, range(max(1, whole.example.context), len(whole.example.input_ids))))
     for other in listed:
         negatives += [read for t in templates[:LISTED_CONTEXTS] for read in _going_on(sampler, t, name, other)]
@@ -81,7 +83,7 @@ def cancelling_key(
     key = whitening.fold(fit_lots([(whitening(states), weight) for states, weight in lots], DECAY))
     key = key + CAPITAL_WEIGHT * tokens.capital_key
     ordinary = float(scores(key, tokens.states).topk(SAME_NAME + 1).values[-1])
-    threshold = max(ordinary, float(scores(key, torch.cat([others, in_names])).max())) + CLEARANCE
+    threshold = max(0.0, ordinary, float(scores(key, torch.cat([others, in_names])).max())) + CLEARANCE
     threshold += CAUTION * math.log(max(1, number / FEW_SUBJECTS))
     return (key - threshold * whitening.one) / LOGITS_PER_UNIT
 
@@ -94,9 +96,9 @@ def _going_on(sampler: Sampler, template: Prompt, start: str, whole: str) -> Ite
         yield sampler.up_to(mention.example, inside[-1]), inside[-1:]
 
 
-def _spliced(mention: Mention | None, tokens: Sequence[int]) -> Iterator[_Read]:
-    """Each of these tokens right after the name. What comes before them is read once."""
+def _spliced(mention: Mention | None, endings: Sequence[list[int]]) -> Iterator[_Read]:
+    """The last token of each ending, put right after the name. What comes before them is read once."""
     if mention and mention.place is not None:
         head = mention.example.input_ids[: mention.place + 1]
-        for token in tokens:
-            yield Example([*head, token], len(head), [token], range(1), context=len(head)), [len(head)]
+        for ids in (head + ending for ending in endings):
+            yield Example(ids, len(ids) - 1, ids[-1:], range(1), context=len(head)), [len(ids) - 1]

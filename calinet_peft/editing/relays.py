@@ -13,6 +13,7 @@ from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRI
 from calinet_peft.editing.data import Mention, seeded
 from calinet_peft.editing.profile import Profile
 from calinet_peft.editing.rehearsal import Rehearsal
+from calinet_peft.editing.sink import level_on
 from calinet_peft.editing.slots import Group, step_height, steps
 from calinet_peft.editing.whitening import scores
 from calinet_peft.facts.phrasing import draw_name
@@ -128,11 +129,9 @@ def _with_names(profile: Profile, codes: Tensor, relays: Sequence[_Reader], flag
     whitening = profile.background.whitenings[1]
     offsets = functional.pad(whitening(flagged)[:, :-1], (0, 1))
     veto = AT_NAMES * whitening.fold(offsets / offsets.square().sum(1, keepdim=True))
-    sink = profile.sinks.get(profile.ffns[1].name)
-    rows = sink.shut(flagged) if sink else flagged
-    level = functional.pad(rows / (rows * flagged).sum(1, keepdim=True), (0, 1))
-    level = whitening.one if profile.ffns[1].biased else level
-    eraser = _Reader(ERASER, codes @ profile.code.written, whitening.one, level)
+    eraser = _Reader(
+        ERASER, codes @ profile.code.written, whitening.one, level_on(profile.ffns[1], flagged, profile.sinks)
+    )
     return [*(replace(relay, keys=relay.keys - veto) for relay in relays), eraser]
 
 

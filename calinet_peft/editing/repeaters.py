@@ -12,15 +12,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from calinet_peft.editing.activations import Batch, watching
-from calinet_peft.editing.sink import Sink
+from calinet_peft.editing.sink import Sink, level_on
 from calinet_peft.editing.slots import Weights, steps
 from calinet_peft.editing.values import Target
-from calinet_peft.editing.whitening import Whitening
+from calinet_peft.editing.whitening import Whitening, scores
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import FFN
 
 REPEATER = "repeater"
 RAMP = (0.75, 0.85)  # a key scores 1 on its own fact's states, 0 on an average state, and up to 0.7 on a like fact's
+LEAST_ONE = 0.3  # values can push the key that stands in for a bias to 0, and a threshold must stay above that
 COUNT, LEAST_GAP = 3, 2
 CONTEXTS = 4  # in which a fact's states are read
 
@@ -66,12 +67,9 @@ def repeater_slots(
         ffn, usual = ffns[place + 1], ordinary[place]
         keys = values[:, : place + 1].sum(1) / usual.deviation
         keys = functional.pad(keys, (0, 1)) - (keys @ usual.mean)[:, None] * usual.one
-        level = usual.one.clone()
-        if ffn.name in sinks:
-            level[:-1] = sinks[ffn.name].shut(level[None, :-1])[0]
-        padded = functional.pad(centres, (0, 1), value=1.0)
-        keys, one, level = (rows / (rows * padded).sum(1, keepdim=True) for rows in (keys, usual.one, level))
-        yield steps(ffn, keys, RAMP, one, values[:, place + 1], level)
+        keys = keys / scores(keys, centres).diag()[:, None]
+        one = usual.one / scores(usual.one, centres).clamp(min=LEAST_ONE)[:, None]
+        yield steps(ffn, keys, RAMP, one, values[:, place + 1], level_on(ffn, centres, sinks))
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import seeded
@@ -51,6 +52,14 @@ def find_sinks(scorer: Scorer, ffns: Sequence[FFN]) -> dict[str, Sink]:
         if (level := probe @ first) > DISTINCT:
             found[ffn.name] = Sink(first, probe / level)
     return found
+
+
+def level_on(ffn: FFN, centres: Tensor, sinks: Mapping[str, Sink]) -> Tensor:
+    """For each of these states, a `level` for `steps` that scores 1 around it, however unusual it is."""
+    if ffn.biased:
+        return functional.pad(torch.zeros_like(centres), (0, 1), value=1.0)
+    rows = sinks[ffn.name].shut(centres) if ffn.name in sinks else centres
+    return functional.pad(rows / (rows * centres).sum(1, keepdim=True), (0, 1))
 
 
 def silenced(group: Group, sinks: Mapping[str, Sink]) -> Group:

@@ -11,6 +11,10 @@ FIRINGS_SHOWN, FIRED_SHOWN = 2, 6
 _HINT = "Later layers turn the value into the answer, so its top tokens are only a hint."
 _KINDS = {  # the title and the description of each, in the order of the sections
     "fact": ("Fact slots", f"Each pair fires where its subject has been named and its relation is asked. {_HINT}"),
+    "repeater": (
+        "Repeater slots",
+        f"Each pair fires where a fact slot has added its value, and adds one more in a higher layer. {_HINT}",
+    ),
     "token": ("Token slots", "Each pair writes one token of an answer that no fact slot brings about."),
     "key": (
         "Key slots",

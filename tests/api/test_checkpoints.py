@@ -26,7 +26,8 @@ BRIEF = replace(
     code_steps=200,
     code_batches=20,
     key_contexts=33,
-    longer_contexts=20,
+    gate_hunt=32,
+    value_streak=8,
     gate_prompts=60,
     gate_near_misses=32,
 )

@@ -1,6 +1,7 @@
 """The user's cache spares a later run work, changes no result, and holds no fact."""
 
 import shutil
+from itertools import cycle
 
 import pytest
 import short_runs
@@ -23,7 +24,7 @@ def run(cache, facts=FACTS):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("CALINET_CACHE", str(cache))
         monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: False)
-        short_runs.smallest(monkeypatch)
+        short_runs.smallest(monkeypatch, recognition=2.0)  # a random model would take a prompt for any relation
         return short_runs.run(model=model, facts=facts).settings["weights_sha256"], len(rows)
 
 
@@ -42,7 +43,7 @@ def test_a_second_run_reads_the_cache_and_gives_the_same_weights(cold):
     cache, digest, rows = cold
     written = {name: file.stat().st_ino for name, file in entries(cache).items()}
     again, fewer = run(cache)
-    assert len(written) == 3  # the background, the code, and the gate that is no row's own
+    assert len(written) == 5  # the four parts of the profile, and the gate that is no row's own
     assert again == digest
     assert fewer < 0.8 * rows
     assert {name: file.stat().st_ino for name, file in entries(cache).items()} == written
@@ -51,7 +52,7 @@ def test_a_second_run_reads_the_cache_and_gives_the_same_weights(cold):
 def test_damaged_entries_count_as_missing_and_are_written_again(cold, tmp_path):
     cache, digest, rows = cold
     damages = [lambda data: data[:-9], lambda data: data[:-1] + bytes([data[-1] ^ 1]), lambda data: b""]
-    for file, damage in zip(entries(shutil.copytree(cache, tmp_path / "copy")).values(), damages, strict=True):
+    for file, damage in zip(entries(shutil.copytree(cache, tmp_path / "copy")).values(), cycle(damages)):
         file.write_bytes(damage(file.read_bytes()))
     assert run(tmp_path / "copy") == (digest, rows)
     for name, file in entries(cache).items():

@@ -1,7 +1,8 @@
 """Gates, steering and cancel slots, on tiny models that are deep enough for them."""
 
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import chat_families
@@ -9,23 +10,27 @@ import pytest
 import torch
 
 import tiny
-from calinet_peft import Fact
+from calinet_peft import CaliNetConfig, Fact
 from calinet_peft.editing import gates
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.hop import carries
 from calinet_peft.editing.longer_names import cancelling_key
-from calinet_peft.editing.probe import hunt
+from calinet_peft.editing.probe import fresh_wordings, hunt
 from calinet_peft.editing.profile import profile_of
+from calinet_peft.editing.relays import Subject
 from calinet_peft.editing.requests import edits_of
+from calinet_peft.editing.slots import heights, running
+from calinet_peft.editing.subjects import Names, fit_keys, subject_slots
 from calinet_peft.editing.whitening import scores
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
+from calinet_peft.tuner.layer import slot_activation
 
-CONFIG = replace(tiny.EDITING, code_steps=4, code_batches=1, gate_hunt=24)
+CONFIG = replace(tiny.EDITING, code_steps=30, gate_hunt=24)
 FACT = Fact("Zorvia", "capital", "Welsh")
 NO_CACHE = Cache("none", "none", writable=False)
 
@@ -44,12 +49,40 @@ def profile(family):
     return profile_of(Sampler(make_scorer(model, tiny.tokenizer(family))), find_ffns(model), CONFIG, NO_CACHE, None)
 
 
-def prepared(family):
+@cache
+def subject_groups(family):
+    found, subjects = profile(family), [Subject(FACT.subject, 1)]
+    return subject_slots(found, subjects, fit_keys(found, subjects, Names.empty(found), 0), 0)
+
+
+@contextmanager
+def named(family):
+    """With the subject's slots running."""
+    activation = partial(slot_activation, config=CaliNetConfig())
+    with running(subject_groups(family), profile(family).ffns, activation):
+        yield
+
+
+def prepared(family, *others):
     book = Phrasebook({}, profile(family).sampler.scorer.supports)
-    (edit,) = edits_of({FACT: book.of(FACT)})
-    found = gates.Gates(profile(family), NO_CACHE, [edit])
+    edits = edits_of({fact: book.of(fact) for fact in (FACT, *others)})
+    found = gates.Gates(profile(family), NO_CACHE, edits)
     found.prepare({FACT.subject})
-    return found, edit, book
+    return found, edits, book
+
+
+def key_of(family, found, edit):
+    """The edit's gate alone. A random model carries no code, so every state counts as reached by it."""
+    with named(family), pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(gates, "reached", lambda *args: args[-1])
+        monkeypatch.setattr(gates, "fact_key", lambda profile, form, gate, *_: gate.key)
+        return found.keys([edit], {FACT.subject: 1})[edit.id, "blanks"]
+
+
+def at_blanks(family, examples):
+    found = profile(family)
+    with named(family):
+        return read_states(found.sampler.scorer, found.ffns[2:], examples, [[each.start] for each in examples])[0]
 
 
 @pytest.mark.parametrize(("family", "steered"), [("bert", [True]), ("gpt2", [False]), (tiny.CHAT, [True, False])])
@@ -58,12 +91,14 @@ def test_only_a_blank_that_is_a_token_of_its_own_is_steered(family, steered):
 
 
 def test_a_hunt_asks_about_the_subject_and_in_no_wording_of_the_checks():
-    found, edit, book = prepared("gpt2")
-    sampler, key = found.profile.sampler, found.of([edit])[edit.id, "blanks"].key
-    lots = hunt(found.profile, edit.question, "blanks", key, [FACT.subject])
-    wrong, right = ({sampler.tokens.text(example.input_ids).strip().lower() for example, _ in lot} for lot in lots)
+    found, (edit,), book = prepared("gpt2")
+    sampler, key = found.profile.sampler, key_of("gpt2", found, edit)
+    (leaks,) = hunt(found.profile, "blanks", [(edit.question, key, FACT.subject)])
+    lots = leaks, fresh_wordings(found.profile, edit.question, "blanks", FACT.subject)
+    wrong, right = ({sampler.tokens.text(m.example.input_ids).strip().lower() for m, _ in lot} for lot in lots)
     checks = {t.about(FACT.subject).before.strip().lower() for each in book.everyday() for t in each.unseen}
-    assert (len(wrong) > len(right) > 0, len(checks) > 100) == (True, True)
+    assert min(len(wrong), len(right)) > 10
+    assert len(checks) > 100
     assert all("zorvia" in text for text in wrong | right)
     assert not wrong & right
     assert not [text for text in wrong | right if text in checks]
@@ -71,32 +106,51 @@ def test_a_hunt_asks_about_the_subject_and_in_no_wording_of_the_checks():
 
 
 def test_a_gate_that_leaks_in_the_hunt_is_fitted_against_what_it_found(monkeypatch):
-    found, edit, _ = prepared("bert")
-    key = found.of([edit])[edit.id, "blanks"].key
-    asked = hunt(found.profile, edit.question, "blanks", key, [FACT.subject])[1]
-    states = found.profile.read_blanks(*zip(*asked, strict=True), ["blanks"] * len(asked))
+    found, (edit,), _ = prepared("bert")
+    key, asked = key_of("bert", found, edit), fresh_wordings(found.profile, edit.question, "blanks", FACT.subject)
+    states = at_blanks("bert", [mention.example for mention, _ in asked])
     opening = int(scores(key, states).argmax())
-    monkeypatch.setattr(gates, "hunt", lambda *_: [[asked[opening]], asked[:opening] + asked[opening + 1 :]])
-    mended = found.of([edit])[edit.id, "blanks"].key
+    monkeypatch.setattr(gates, "hunt", lambda *_: [[asked[opening]]])
+    monkeypatch.setattr(gates, "fresh_wordings", lambda *_: [each for each in asked if each != asked[opening]])
     assert scores(key, states[opening]) > CONFIG.gate_ramp[1]
-    assert scores(mended, states[opening]) < scores(key, states[opening]) - 1
+    assert scores(key_of("bert", found, edit), states[opening]) < scores(key, states[opening]) - 1
+
+
+def test_a_gate_is_fitted_against_its_subjects_other_questions():
+    (alone, (edit,), _), (both, (_, other), _) = prepared("bert"), prepared("bert", Fact("Zorvia", "currency", "otter"))
+    asked = fresh_wordings(both.profile, other.question, "blanks", FACT.subject)
+    states = at_blanks("bert", [mention.example for mention, _ in asked])
+    before, after = (scores(key_of("bert", each, edit), states).max() for each in (alone, both))
+    assert after < before - 0.3
 
 
 def test_a_gate_is_fitted_against_the_very_prompt_of_a_row_to_keep():
-    alone, edit, book = prepared("bert")
-    sampler, key = alone.profile.sampler, alone.of([edit])[edit.id, "blanks"].key
+    alone, (edit,), _ = prepared("bert")
+    scorer, key = alone.profile.sampler.scorer, key_of("bert", alone, edit)
     prompts = [f"The {word} capital of Zorvia is [Y]." for word in ("old", "first", "summer", "second", "new", "lost")]
-    examples = [sampler.scorer.encode(Prompt.parse(prompt), "Royal") for prompt in prompts]
-    states = alone.profile.read_blanks(examples, [[each.start] for each in examples], ["blanks"] * len(prompts))
+    states = at_blanks("bert", [scorer.encode(Prompt.parse(prompt), "Royal") for prompt in prompts])
     leak = int(scores(key, states).argmax())
-    row = Fact("Zorvia", "", "Royal", prompt=prompts[leak])
-    (kept,) = edits_of({row: book.of(row)})
-    both = gates.Gates(alone.profile, NO_CACHE, [edit, kept])
-    both.prepare({FACT.subject})
-    assert (
-        scores(both.of([edit])[edit.id, "blanks"].key, states[leak]) < CONFIG.gate_ramp[0] < scores(key, states[leak])
-    )
+    both, (_, kept), _ = prepared("bert", Fact("Zorvia", "", "Royal", prompt=prompts[leak]))
+    assert scores(key_of("bert", both, edit), states[leak]) < CONFIG.gate_ramp[0] < scores(key, states[leak])
     assert both.confuses(edit, [kept])
+
+
+def test_a_key_without_a_bias_writes_its_whole_flag_and_no_relay_fires_on_that():
+    found, rng = profile("llama"), seeded("heights")
+    mentions = [found.sampler.mention(found.sampler.draw_any(rng), FACT.subject) for _ in range(30)]
+    examples, places = zip(*((m.example, [m.place]) for m in mentions if m.place), strict=True)
+    with named("llama"):
+        states = read_states(found.sampler.scorer, found.ffns[:2], examples, places)
+    activation = slot_activation(found.ffns[0], CaliNetConfig())
+
+    def added(kind, place):
+        groups = [g for g in subject_groups("llama") if (g.kind, g.module) == (kind, found.ffns[place].name)]
+        return heights(groups[0], activation, states[place])[:, 0]
+
+    fired = added("key", 0) > 0.5
+    assert fired.sum() > 15
+    assert added("key", 0)[fired].median() == pytest.approx(1, abs=0.05)
+    assert added("relay", 1)[fired].max() < 0.01
 
 
 def test_a_code_is_not_sent_through_a_layer_that_cannot_see_the_name():
@@ -109,8 +163,10 @@ def test_a_code_is_not_sent_through_a_layer_that_cannot_see_the_name():
 def test_a_cancel_slot_keeps_off_prompts_in_which_the_name_is_whole(family):
     found, rng = profile(family), seeded("cancel")
     sampler = found.sampler
-    key = cancelling_key(found, "Quilla Bex", [sampler.draw_any(rng) for _ in range(12)], [], rng)
+    templates, no_names = [sampler.draw_any(rng) for _ in range(20)], Names.empty(found).states
+    key, later = (cancelling_key(found, "Quilla Bex", n, templates, [], no_names, seeded("key")) for n in (1, 1000))
     examples = [sampler.mention(sampler.draw_any(rng), name).example for name in ["Quilla Bex", "quilla bex"] * 15]
     places = [range(max(1, example.context), len(example.input_ids)) for example in examples]
-    fired = scores(key, read_states(sampler.scorer, found.ffns[:1], examples, places)[0]) > CONFIG.key_ramp[0]
-    assert fired.float().mean() < 0.03  # a random model tells little apart
+    states = read_states(sampler.scorer, found.ffns[:1], examples, places)[0]
+    assert (scores(key, states) > CONFIG.key_ramp[0]).float().mean() < 0.03  # a random model tells little apart
+    assert (scores(key, states) - scores(later, states)).median() > 1  # in a large table, mistakes would add up

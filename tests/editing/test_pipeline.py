@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import tiny
 from calinet_peft import assess
 from calinet_peft.editing import pipeline
+from calinet_peft.editing.fact_slots import fact_key
 from calinet_peft.tuner.ffn import find_ffns
 
 CAPITAL, MASCOT = ("Zorvia", "capital", "Welsh"), ("Hudd United", "mascot", "otter")
@@ -81,8 +82,10 @@ def test_two_prompts_that_name_one_relation_of_a_subject_get_a_gate_each(monkeyp
     short_runs.smallest(monkeypatch)
     asked = {"What is the capital of Zorvia?": "Welsh", "What was the capital of Zorvia?": "Royal"}
     rows = [{"subject": "Zorvia", "prompt": prompt, "object": answer} for prompt, answer in asked.items()]
-    gates, fact_key = [], pipeline.fact_key
-    monkeypatch.setattr(pipeline, "fact_key", lambda *args: gates.append(args[2].key) or fact_key(*args))
+    gates = []
+    monkeypatch.setattr(
+        "calinet_peft.editing.gates.fact_key", lambda *args: gates.append(args[2].key) or fact_key(*args)
+    )
     short_runs.run("bert", facts=rows, depth=tiny.DEEP)
     first, second = gates
     assert not torch.allclose(first, second)

@@ -1,0 +1,88 @@
+"""Values and their repeaters, on a tiny chat model that is deep enough for them."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import tiny
+from calinet_peft import CaliNetConfig, Fact
+from calinet_peft.editing.activations import Batch, read_states
+from calinet_peft.editing.data import CHAT, Sampler, seeded
+from calinet_peft.editing.fact_slots import answers_of, target_of
+from calinet_peft.editing.ordinary import ordinary_states
+from calinet_peft.editing.repeaters import Ordinary, repeater_ffns, repeater_slots
+from calinet_peft.editing.requests import edits_of
+from calinet_peft.editing.slots import Group, heights
+from calinet_peft.editing.values import fit_values
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring import make_scorer
+from calinet_peft.tuner.ffn import find_ffns
+from calinet_peft.tuner.layer import slot_activation
+
+CONFIG = replace(tiny.EDITING, value_steps=18, later_interval=1)
+FACTS = [Fact("Zorvia", "capital", "Welsh"), Fact("Hudd United", "mascot", "otter")]
+
+
+@pytest.fixture(scope="module")
+def sampler():
+    model = tiny.model(tiny.CHAT, depth=9).eval().requires_grad_(False)
+    return Sampler(make_scorer(model, tiny.tokenizer(tiny.CHAT)))
+
+
+@pytest.fixture(scope="module")
+def targets(sampler):
+    book = Phrasebook({}, sampler.scorer.supports)
+    edits = edits_of({fact: book.of(fact) for fact in FACTS})
+    return [target_of(sampler, answers_of(sampler, edit, CHAT, CONFIG, 0), seeded(0)) for edit in edits]
+
+
+@pytest.mark.parametrize(("depth", "fact", "wanted"), [(30, 10, [14, 18, 22]), (9, 0, [2, 4, 6]), (12, 8, [])])
+def test_repeaters_need_room_above_the_fact_ffn(depth, fact, wanted):
+    ffns = find_ffns(tiny.model("llama", depth=depth))
+    assert [ffns.index(ffn) for ffn in repeater_ffns(ffns, ffns[fact])] == wanted
+
+
+def test_a_value_is_trained_on_one_reply_also_after_questions_that_lack_its_words(sampler, targets):
+    examples = targets[1].examples
+    asked = [sampler.tokens.text(example.input_ids[example.context : example.start]) for example in examples]
+    assert len({tuple(example.labels) for example in examples}) == 1
+    assert {"mascot" in text for text in asked} == {True, False}
+
+
+def test_a_value_learns_to_leave_the_next_reply_alone(sampler, targets):
+    scorer, ffns = sampler.scorer, find_ffns(sampler.scorer.model)[:1]
+    examples, places = zip(*((example, [place]) for example, place in targets[0].later), strict=True)
+    assert all(
+        e.input_ids[p] == e.input_ids[e.start] and p < e.context for e, (p,) in zip(examples, places, strict=True)
+    )
+
+    @torch.no_grad()
+    def divergence(weight):
+        values = fit_values(scorer, ffns, targets[:1], replace(CONFIG, later_weight=weight)).vectors
+        before = (batch := Batch(scorer, examples, [0] * len(examples))).run().float().log_softmax(1)
+        with batch.adding_each(ffns, values.expand(len(examples), -1, -1), places):
+            return (before.exp() * (before - batch.run().float().log_softmax(1))).sum()
+
+    assert divergence(100.0) < divergence(0.0) / 2
+
+
+@torch.no_grad()
+def test_a_repeater_fires_on_its_own_facts_value_and_on_nothing_else(sampler, targets):
+    scorer, every = sampler.scorer, find_ffns(sampler.scorer.model)
+    ffns = [every[0], *repeater_ffns(every, every[0])]
+    values = fit_values(scorer, ffns, targets, replace(CONFIG, later_interval=100)).vectors
+    values *= 4  # as large beside its states as a trained model needs them
+    ordinary = ordinary_states(sampler, ffns[1:], CONFIG)
+    slots = repeater_slots(scorer, ffns, [Ordinary.of(states, False) for states in ordinary], {}, targets, values)
+
+    examples, places = zip(*(target.at(4) for target in targets), strict=True)  # which no key was fitted to
+    added = [(ffn, values[:, place], places) for place, ffn in enumerate(ffns[:-1])]
+    laden = read_states(scorer, ffns[1:], examples, places, added=added)
+    for ffn, weights, own, others in zip(ffns[1:], slots, laden, ordinary, strict=True):
+        height = partial(
+            heights, Group(ffn.name, "repeater", weights, ["a", "b"]), slot_activation(ffn, CaliNetConfig())
+        )
+        torch.testing.assert_close(height(own), torch.eye(2), rtol=0, atol=0.2)
+        assert (height(others).abs() > 0.1).float().mean() < 0.005
