@@ -86,7 +86,8 @@ def estimate_fact_slots(
     per_prompt = read.seconds / rows
     subjects, questions = {each.subject for each in edits}, {each.question.name for each in edits}
     prompts = len(subjects) * 3 * (config.key_contexts + config.longer_contexts + forms * config.eraser_contexts)
-    prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses + config.gate_hunt)
+    prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses)
+    prompts += len(edits) * shares(2 * config.gate_hunt)
 
     rows = min(portion(len(edits)), config.subjects_per_batch)
     context = _cost(lambda examples: partial(from_blank, examples), answered, rows, timed)
@@ -102,7 +103,8 @@ def estimate_fact_slots(
         prompts = shares(len(built_in_relations()) * config.prompts_per_relation + config.other_prompts)
         states = STATES_PER_PROMPT * prompts + config.text_tokens
         prompts += (
-            config.steering_prompts
+            prompts // 2  # the blanks are read again once there is a code
+            + config.steering_prompts
             + config.trial_subjects * 2 * TRIAL_CONTEXTS
             + config.text_tokens // len(asked.input_ids)
         )
