@@ -107,7 +107,7 @@ def main(rank):
     Path(f"{rank}.json").write_text(json.dumps(seen))
     with pytest.MonkeyPatch.context() as monkeypatch:
         if rank == 1:  # with a status that the launcher takes for success, and so leaves the other running
-            monkeypatch.setattr("calinet_peft.api.calibrating.remembered", lambda *_: os._exit(0))
+            monkeypatch.setattr("calinet_peft.api.calibrating.checkpointed", lambda *_: os._exit(0))
         Path("0.json").write_text(json.dumps(seen | {"death": failure()}))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from calinet_peft.adapters.previous import PreviousAdapter
-from calinet_peft.editing.shelves import raw
+from calinet_peft.editing.activation_cache import raw
 from calinet_peft.facts.fact import Fact
 from calinet_peft.models.loading import Loaded
 from calinet_peft.runtime.hardware import resident

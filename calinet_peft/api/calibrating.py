@@ -17,7 +17,7 @@ from calinet_peft.api.testing import run_suite
 from calinet_peft.editing import config as editing
 from calinet_peft.editing.adapter import attached
 from calinet_peft.editing.cache import Cache
-from calinet_peft.editing.checkpoint import remembered, resumable
+from calinet_peft.editing.checkpoint import checkpointed, resumable
 from calinet_peft.editing.estimate import Estimate, estimate_fact_slots, estimate_paper_slots
 from calinet_peft.editing.examples import make_examples
 from calinet_peft.editing.paper import paper_slots, train_paper_slots
@@ -201,9 +201,9 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
 
     # Assess the base model.
     eval_set = EvaluationSet.for_calibration(scorer, book, revision, keep, withdrawn, choices["seed"])
-    before = remembered("assessment", lambda: eval_set.run(scorer), Snapshot, Metrics, FactAssessment, Prediction)
+    before = checkpointed("assessment", lambda: eval_set.run(scorer), Snapshot, Metrics, FactAssessment, Prediction)
     assessments = dict(zip(inputs.facts, before.assessments, strict=True))
-    chosen, taught, spared = job.recipe.select_facts(assessments, book, set(previous.taught), [*keep, *withdrawn])
+    chosen, taught, kept = job.recipe.select_facts(assessments, book, set(previous.taught), [*keep, *withdrawn])
     notes = [*job.recipe.notes, *previous.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
     notes += notes_on_quantisation(quantisation_of(loaded.base.config))
 
@@ -211,7 +211,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     run: dict[str, Any]
     groups, run = previous.inherited, {"steps": 0, "cached_states": False}
     if chosen or (taught and previous.inherited):
-        groups, run = _train_as_paper(job, scorer, taught) if is_paper else _edit(job, scorer, taught, spared)
+        groups, run = _train_as_paper(job, scorer, taught) if is_paper else _edit(job, scorer, taught, kept)
     else:
         outcome = "no slots were added" if previous.inherited else "this adapter changes nothing"
         notes.append(f"No fact needed calibration, so {outcome}.")
@@ -247,7 +247,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
 
 
 def _edit(
-    job: _Job, scorer: Scorer, taught: Mapping[Fact, Wordings], spared: Mapping[Fact, Wordings]
+    job: _Job, scorer: Scorer, taught: Mapping[Fact, Wordings], kept: Mapping[Fact, Wordings]
 ) -> tuple[list[Group], dict[str, Any]]:
     """Fact slots, and what the report records of their training."""
     config = editing.DEFAULT.quick() if job.choices["quick"] else editing.DEFAULT
@@ -258,7 +258,7 @@ def _edit(
     new = {each.id for each in edits}.difference(*(group.edits for group in previous.groups))
     if pending := [each for each in edits if each.id in new]:
         _look_ahead(job, partial(estimate_fact_slots, scorer, pending, config, is_profiled(config, cache)))
-    edited = edit(scorer, edits, edits_of(spared), previous, activation, config, cache, job.choices["seed"])
+    edited = edit(scorer, edits, edits_of(kept), previous, activation, config, cache, job.choices["seed"])
     return list(edited.groups), {"steps": edited.steps, "cached_states": False, STATE: edited.state()}
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from platformdirs import user_cache_path
 from safetensors import SafetensorError, safe_open
 
-from calinet_peft.editing.packing import read_packed, write_packed
+from calinet_peft.editing.serialization import load_nested, save_nested
 from calinet_peft.runtime.processes import by_main, is_main
 
 VARIABLE = "CALINET_CACHE"
@@ -35,7 +35,7 @@ class Cache:
     writable: bool = True
 
     def read(self, name: object, classes: Iterable[type]) -> Any:
-        return by_main(lambda: read_packed(self._path(name), {"maker": self.maker}, classes))
+        return by_main(lambda: load_nested(self._path(name), {"maker": self.maker}, classes))
 
     def has(self, name: object) -> bool:
         """Whether this process would find an entry, if it is not damaged. Nothing is loaded."""
@@ -51,7 +51,7 @@ class Cache:
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with TemporaryDirectory(dir=path.parent) as drafts:
-                write_packed(draft := Path(drafts, path.name), value, {"maker": self.maker}, classes)
+                save_nested(draft := Path(drafts, path.name), value, {"maker": self.maker}, classes)
                 draft.replace(path)
         except OSError as error:
             self.writable = False

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from calinet_peft.editing.packing import read_packed, write_packed
+from calinet_peft.editing.serialization import load_nested, save_nested
 from calinet_peft.errors import CaliNetError
 from calinet_peft.runtime.memory import CPU
 from calinet_peft.runtime.processes import by_main, is_main
@@ -111,7 +111,7 @@ class Stage:
     def _read(self, journal: _Journal) -> Any:
         if journal.folder is None or not journal.reading:
             return None
-        return read_packed(journal.folder / self.file, journal.stamp, self.classes)
+        return load_nested(journal.folder / self.file, journal.stamp, self.classes)
 
     def _write(self, folder: Path, value: Any, stamp: dict[str, str]) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -120,13 +120,13 @@ class Stage:
             later.unlink()
         draft = folder / "draft"
         try:
-            write_packed(draft, value, stamp, self.classes)
+            save_nested(draft, value, stamp, self.classes)
             draft.replace(folder / self.file)
         finally:
             draft.unlink(missing_ok=True)
 
 
-def remembered(name: str, compute: Callable[[], T], *classes: type) -> T:
+def checkpointed(name: str, compute: Callable[[], T], *classes: type) -> T:
     """A stage that is done in one go."""
     stage = Stage(name, *classes)
     if stage.saved is not None:

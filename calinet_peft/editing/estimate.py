@@ -127,21 +127,21 @@ def estimate_paper_slots(scorer: Scorer, ffns: Sequence[FFN], examples: Sequence
     """For the paper's recipe. Its cached states go to a file when they are large, so they are not counted."""
     example = sorted(examples, key=lambda each: len(each.input_ids))[len(examples) // 2]
     with resident(scorer.model.get_output_embeddings()):
-        tail = paper.tail_after(scorer, ffns, example)
-    rows, steps = paper.schedule(examples, cached=tail is not None)
+        unembed = paper.unembed_after(scorer, ffns, example)
+    rows, steps = paper.schedule(examples, cached=unembed is not None)
     reading = len(next(scorer.batches([example] * len(examples))))
     read = _cost(lambda batch: partial(scorer.logits, batch), example, reading, timed)
 
     def on_cached_states(batch: list[Example]) -> None:
-        assert tail is not None
+        assert unembed is not None
         with torch.enable_grad(), resident(scorer.model.get_output_embeddings()):
             stream = torch.ones(len(batch), ffns[0].width, device=scorer.device, requires_grad=True)
-            torch.autograd.grad(tail.logits(stream).logsumexp(1).sum(), stream)
+            torch.autograd.grad(unembed.logits(stream).logsumexp(1).sum(), stream)
 
     def through_model(batch: list[Example]) -> None:
         _step(Batch(scorer, batch, [0] * len(batch)), ffns[0])
 
-    work = on_cached_states if tail else through_model
+    work = on_cached_states if unembed else through_model
     step = _cost(lambda batch: partial(work, batch), example, portion(rows), timed)
     return Estimate(read.peak | step.peak, portion(len(examples)) / reading * read.seconds + steps * step.seconds)
 

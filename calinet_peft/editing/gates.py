@@ -10,7 +10,7 @@ from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
-from calinet_peft.editing.checkpoint import remembered
+from calinet_peft.editing.checkpoint import checkpointed
 from calinet_peft.editing.data import seeded
 from calinet_peft.editing.fact_slots import MOST_OWN, Gate, fact_key, reached
 from calinet_peft.editing.probe import Read, Readings, fit_gate, fresh_wordings, hunt, read_questions
@@ -21,7 +21,7 @@ from calinet_peft.editing.whitening import scores
 from calinet_peft.runtime.processes import moved, shared
 from calinet_peft.runtime.progress import progress_bar
 
-RIVAL_SHARE = 0.05  # a gate that nearly opens on more of a new question's wordings is fitted again
+CONFUSED_SHARE = 0.05  # a gate that nearly opens on more of a new question's wordings is fitted again
 ANSWERS_READ = 4  # wordings of each fact, for the states inside its answer
 CLOSE = 1.0  # logits from the ramp
 REFITS = 3
@@ -38,7 +38,7 @@ class _Asked:
         own: At the blanks of the edit's wordings that must work.
         right: At the blanks of fresh wordings of its question.
         wrong: In the prompts from `hunt`.
-        rivals: At the blanks of the subject's other questions.
+        siblings: At the blanks of the subject's other questions.
         shut: Where the gate must stay shut: at the blanks of the subject's other rows' own prompts, and within the
             subject's answers, where it would start its answer again.
     """
@@ -49,7 +49,7 @@ class _Asked:
     own: Tensor
     right: Tensor
     wrong: Tensor
-    rivals: Tensor
+    siblings: Tensor
     shut: Tensor
 
 
@@ -85,7 +85,7 @@ class Gates:
         with progress_bar("Fitting gates", len(missing)) as bar:
             for private, batch in batches:
                 fit = partial(shared, self._fit, batch, torch.device("cpu"))
-                fitted = moved(remembered("gates", fit, Readings), "cpu") if private else fit()
+                fitted = moved(checkpointed("gates", fit, Readings), "cpu") if private else fit()
                 for (question, form), found in zip(batch, fitted, strict=True):
                     self._fitted[question.name, form] = found
                     if found and not question.has_prompt:
@@ -102,8 +102,8 @@ class Gates:
         def opens(form: str) -> bool:
             if (fitted := self._fit_of(edit, form)) is None:
                 return False
-            asked = (found[0].asked for each in self._rivals(edit, others) if (found := self._fit_of(each, form)))
-            if any((scores(fitted[1], states) > low - CLOSE).float().mean() > RIVAL_SHARE for states in asked):
+            asked = (found[0].asked for each in self._siblings(edit, others) if (found := self._fit_of(each, form)))
+            if any((scores(fitted[1], states) > low - CLOSE).float().mean() > CONFUSED_SHARE for states in asked):
                 return True
             prompted = self._prompted(edit, form, others)
             states = self.profile.stand_in.read(
@@ -155,9 +155,11 @@ class Gates:
             own, right, wrong, prompted = (
                 read[edit.subject, edit.id, n] for n in ("own", "right", "wrong", "prompted")
             )
-            rivals = [read[edit.subject, each.id, "right"] for each in self._rivals(edit, self._about[edit.subject])]
+            siblings = [
+                read[edit.subject, each.id, "right"] for each in self._siblings(edit, self._about[edit.subject])
+            ]
             shut = torch.cat([prompted, read[edit.subject, "", "inside"]])
-            return _Asked(edit, form, numbers[edit.subject], own, right, wrong, torch.cat([own[:0], *rivals]), shut)
+            return _Asked(edit, form, numbers[edit.subject], own, right, wrong, torch.cat([own[:0], *siblings]), shut)
 
         return list(map(asked, edits))
 
@@ -167,7 +169,7 @@ class Gates:
         assert fitted is not None
         readings, missed, opened = fitted[0], asked.own[:0], asked.shut[:0]
         followed = max(1, len(asked.wrong) / profile.config.gate_hunt / 2)  # a prompt then gives many states
-        lots = [(asked.right, OWN_LOTS), (asked.wrong, -OWN_LOTS * followed), (asked.rivals, -OWN_LOTS)]
+        lots = [(asked.right, OWN_LOTS), (asked.wrong, -OWN_LOTS * followed), (asked.siblings, -OWN_LOTS)]
         for turn in range(REFITS + 1):
             insisted = [(missed, 0.25 * 3 ** (turn - 1)), (opened, -0.5 * 2 ** (turn - 1))]
             gate = fit_gate(profile, question, form, readings, [*lots, *insisted])
@@ -184,7 +186,7 @@ class Gates:
     def _fit_of(self, edit: Edit, form: str) -> tuple[Readings, Tensor] | None:
         return self._fitted[self._questions[edit.id].common.name, form]
 
-    def _rivals(self, edit: Edit, others: Sequence[Edit]) -> list[Edit]:
+    def _siblings(self, edit: Edit, others: Sequence[Edit]) -> list[Edit]:
         own = self._questions[edit.id].common.name
         return [other for other in others if self._questions[other.id].common.name != own]
 

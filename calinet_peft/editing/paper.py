@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.optim.lr_scheduler import LambdaLR
 
+from calinet_peft.editing.activation_cache import ActivationCache, joined
 from calinet_peft.editing.activations import latest_inputs
-from calinet_peft.editing.checkpoint import Stage, check_finite, remembered
-from calinet_peft.editing.shelves import Shelf, joined
+from calinet_peft.editing.checkpoint import Stage, check_finite, checkpointed
 from calinet_peft.editing.slots import VALUES, Activation, Group, adding, output_of
-from calinet_peft.editing.tail import Tail, find_tail
+from calinet_peft.editing.unembed import Unembed, find_unembed
 from calinet_peft.runtime.hardware import device_of, fast_precision, resident
 from calinet_peft.runtime.memory import CPU
 from calinet_peft.runtime.processes import add_up, gathered, own_generator, own_share, portion, process_count
@@ -57,23 +57,23 @@ def _train(
     examples: Sequence[Example],
     generator: torch.Generator,
 ) -> tuple[list[Group], int, bool]:
-    tail = tail_after(scorer, ffns, examples[0])
+    unembed = unembed_after(scorer, ffns, examples[0])
     with fast_precision(scorer.model):
-        labels, *inputs = remembered("states", lambda: _read(scorer, ffns, tail, examples))
+        labels, *inputs = checkpointed("states", lambda: _read(scorer, ffns, unembed, examples))
     groups, rates = [], []
     for ffn, states in zip(ffns, inputs, strict=False):
         groups.append(_random_start(ffn, num_slots, states, generator))
         scales = (1 / states.norm(dim=1).mean().item(), _output_size(scorer, ffn, examples) / ffn.width**0.5)
         rates += [{"params": w, "lr": RATE * scales[name == VALUES]} for name, w in groups[-1].weights.items()]
     deltas = [partial(output_of, group.weights, activation(ffn)) for ffn, group in zip(ffns, groups, strict=True)]
-    batch, steps = schedule(examples, cached=tail is not None)
+    batch, steps = schedule(examples, cached=unembed is not None)
 
     def loss(own: torch.Generator) -> Tensor:
-        rows = torch.randperm(len(labels if tail else examples), generator=own)[: portion(batch)]
-        if tail is not None:
+        rows = torch.randperm(len(labels if unembed else examples), generator=own)[: portion(batch)]
+        if unembed is not None:
             stream = (inputs[1][rows] + deltas[0](inputs[0][rows])).to(scorer.device)
             with fast_precision(scorer.model):
-                return functional.cross_entropy(tail.logits(stream), labels[rows].to(stream.device))
+                return functional.cross_entropy(unembed.logits(stream), labels[rows].to(stream.device))
         chosen = [examples[row] for row in rows.tolist()]
         with ExitStack() as stack, fast_precision(scorer.model):
             for ffn, delta in zip(ffns, deltas, strict=True):
@@ -84,21 +84,21 @@ def _train(
     _descend(loss, LambdaLR(torch.optim.Adam(rates), lambda n: min((n + 1) / 10, 1 - n / steps)), steps, generator)
     for group in groups:
         check_finite(*(tensor.requires_grad_(False) for tensor in group.weights.values()))
-    return groups, steps, tail is not None
+    return groups, steps, unembed is not None
 
 
-def tail_after(scorer: Scorer, ffns: Sequence[FFN], example: Example) -> Tail | None:
-    """The tail, if slots in these FFNs can train on cached states. It must lie on the model's first device."""
+def unembed_after(scorer: Scorer, ffns: Sequence[FFN], example: Example) -> Unembed | None:
+    """The unembed, if slots in these FFNs can train on cached states. It must lie on the model's first device."""
     if len(ffns) > 1 or {device_of(ffns[0].down), device_of(scorer.model.get_output_embeddings())} != {scorer.device}:
         return None
-    return find_tail(scorer, ffns[0], example)
+    return find_unembed(scorer, ffns[0], example)
 
 
 @torch.no_grad()
-def _read(scorer: Scorer, ffns: Sequence[FFN], tail: Tail | None, examples: Sequence[Example]) -> list[Tensor]:
-    """On the CPU, with a row for each label: the labels, each FFN's input, and the stream that enters any tail."""
-    modules = [ffn.up for ffn in ffns] + ([tail.entry] if tail else [])
-    columns, examples = [Shelf() for _ in range(1 + len(modules))], own_share(examples)
+def _read(scorer: Scorer, ffns: Sequence[FFN], unembed: Unembed | None, examples: Sequence[Example]) -> list[Tensor]:
+    """On the CPU, with a row for each label: the labels, each FFN's input, and the stream that enters any unembed."""
+    modules = [ffn.up for ffn in ffns] + ([unembed.entry] if unembed else [])
+    columns, examples = [ActivationCache() for _ in range(1 + len(modules))], own_share(examples)
     with latest_inputs(modules) as latest:
         for batch in scorer.batches(examples, "Reading the facts"):
             chosen = [examples[i] for i in batch]

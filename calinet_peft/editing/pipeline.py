@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import torch
 
 from calinet_peft.editing.cache import Cache
-from calinet_peft.editing.checkpoint import Stage, remembered
+from calinet_peft.editing.checkpoint import Stage, checkpointed
 from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
@@ -51,7 +51,7 @@ from calinet_peft.tuner.ffn import find_ffns
 T = TypeVar("T")
 
 MENDED_CONTEXTS = 12  # of a value's, in which token slots are fitted
-MOST_ANSWERED = 48  # earlier edits, against whose answers token slots are fitted
+MOST_ANSWERED = 48  # previous edits, against whose answers token slots are fitted
 
 
 @dataclass(frozen=True)
@@ -88,48 +88,48 @@ class Edited:
 def edit(
     scorer: Scorer,
     edits: Sequence[Edit],
-    spared: Sequence[Edit],
-    earlier: Edited,
+    kept: Sequence[Edit],
+    previous: Edited,
     activation: Activation,
     config: EditingConfig,
     cache: Cache,
     seed: int,
 ) -> Edited:
-    """Slots that give the `edits`' answers and leave the `spared` questions alone. `earlier` ones stay if they can."""
+    """Slots that answer the `edits` and leave the `kept` questions alone. `previous` slots stay if they can."""
     run = _Run(
-        Sampler(scorer), activation, config, seed, [group for group in earlier.groups if group.kind == "inherited"]
+        Sampler(scorer), activation, config, seed, [group for group in previous.groups if group.kind == "inherited"]
     )
     stage = Stage("code", Code)  # a resumed run's slots must meet the same maps, even if the cache has been lost
-    profile = profile_of(run.sampler, run.ffns, config, cache, earlier.code or stage.saved or None)
+    profile = profile_of(run.sampler, run.ffns, config, cache, previous.code or stage.saved or None)
     if stage.saved is None:
         stage.save(lambda: profile.code if profile else [], final=True)
-    settled = set(earlier.topics)
-    fresh = [each for each in (*edits, *spared) if each.topic not in settled]
-    newly_kept = [each for each in spared if each.topic not in settled]
-    taught = {owner for group in earlier.groups for owner in group.edits}
+    settled = set(previous.topics)
+    fresh = [each for each in (*edits, *kept) if each.topic not in settled]
+    newly_kept = [each for each in kept if each.topic not in settled]
+    taught = {owner for group in previous.groups for owner in group.edits}
     with running(run.inherited, run.ffns, activation):
-        in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, earlier.groups, newly_kept)
+        in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, previous.groups, newly_kept)
     pending = [each for each in edits if each.id not in taught or each.id in in_the_way]
     gates, numbers, in_use = None, dict[str, int](), set[int]()
     if profile:
         in_use = numbers_in_use(profile, run.inherited)
-        numbers = _numbered([each.subject for each in edits], earlier.numbers, in_use)
-        gates = Gates(profile, cache, [*edits, *spared])
+        numbers = _numbered([each.subject for each in edits], previous.numbers, in_use)
+        gates = Gates(profile, cache, [*edits, *kept])
         gates.prepare({each.subject for each in (*pending, *fresh)} & set(numbers))  # cached, so with no slots running
 
     with running(run.inherited, run.ffns, activation):
         if profile:
-            _teach_subjects(run, profile, edits, spared, newly_kept, numbers, earlier, NOBODY.number in in_use)
+            _teach_subjects(run, profile, edits, kept, newly_kept, numbers, previous, NOBODY.number in in_use)
         unmoved = taught - in_the_way
         pending += [each for each in edits if each.id in unmoved and gates and gates.confuses(each, fresh)]
         lasting = {each.id for each in edits} - {each.id for each in pending}
-        run.groups += select(earlier.groups, lambda kind, subject, edit: edit in lasting)
+        run.groups += select(previous.groups, lambda kind, subject, edit: edit in lasting)
         with running(select(run.groups, lambda kind, subject, edit: not edit), run.ffns, activation):
-            keys = moved(remembered("refitted", partial(gates.keys, pending, numbers)), "cpu") if gates else {}
+            keys = moved(checkpointed("refitted", partial(gates.keys, pending, numbers)), "cpu") if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
-        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, edits, spared))
-    topics = [each.topic for each in (*edits, *spared)]
+        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, edits, kept))
+    topics = [each.topic for each in (*edits, *kept)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = [silenced(group, profile.sinks) for group in groups] if profile else groups
     return Edited([*run.inherited, *groups], code, numbers, topics, run.steps)
@@ -162,7 +162,7 @@ class _Run:
                 work = partial(
                     shared, lambda own: list(map(teach, own)), batches[start : start + count], torch.device("cpu")
                 )
-                for groups, steps in moved(remembered(stage, work, Group), "cpu"):
+                for groups, steps in moved(checkpointed(stage, work, Group), "cpu"):
                     self.groups, self.steps = joined([*self.groups, *groups]), self.steps + steps
                 bar.update(sum(map(len, batches[start : start + count])))
 
@@ -171,40 +171,42 @@ def _teach_subjects(
     run: _Run,
     profile: Profile,
     edits: Sequence[Edit],
-    spared: Sequence[Edit],
+    kept: Sequence[Edit],
     newly_kept: Sequence[Edit],
     numbers: dict[str, int],
-    earlier: Edited,
+    previous: Edited,
     inherits_nobody: bool,
 ) -> None:
-    """Make slots for the subjects that need them, and keep the earlier slots of the others.
+    """Make slots for the subjects that need them, and keep the previous slots of the others.
 
-    An earlier subject needs new ones if a name that is new or gone begins as its own does, or sets off its keys.
+    A previous subject needs new ones if a name that is new or gone begins as its own does, or sets off its keys.
     """
-    new = {*numbers, *(each.subject for each in newly_kept)} - set(earlier.numbers)
-    changed = new | (set(earlier.numbers) - set(numbers))
+    new = {*numbers, *(each.subject for each in newly_kept)} - set(previous.numbers)
+    changed = new | (set(previous.numbers) - set(numbers))
     if not new and not any(_overlap(name, other) for name in numbers for other in changed):
         names = Names.empty(profile)
     else:
-        everyone = list(dict.fromkeys(each.subject for each in (*edits, *spared)))
-        names = moved(remembered("names", lambda: read_names(profile, everyone, set(numbers), run.seed), Names), "cpu")
-    keys = select(earlier.groups, lambda kind, subject, edit: kind in (KEY, CANCELLER))
+        everyone = list(dict.fromkeys(each.subject for each in (*edits, *kept)))
+        names = moved(
+            checkpointed("names", lambda: read_names(profile, everyone, set(numbers), run.seed), Names), "cpu"
+        )
+    keys = select(previous.groups, lambda kind, subject, edit: kind in (KEY, CANCELLER))
     stale = {
         name for group in firing(keys, run.activation(profile.ffns[0]), names.only(new)) for name in group.subjects
     }
     stale |= {
-        name for name in numbers if name not in earlier.numbers or any(_overlap(name, other) for other in changed)
+        name for name in numbers if name not in previous.numbers or any(_overlap(name, other) for other in changed)
     }
 
     phrases: dict[str, Phrases] = {}
-    for each in (*edits, *spared):
+    for each in (*edits, *kept):
         phrases[each.subject] = phrases.get(each.subject, Phrases()) + Phrases(templates=each.question.own)
     subjects = [
         Subject(name, number, phrases[name], any(name.startswith(other) and name != other for other in numbers))
         for name, number in numbers.items()
         if name in stale
     ]
-    if not (earlier.numbers or inherits_nobody or profile.sampler.scorer.reads_ahead):
+    if not (previous.numbers or inherits_nobody or profile.sampler.scorer.reads_ahead):
         subjects.append(NOBODY)
 
     def teach(batch: Sequence[Subject]) -> tuple[list[Group], int]:
@@ -212,7 +214,7 @@ def _teach_subjects(
 
     run.in_batches("Fitting keys", subjects, teach)
     lasting = (set(numbers) - stale) | {NOBODY.name}
-    run.groups += select(earlier.groups, lambda kind, subject, edit: not edit and subject in lasting)
+    run.groups += select(previous.groups, lambda kind, subject, edit: not edit and subject in lasting)
 
 
 def _teach_facts(
@@ -220,7 +222,7 @@ def _teach_facts(
     profile: Profile | None,
     keys: Mapping[tuple[str, str], torch.Tensor],
     edits: Sequence[Edit],
-    spared: Sequence[Edit],
+    kept: Sequence[Edit],
     batch: Sequence[Edit],
 ) -> tuple[list[Group], int]:
     """A fact slot for each form of each edit, and then token slots for whatever those leave unsaid."""
@@ -243,11 +245,11 @@ def _teach_facts(
             unsaid = [found for each in wanted if (found := _unsaid(sampler.scorer, each, learned.get(id(each))))]
     if not unsaid:
         return groups, steps
-    ordinary, names = run.ordinary, list(dict.fromkeys(each.subject for each in (*edits, *spared)))
+    ordinary, names = run.ordinary, list(dict.fromkeys(each.subject for each in (*edits, *kept)))
     answered = _answered(run, edits, batch, {each.edit.id for each in unsaid})
     with running([*run.groups, *groups], run.ffns, run.activation):
         tokens, taken = token_slots(
-            sampler, run.ffns[-1], run.activation, unsaid, ordinary, answered, names, spared, config, run.seed
+            sampler, run.ffns[-1], run.activation, unsaid, ordinary, answered, names, kept, config, run.seed
         )
     return groups + tokens, steps + taken
 
@@ -276,14 +278,14 @@ def _unsaid(scorer: Scorer, answers: Answers, learned: bool | None) -> Answers |
     if not any(unsaid):
         return None
     drawn = unsaid_labels(scorer, answers.drawn)
-    kept = [i for i, labels in enumerate(drawn) if answers.drawn[i].answer.start not in labels or not learned]
-    templates = answers.templates[:count] + [answers.templates[count + i] for i in kept]
-    return replace(answers, drawn=[answers.drawn[i] for i in kept], templates=templates)
+    rows = [i for i, labels in enumerate(drawn) if answers.drawn[i].answer.start not in labels or not learned]
+    templates = answers.templates[:count] + [answers.templates[count + i] for i in rows]
+    return replace(answers, drawn=[answers.drawn[i] for i in rows], templates=templates)
 
 
-def _numbered(names: Sequence[str], earlier: dict[str, int], in_use: set[int]) -> dict[str, int]:
+def _numbered(names: Sequence[str], previous: dict[str, int], in_use: set[int]) -> dict[str, int]:
     """A subject keeps its number, and a new one takes the lowest that is free, since the first codes differ most."""
-    numbers = {name: earlier[name] for name in names if name in earlier}
+    numbers = {name: previous[name] for name in names if name in previous}
     taken = {NOBODY.number, *numbers.values(), *in_use}
     free = (number for number in range(len(names) + len(taken)) if number not in taken)
     return numbers | {name: next(free) for name in dict.fromkeys(names) if name not in numbers}

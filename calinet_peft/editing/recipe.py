@@ -24,12 +24,12 @@ class SelectedFacts(NamedTuple):
     Attributes:
         chosen: The facts that need calibration.
         taught: Those, and the facts that are right already, so that they stay right.
-        spared: The facts whose answers training must leave as they are.
+        kept: The facts whose answers training must leave as they are.
     """
 
     chosen: set[Fact]
     taught: dict[Fact, Wordings]
-    spared: dict[Fact, Wordings]
+    kept: dict[Fact, Wordings]
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,9 @@ class Recipe:
         assessments: Mapping[Fact, FactAssessment],
         book: Phrasebook,
         taught_before: Collection[Fact],
-        spared: Sequence[Fact],
+        kept: Sequence[Fact],
     ) -> SelectedFacts:
-        """Sort the facts by what the base model made of them. `spared` are those that the user wants left alone."""
+        """Sort the facts by what the base model made of them. `kept` are those that the user wants left alone."""
 
         def needs_calibration(fact: Fact, found: FactAssessment) -> bool:
             must_be_said = self.select == "failing" or fact in taught_before  # an adapter must go on saying its facts
@@ -109,7 +109,7 @@ class Recipe:
         taught = {fact: book.of(fact) for fact, found in assessments.items() if fact in chosen or found.correct}
         # Any other fact stays as it is, unless its topic is taught.
         others = apart_from(list(taught), list(assessments), book, strict=False)
-        return SelectedFacts(chosen, taught, {fact: book.of(fact) for fact in (*spared, *others)})
+        return SelectedFacts(chosen, taught, {fact: book.of(fact) for fact in (*kept, *others)})
 
 
 def check_quantisation(model: nn.Module, name: str) -> None:

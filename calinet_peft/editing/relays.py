@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers
 from calinet_peft.editing.data import Mention, seeded
+from calinet_peft.editing.intervention import Intervention
 from calinet_peft.editing.profile import Profile
-from calinet_peft.editing.rehearsal import Rehearsal
 from calinet_peft.editing.sink import level_on
 from calinet_peft.editing.slots import Group, step_height, steps
 from calinet_peft.editing.whitening import scores
@@ -68,10 +68,10 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
     ]
     examples, places = [m.example for *_, m in drawn], [sampler.key_place(m) or 0 for *_, m in drawn]
     owners, forms = torch.tensor([each[:2] for each in drawn]).T
-    rehearsal = Rehearsal(sampler.scorer, profile.ffns, examples, forms.tolist(), places)
-    own = rehearsal.mask([[place] for place in places])[..., None]
-    blanks = rehearsal.mask([sampler.scorer.blank(example) for example in examples])
-    weights = rehearsal.mask([range(e.context, len(e.input_ids)) for e in examples]) + (BLANK_WEIGHT - 1) * blanks
+    intervention = Intervention(sampler.scorer, profile.ffns, examples, forms.tolist(), places)
+    own = intervention.mask([[place] for place in places])[..., None]
+    blanks = intervention.mask([sampler.scorer.blank(example) for example in examples])
+    weights = intervention.mask([range(e.context, len(e.input_ids)) for e in examples]) + (BLANK_WEIGHT - 1) * blanks
     of_form = blanks[..., None] * functional.one_hot(forms, len(sampler.forms))[:, None]
     bounds = list(pairwise(accumulate(owners.bincount(minlength=len(subjects)).tolist(), initial=0)))
 
@@ -83,14 +83,14 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
     flags = code.write[FLAG] + code.write[OVERRIDE] * torch.tensor([subject.overrides for subject in subjects])[:, None]
     codes = corrected = torch.stack([code_vector(subject.number) for subject in subjects])
     for _ in range(2):
-        states, _ = rehearsal.run(1, own * (corrected @ code.write[:SIZE] + flags)[owners, None])
+        states, _ = intervention.run(1, own * (corrected @ code.write[:SIZE] + flags)[owners, None])
         read = [mean_change(scores(reader, states), of_form)[form] for form, reader in enumerate(code.arrived)]
         corrected = (corrected + 0.8 * (codes - torch.stack(read).mean(0)) * named).renorm(2, 0, 1.6)
     vectors = corrected @ code.write[:SIZE] + flags
 
     additions, groups = [own * vectors[owners, None]], list[Group]()
     for place, ffn in enumerate(profile.ffns[1:], start=1):
-        states, stream = rehearsal.run(place, *additions)
+        states, stream = intervention.run(place, *additions)
         readers = _at_blanks(profile, codes, place - 1, RELAY if place == 1 else ERASER)
         if place == 1:
             readers = _with_names(profile, codes, readers, mean_change(states, own)[0])
@@ -98,8 +98,8 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
         keys = torch.stack([torch.stack(part) for part in parts])[:, :, owners]  # (readers, 3, rows, width + 1)
         matches, ones, levels = functional.pad(states, (0, 1), value=1.0) @ keys.permute(1, 2, 3, 0)
         firing = step_height(matches, profile.config.code_ramp, ones, levels, ffn.gated)
-        gain = rehearsal.gain(place, weights, float(code.write.std()))
-        values = -mean_change(stream - rehearsal.run(place)[1], firing) / gain
+        gain = intervention.gain(place, weights, float(code.write.std()))
+        values = -mean_change(stream - intervention.run(place)[1], firing) / gain
         if place == 1:
             values[:-1] += (codes @ code.relay + code.steering[:, None]) * named
         additions.append(firing @ values[:, owners].transpose(0, 1))

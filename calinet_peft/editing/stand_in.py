@@ -17,7 +17,7 @@ from calinet_peft.editing.background import Background
 from calinet_peft.editing.codes import FLAG, MOST_SUBJECTS, Code, code_vector, erasers
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Mention, Sampler, recased, seeded, with_article
-from calinet_peft.editing.rehearsal import Rehearsal
+from calinet_peft.editing.intervention import Intervention
 from calinet_peft.editing.steering import height_in
 from calinet_peft.editing.whitening import Whitening, within_groups
 from calinet_peft.facts.library import built_in_relations
@@ -67,13 +67,13 @@ def mean_erasers(sampler: Sampler, ffns: Sequence[FFN], code: Code, config: Edit
         and (place := sampler.key_place(mention)) is not None
     ]
     forms, examples, places = map(list, zip(*drawn, strict=True))
-    rehearsal = Rehearsal(sampler.scorer, ffns, examples, forms, places)
-    own = rehearsal.mask([[place] for place in places])[..., None]
-    blanks = rehearsal.mask([sampler.scorer.blank(example) for example in examples])[..., None] * (1 - own)
+    intervention = Intervention(sampler.scorer, ffns, examples, forms, places)
+    own = intervention.mask([[place] for place in places])[..., None]
+    blanks = intervention.mask([sampler.scorer.blank(example) for example in examples])[..., None] * (1 - own)
     firing = torch.cat([blanks * functional.one_hot(torch.tensor(forms), len(sampler.forms))[:, None], own], dim=2)
-    change, where = rehearsal.run(1, own * code.write[FLAG])[1] - rehearsal.run(1)[1], firing.sum(2)
+    change, where = intervention.run(1, own * code.write[FLAG])[1] - intervention.run(1)[1], firing.sum(2)
     mean = erasers(change.flatten(0, 1), firing.flatten(0, 1), where.flatten())
-    return -mean / rehearsal.gain(1, where, float(code.write.std()))
+    return -mean / intervention.gain(1, where, float(code.write.std()))
 
 
 @dataclass(frozen=True)

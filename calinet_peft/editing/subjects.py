@@ -82,11 +82,11 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
     "Acme Bank", so another key cancels the code there. A longer name to be left alone gets a surer one of its own.
     """
     wanted, causal = [], not profile.sampler.scorer.reads_ahead
-    spared = sorted(set(names.owners) - set(names.edited)) if causal else []
+    kept = sorted(set(names.owners) - set(names.edited)) if causal else []
     for number, subject in ((n, s) for n, s in enumerate(subjects) if s != NOBODY):
         rng = seeded(seed, "keys", subject.name)
         jobs = [(subject, _name_pairs), *[(subject, _opening_pairs)] * causal]
-        jobs += [(replace(subject, name=name), _name_pairs) for name in spared if name.startswith(subject.name)]
+        jobs += [(replace(subject, name=name), _name_pairs) for name in kept if name.startswith(subject.name)]
         for whose, draw in jobs:
             if len(pairs := draw(profile, whose, names, rng)) > 1:
                 wanted.append((number, whose.name, draw, pairs))

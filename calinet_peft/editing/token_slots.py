@@ -73,7 +73,7 @@ def token_slots(
     ordinary: Tensor,
     answered: Sequence[Example],
     names: Sequence[str],
-    spared: Sequence[Edit],
+    kept: Sequence[Edit],
     config: EditingConfig,
     seed: int,
 ) -> tuple[list[Group], int]:
@@ -83,7 +83,7 @@ def token_slots(
         ordinary: From `ordinary_states`.
         answered: Other edits' answers, which no key may spoil. Their values make states unlike any ordinary one.
         names: The table's subjects.
-        spared: Questions on which no key may fire.
+        kept: Questions on which no key may fire.
     """
     scorer, whitening = sampler.scorer, Whitening.fit(ordinary, ffn.biased)
     read = [_read(sampler, ffn, answers, names, whitening, seed) for answers in wanted]
@@ -92,14 +92,16 @@ def token_slots(
     firm = torch.cat([*needed, *map(whitening, _at_labels(scorer, ffn, answered))])
     must_work = [*(example for states in read for example in states.examples[: states.needed]), *answered]
     labels = torch.tensor([label for example in must_work for label in example.labels])
-    kept = whitening(_at_blanks(sampler, ffn, spared))
-    firm, labels = torch.cat([firm, kept]), torch.cat([labels, torch.full((len(kept),), NO_LABEL)])
+    at_kept = whitening(_at_blanks(sampler, ffn, kept))
+    firm, labels = torch.cat([firm, at_kept]), torch.cat([labels, torch.full((len(at_kept),), NO_LABEL)])
     for turn in range(ROUNDS):
         with running(groups, [ffn], activation):
             found = []
             for states in read:
-                rivals = [rows for other in read if other is not states for rows in other.own]
-                slots = _keys(scorer, states, torch.cat([pool, states.others, *rivals]), (firm, labels), config, turn)
+                other_edits = [rows for other in read if other is not states for rows in other.own]
+                slots = _keys(
+                    scorer, states, torch.cat([pool, states.others, *other_edits]), (firm, labels), config, turn
+                )
                 found += [(*slot, states.answers.edit) for slot in slots]
             if not found and turn > 0:
                 break
@@ -175,16 +177,16 @@ def _read(
     sampler: Sampler, ffn: FFN, answers: Answers, names: Sequence[str], whitening: Whitening, seed: int
 ) -> _States:
     name, rng = answers.edit.facts[0].subject, seeded(seed, "tokens", answers.edit.id)
-    examples, strangers = [*answers.own, *answers.drawn], sorted(other for other in names if other != name)
-    alike = strangers[max(0, bisect(strangers, name) - NEIGHBOURS) :][: 2 * NEIGHBOURS]
+    examples, other_names = [*answers.own, *answers.drawn], sorted(other for other in names if other != name)
+    alike = other_names[max(0, bisect(other_names, name) - NEIGHBOURS) :][: 2 * NEIGHBOURS]
 
-    def stranger(turn: int) -> str:
-        if strangers and turn % 4 == 0:
-            return rng.choice(strangers)
+    def other_name(turn: int) -> str:
+        if other_names and turn % 4 == 0:
+            return rng.choice(other_names)
         return sampler.similar(name, rng) if turn % 2 else draw_name(rng)
 
     def misses(example: Example, template: Prompt) -> list[Example]:
-        others = [*map(stranger, range(OTHER_SUBJECTS)), *(alike if example is examples[0] else ())]
+        others = [*map(other_name, range(OTHER_SUBJECTS)), *(alike if example is examples[0] else ())]
         found = (sampler.mention(template, other, answers.answer) for other in others)
         return [m.example for m in found if m and m.example != example and len(m.example.labels) == len(example.labels)]
 

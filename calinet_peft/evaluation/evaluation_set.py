@@ -118,12 +118,12 @@ class EvaluationSet:
         `keep` and `withdrawn` are the facts that training holds still. No fact of the `revision` shares their topics.
         """
         facts = revision.facts
-        wordings, spared = ({fact: book.of(fact) for fact in some} for some in (facts, (*keep, *withdrawn)))
-        others = locality_prompts(wordings, book, seed, spared, scorer)
+        wordings, kept = ({fact: book.of(fact) for fact in some} for some in (facts, (*keep, *withdrawn)))
+        others = locality_prompts(wordings, book, seed, kept, scorer)
         others["withdrawn_facts"] = list(chain(*book.unseen_prompts(withdrawn)))
         removed = removals(scorer, book, facts, {"withdrawn": revision.withdrawn, "replaced": revision.replaced})
         prompts = in_context(scorer, book.unseen_prompts(facts))
-        nearby = nearby_facts(wordings, book, seed, scorer.chats, spared)
+        nearby = nearby_facts(wordings, book, seed, scorer.chats, kept)
         return cls(facts, book, prompts, others, keep, removed=removed, nearby=nearby)
 
     @classmethod

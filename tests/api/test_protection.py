@@ -28,8 +28,8 @@ def rehearse(monkeypatch):
     """Runs `calibrate` without training, and gives the result, the facts to teach and to spare, and the checks."""
     seen = {}
 
-    def edit(job, scorer, taught, spared):
-        seen["facts"] = SimpleNamespace(taught=taught, spared=spared)
+    def edit(job, scorer, taught, kept):
+        seen["facts"] = SimpleNamespace(taught=taught, kept=kept)
         return [], {}
 
     def locality(eval_set, scorer):
@@ -41,11 +41,11 @@ def rehearse(monkeypatch):
     return lambda facts, **options: (short_runs.run("t5", facts=facts, **options), seen["facts"], seen["checks"])
 
 
-def test_an_object_that_is_not_taught_is_not_spared_against_its_fellow(rehearse):
+def test_an_object_that_is_not_taught_is_not_kept_against_its_fellow(rehearse):
     unspellable = [Fact(subject, EAST.relation, "東京") for subject in ("Zorvia", "Estia")]
     assert tiny.scorer("t5").tokens.unspellable("東京")
     _, facts, _ = rehearse([EAST, *unspellable])
-    assert (list(facts.taught), list(facts.spared)) == ([EAST], unspellable[1:])
+    assert (list(facts.taught), list(facts.kept)) == ([EAST], unspellable[1:])
 
 
 def test_what_is_named_to_keep_is_no_longer_a_probe(rehearse):
@@ -55,7 +55,7 @@ def test_what_is_named_to_keep_is_no_longer_a_probe(rehearse):
     keep = [Fact("Zorvia", "", "Welsh", str(question)), Fact(country, "capital", "Welsh")]
     for kept in keep:
         _, facts, checks = rehearse([ARN], keep=[kept])
-        anchors = {template.about(kept.subject) for template in facts.spared[kept].taught}
+        anchors = {template.about(kept.subject) for template in facts.kept[kept].taught}
         assert all(checks[kind] for kind in ("unrelated_questions", "other_subjects"))
         assert not anchors & {prompt for prompts in checks.values() for prompt in prompts}
 

@@ -185,7 +185,7 @@ def test_a_run_that_cannot_keep_its_work_goes_on(tmp_path, monkeypatch, caplog):
     def full(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("calinet_peft.editing.packing.save_file", full)
+    monkeypatch.setattr("calinet_peft.editing.serialization.save_file", full)
     short_runs.run(recipe="paper", output=tmp_path / "fixed")
     assert caplog.text.count("No space left") == 1
     assert [path.name for path in tmp_path.iterdir()] == ["fixed"]

@@ -12,17 +12,17 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from calinet_peft.editing.shelves import by_rows, raw
+from calinet_peft.editing.activation_cache import by_rows, raw
 
 _TREE = "tree"
 
 
-def write_packed(path: Path, value: Any, stamp: Mapping[str, str], classes: Iterable[type]) -> None:
+def save_nested(path: Path, value: Any, stamp: Mapping[str, str], classes: Iterable[type]) -> None:
     """`stamp` says what the value is good for."""
     tensors: dict[str, Tensor] = {}
     known = set(classes)
 
-    def packed(item: Any) -> Any:
+    def encoded(item: Any) -> Any:
         if isinstance(item, Tensor):
             name = str(len(tensors))
             tensors[name] = item.detach().to(
@@ -30,31 +30,31 @@ def write_packed(path: Path, value: Any, stamp: Mapping[str, str], classes: Iter
             )  # none may be shared
             return ["tensor", name]
         if isinstance(item, list | tuple):
-            return [type(item).__name__, list(map(packed, item))]
+            return [type(item).__name__, list(map(encoded, item))]
         if isinstance(item, dict):
-            return ["dict", list(map(packed, item.items()))]
+            return ["dict", list(map(encoded, item.items()))]
         if type(item) in known:
-            return [type(item).__name__, [packed(getattr(item, field.name)) for field in fields(item)]]
+            return [type(item).__name__, [encoded(getattr(item, field.name)) for field in fields(item)]]
         return item
 
-    tensors[_TREE] = torch.frombuffer(bytearray(json.dumps(packed(value)), "ascii"), dtype=torch.uint8)
+    tensors[_TREE] = torch.frombuffer(bytearray(json.dumps(encoded(value)), "ascii"), dtype=torch.uint8)
     try:
         save_file(tensors, path, {**stamp, "checksum": _checksum(tensors)})
     except SafetensorError as error:
         raise OSError(str(error)) from None
 
 
-def read_packed(path: Path, stamp: Mapping[str, str], classes: Iterable[type]) -> Any:
+def load_nested(path: Path, stamp: Mapping[str, str], classes: Iterable[type]) -> Any:
     """The value, on the CPU; or None if the file is missing, damaged, or has another stamp."""
     known = {kind.__name__: kind for kind in classes}
 
-    def unpacked(item: Any) -> Any:
+    def decoded(item: Any) -> Any:
         if not isinstance(item, list):
             return item
         kind, content = item
         if kind == "tensor":
             return tensors[content]
-        parts = map(unpacked, content)
+        parts = map(decoded, content)
         return known[kind](*parts) if kind in known else {"list": list, "tuple": tuple, "dict": dict}[kind](parts)
 
     try:
@@ -63,7 +63,7 @@ def read_packed(path: Path, stamp: Mapping[str, str], classes: Iterable[type]) -
             if not stamp.items() <= metadata.items():
                 return None
             tensors = {name: _copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118  (not a dict)
-        return unpacked(json.loads(bytes(raw(tensors[_TREE])))) if metadata["checksum"] == _checksum(tensors) else None
+        return decoded(json.loads(bytes(raw(tensors[_TREE])))) if metadata["checksum"] == _checksum(tensors) else None
     except (OSError, SafetensorError, ValueError, KeyError, TypeError):
         return None
 

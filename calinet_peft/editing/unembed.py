@@ -18,7 +18,7 @@ from calinet_peft.tuner.ffn import FFN
 
 
 @dataclass(frozen=True)
-class Tail:
+class Unembed:
     """Residual stream to logits.
 
     Attributes:
@@ -46,8 +46,8 @@ class Tail:
 
 
 @torch.no_grad()
-def find_tail(scorer: Scorer, ffn: FFN, example: Example) -> Tail | None:
-    """The tail after this FFN, or None when more than a chain of position-wise modules follows it."""
+def find_unembed(scorer: Scorer, ffn: FFN, example: Example) -> Unembed | None:
+    """The unembed after this FFN, or None when more than a chain of position-wise modules follows it."""
     head = scorer.model.get_output_embeddings()
     calls, logits = _calls_after(scorer, ffn, example, nudge=0.0)
     if len(calls) < 2 or calls[-1][0] is not head or not isinstance(head, nn.Linear) or is_quantised_layer(head):
@@ -58,12 +58,12 @@ def find_tail(scorer: Scorer, ffn: FFN, example: Example) -> Tail | None:
             return None
         steps += [module, between]
     product = nn.functional.linear(calls[-1][1], head.weight)
-    tail = Tail(calls[0][0], tuple(steps), head.weight.detach(), (logits.float() - product.float()).mean(0))
+    unembed = Unembed(calls[0][0], tuple(steps), head.weight.detach(), (logits.float() - product.float()).mean(0))
 
     stream = calls[0][1]
     nudge = torch.randn(ffn.width, generator=torch.Generator().manual_seed(0)).to(stream) * stream.std()
     _, nudged_logits = _calls_after(scorer, ffn, example, nudge)
-    return tail if _close(tail.logits(stream + nudge), nudged_logits) else None
+    return unembed if _close(unembed.logits(stream + nudge), nudged_logits) else None
 
 
 def _calls_after(

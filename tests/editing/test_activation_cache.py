@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calinet_peft import CaliNetError
-from calinet_peft.editing import shelves
+from calinet_peft.editing import activation_cache
 
 
 def on_disk(tensor):
@@ -15,43 +15,43 @@ def on_disk(tensor):
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=8), st.sampled_from([torch.float32, torch.int64, torch.bool]))
-def test_a_shelf_gives_back_its_rows_in_order_and_keeps_few_in_memory(sizes, dtype):
+def test_a_cache_gives_back_its_rows_in_order_and_keeps_few_in_memory(sizes, dtype):
     batches = [torch.arange(start, start + size * 3).view(size, 3).to(dtype) for start, size in enumerate(sizes)]
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(shelves, "MOST_IN_MEMORY", 60)
-        shelf = shelves.Shelf()
+        monkeypatch.setattr(activation_cache, "MOST_IN_MEMORY", 60)
+        cache = activation_cache.ActivationCache()
         for batch in batches:
-            shelf.append(batch)
-        whole = shelves.joined(shelf.parts)
+            cache.append(batch)
+        whole = activation_cache.joined(cache.parts)
     assert torch.equal(whole, torch.cat(batches))
     assert on_disk(whole) == (whole.nbytes > 60)
-    assert sum(part.nbytes for part in shelf.parts if not on_disk(part)) <= 60
+    assert sum(part.nbytes for part in cache.parts if not on_disk(part)) <= 60
 
 
 def test_work_by_rows_equals_work_on_the_whole(monkeypatch):
-    monkeypatch.setattr(shelves, "ROWS_AT_ONCE", 4)
-    monkeypatch.setattr(shelves, "MOST_IN_MEMORY", 50)
+    monkeypatch.setattr(activation_cache, "ROWS_AT_ONCE", 4)
+    monkeypatch.setattr(activation_cache, "MOST_IN_MEMORY", 50)
     rows, wanted = torch.arange(66.0).view(22, 3), torch.arange(22) % 3 > 0
-    assert torch.equal(shelves.by_rows(lambda part, own: -part[own], rows, wanted), -rows[wanted])
+    assert torch.equal(activation_cache.by_rows(lambda part, own: -part[own], rows, wanted), -rows[wanted])
 
 
 def test_a_full_disk_is_named_with_its_remedy(monkeypatch):
     def full():
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(shelves, "MOST_IN_MEMORY", 0)
-    monkeypatch.setattr(shelves, "TemporaryFile", full)
+    monkeypatch.setattr(activation_cache, "MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(activation_cache, "TemporaryFile", full)
     with pytest.raises(CaliNetError, match=r"No space left.*TMPDIR"):
-        shelves.joined([torch.ones(2, 2)])
+        activation_cache.joined([torch.ones(2, 2)])
 
 
 def test_a_run_on_disk_gives_the_same_adapter_even_if_resumed(monkeypatch, tmp_path):
     short_runs.shorten(monkeypatch)
-    files, make = [], shelves.TemporaryFile
-    monkeypatch.setattr(shelves, "TemporaryFile", lambda: files.append(1) or make())
+    files, make = [], activation_cache.TemporaryFile
+    monkeypatch.setattr(activation_cache, "TemporaryFile", lambda: files.append(1) or make())
     expected = short_runs.run(recipe="paper").settings["weights_sha256"]
     assert not files
-    monkeypatch.setattr(shelves, "MOST_IN_MEMORY", 200)
+    monkeypatch.setattr(activation_cache, "MOST_IN_MEMORY", 200)
     short_runs.interrupted("slots", 3, recipe="paper", output=tmp_path / "fixed")
     assert short_runs.run(recipe="paper", output=tmp_path / "fixed").settings["weights_sha256"] == expected
     assert files

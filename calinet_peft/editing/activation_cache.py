@@ -13,7 +13,7 @@ MOST_IN_MEMORY = 512 * 2**20  # bytes of one table of states; a run holds severa
 ROWS_AT_ONCE = 32_768
 
 
-class Shelf:
+class ActivationCache:
     """Collects batches of rows in `parts`."""
 
     def __init__(self) -> None:
@@ -49,10 +49,10 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
 
 def by_rows(work: Callable[..., Tensor], *tables: Tensor) -> Tensor:
     """`work(*tables)`, where it treats each row alone."""
-    shelf = Shelf()
+    cache = ActivationCache()
     for parts in zip(*(table.split(ROWS_AT_ONCE) for table in tables), strict=True):
-        shelf.append(work(*parts))
-    return shelf.parts[0] if len(shelf.parts) == 1 else joined(shelf.parts)
+        cache.append(work(*parts))
+    return cache.parts[0] if len(cache.parts) == 1 else joined(cache.parts)
 
 
 def raw(tensor: Tensor) -> memoryview:

@@ -11,7 +11,7 @@ from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
 
-class Rehearsal:
+class Intervention:
     """Examples that run again and again through the fact FFN's layer. Tensors are (rows, positions, ...), on the CPU.
 
     Args:
