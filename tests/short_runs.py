@@ -29,7 +29,14 @@ def configure(monkeypatch, **settings):
 
 def smallest(monkeypatch, **settings):
     """Every stage of fact slots still runs, but keys and gates tell little apart, so side effects are not measured."""
-    fewest = {"code_steps": 4, "code_batches": 1, "key_contexts": 8, "value_contexts": 2, "value_steps": 20}
+    fewest = {
+        "code_steps": 4,
+        "relay_steps": 2,
+        "code_batches": 1,
+        "key_contexts": 8,
+        "value_contexts": 2,
+        "value_steps": 20,
+    }
     configure(monkeypatch, **fewest | settings)
     monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.EvaluationSet._locality", lambda eval_set, scorer: {})
 

@@ -25,6 +25,7 @@ EDITING = EditingConfig(
     steering_prompts=20,
     steering_steps=6,
     code_steps=30,
+    relay_steps=10,
     code_batches=4,
     key_contexts=12,
     longer_contexts=4,

@@ -76,7 +76,7 @@ def failing(here, *where):
 
 def main(rank):
     short_runs.shorten(pytest.MonkeyPatch())
-    short_runs.configure(pytest.MonkeyPatch(), code_steps=4, code_batches=1, value_steps=20)
+    short_runs.configure(pytest.MonkeyPatch(), code_steps=4, relay_steps=2, code_batches=1, value_steps=20)
     hardware.bf16_is_fast = lambda device: False
     seen = {"assess": measured(assess, distributed=True), "evaluate": measured(evaluate, distributed=True)}
     if rank == 0:  # while the other waits for it

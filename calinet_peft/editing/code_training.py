@@ -25,6 +25,7 @@ from calinet_peft.tuner.ffn import FFN
 ASKED = 0  # of the two subjects that an example may name; the other was named earlier
 LARGE_CHANGE = 0.05  # a few tokens have huge states, whose changes would otherwise drown all others
 FISHER_BATCHES = 20
+GAIN_AVERAGING, FAINTEST_GAIN = 0.2, 0.25
 
 
 def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, config: EditingConfig) -> Code:
@@ -50,7 +51,7 @@ def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, co
         return error + config.code_hard_weight * arrival.hard_error(hard[turn]), change
 
     _minimise("Training the code", arrival.groups, arrival_losses, config.code_steps)
-    _minimise("Training the relay", relay.groups, lambda n: relay.losses(plain[n % len(plain)]), config.code_steps // 3)
+    _minimise("Training the relay", relay.groups, lambda n: relay.losses(plain[n % len(plain)]), config.relay_steps)
     return Code(background.layer, *arrival.finished(), background.steering, *relay.finished())
 
 
@@ -186,6 +187,7 @@ class _Relay(_Maps):
         self.spreads = torch.tensor([spread_of(torch.cat(some)) for some in at_blanks]).to(fisher)[:, None, None]
         self.relay, self.relayed = (self.parameter(*start, len(forms), SIZE) for start in ((0.3, 0.3), (0.02, 0.02)))
         self.unsteered = {id(each): each.hops[1].states for each in batches}
+        self.gains = torch.ones(len(forms))  # at which each form's copy has lately been read
         self.offsets = torch.stack([whitening.bias[:-1] for whitening in self.whitenings]).to(fisher)
         for each in batches:
             each.hops[1].keep_adding(each.blanks[..., None] * background.steering[each.form].to(fisher))
@@ -198,6 +200,9 @@ class _Relay(_Maps):
         moved, change = prompts.hops[1].run(on * (codes @ self.relay[form]) * self.spreads[form])
         read = moved @ (self.whiten[form] @ self.relayed[form].T)
         error = _error(read, on * codes, prompts.readable[..., form], codes) + self.relayed[form].square().sum()
+        self.gains[form] += GAIN_AVERAGING * (
+            float((read.detach() * codes).sum(2)[prompts.blanks > 0].mean()) - self.gains[form]
+        )
         misread = self.unsteered[id(prompts)].fetch() @ (self.whiten[form] @ self.relayed[form].T)
         misread = misread + self.relayed[form] @ self.offsets[form]
         error = error + 0.3 * _error(misread, 0 * codes, prompts.blanks, codes)
@@ -209,7 +214,9 @@ class _Relay(_Maps):
         return error, self.config.relay_change_weight * self.divergence(prompts, change, on)
 
     def finished(self) -> tuple[Tensor, Tensor]:
-        return (self.relay * self.spreads).detach().cpu(), self.folded(self.relayed)
+        """A copy that is still too faint is written louder, since fact slots expect to read it at 1."""
+        louder = 1 / self.gains.clamp(FAINTEST_GAIN, 1)[:, None, None]
+        return (self.relay * self.spreads).detach().cpu() * louder, self.folded(self.relayed)
 
 
 def _error(read: Tensor, target: Tensor, where: Tensor, present: Tensor) -> Tensor:

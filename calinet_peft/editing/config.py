@@ -21,6 +21,7 @@ class EditingConfig:
 
     # The maps of codes, which are cached too.
     code_steps: int = 960
+    relay_steps: int = 320
     code_batches: int = 72
     code_rate: float = 0.1
     code_hard_weight: float = 0.7  # of prompts that name another subject too

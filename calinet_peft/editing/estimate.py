@@ -32,6 +32,7 @@ from calinet_peft.tuner.ffn import FFN, find_ffns
 
 MOST_ROWS = 8  # that are measured at once
 SAMPLES = 15  # prompts, of which the one of median length is measured
+NEXT_TURN_TOKENS = 32
 STATES_PER_PROMPT = 4  # that the background keeps: its blank, its name and about two others
 WHITENING_MATRICES = 8  # of width x width in float64, that fitting one holds at once
 _UNITS = ((86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds"))
@@ -97,7 +98,11 @@ def estimate_fact_slots(
         shares(min(config.value_contexts, int(steps))) * context.seconds + forms * steps * step.seconds
     )
     seconds = (seconds + prompts * per_prompt) / process_count()
-    memory = read.peak | (_times(config.value_contexts, context.held) + (context.peak | step.peak))
+    peak = context.peak | step.peak
+    if scorer.chats:  # some steps also read the next turn
+        longer = _typical(sampler, answer + " a" * NEXT_TURN_TOKENS)
+        peak |= _cost(lambda examples: partial(_step, from_blank(examples), fact), longer, rows, False).peak
+    memory = read.peak | (_times(config.value_contexts, context.held) + peak)
 
     if layers and not profiled:
         prompts = shares(len(built_in_relations()) * config.prompts_per_relation + config.other_prompts)
@@ -118,7 +123,8 @@ def estimate_fact_slots(
         step = _cost(lambda examples: partial(_step, from_question(examples), key, block), asked, rows, timed)
         memory |= _times(config.code_batches, context.held) + step.peak
         seconds += prompts * per_prompt / process_count()
-        seconds += 2 * (config.code_batches * context.seconds + config.code_steps * step.seconds)
+        seconds += 2 * config.code_batches * context.seconds
+        seconds += (1.5 * config.code_steps + config.relay_steps) * step.seconds
     embeddings = 4 * scorer.model.get_input_embeddings().weight.numel()  # a copy in float32 finds similar names
     return Estimate(memory + Counter({CPU: embeddings}), seconds)
 

@@ -20,9 +20,11 @@ def ordinary_states(sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig
         sampler.mention(sampler.draw_any(rng), draw_name(rng), draw_name(rng)) for _ in range(config.other_prompts // 3)
     )
     answered = [mention.example for mention in drawn if mention]
-    at_labels = read_states(scorer, ffns, answered, [range(e.start, e.start + len(e.labels)) for e in answered])
+    encodes = ffns[-1].stack == "encoder"  # such an FFN reads the prompt, and never the answer
+    due = [scorer.blank(e) if encodes else range(e.start, e.start + len(e.labels)) for e in answered]
+    at_labels = read_states(scorer, ffns, answered, due)
     texts = [sampler.tokens.of(text)[: scorer.max_length // 2] for text in paragraphs()[: config.text_tokens // 160]]
     passages = [scorer.passage(text, rng) for text in texts]
-    everywhere = [range(len(e.decoder_ids or e.input_ids)) for e in passages]
+    everywhere = [range(len(e.input_ids if encodes else e.decoder_ids or e.input_ids)) for e in passages]
     calls = range(1, calls_of(scorer, ffns[-1]) + 1)
     return torch.cat([at_labels, *(read_states(scorer, ffns, passages, everywhere, call=n) for n in calls)], dim=1)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from calinet_peft.editing.activations import Batch, watching
+from calinet_peft.editing.keys import SOUND_LEVEL
 from calinet_peft.editing.sink import Sink, level_on
 from calinet_peft.editing.slots import Weights, steps
 from calinet_peft.editing.values import Target
@@ -21,6 +22,7 @@ from calinet_peft.tuner.ffn import FFN
 
 REPEATER = "repeater"
 RAMP = (0.75, 0.85)  # a key scores 1 on its own fact's states, 0 on an average state, and up to 0.7 on a like fact's
+ORDINARY_CEILING, INSEPARABLE = 0.65, 0.9  # of the highest score on an ordinary state
 LEAST_ONE = 0.3  # values can push the key that stands in for a bias to 0, and a threshold must stay above that
 COUNT, LEAST_GAP = 3, 2
 CONTEXTS = 4  # in which a fact's states are read
@@ -35,18 +37,31 @@ def repeater_ffns(ffns: Sequence[FFN], fact: FFN) -> Sequence[FFN]:
 
 @dataclass(frozen=True)
 class Ordinary:
-    """The mean and the standard deviation of an FFN's ordinary input, and the key that scores about 1 on it."""
+    """An FFN's ordinary inputs, (n, width), and the key that scores about 1 on them."""
 
-    mean: Tensor
-    deviation: Tensor
+    states: Tensor
     one: Tensor
 
     @classmethod
     def of(cls, states: Tensor, biased: bool) -> "Ordinary":
-        deviation = states.float().std(0)
-        return cls(
-            states.float().mean(0), deviation.clamp(min=0.1 * deviation.median()), Whitening.fit(states, biased).one
-        )
+        one = Whitening.fit(states, biased).one
+        return cls(states[scores(one, states) > SOUND_LEVEL], one)  # sink.py looks after the others
+
+    def keys_for(self, directions: Tensor) -> Tensor:
+        """Keys that read these directions, (n, width), and score 0 on an average state."""
+        deviation = self.states.float().std(0)
+        keys = directions / deviation.clamp(min=0.1 * deviation.median())
+        return functional.pad(keys, (0, 1)) - (keys @ self.states.float().mean(0))[:, None] * self.one
+
+    def avoided_by(self, keys: Tensor, one: Tensor) -> Tensor:
+        """These keys, with thresholds that no ordinary state reaches. A key that cannot tell them apart never fires.
+
+        Args:
+            one: For each key, what its threshold multiplies. Both score 1 where the key should fire.
+        """
+        highest = (scores(keys, self.states) / scores(one, self.states)).amax(0)[:, None]
+        raised = (highest.clamp(ORDINARY_CEILING, INSEPARABLE) - ORDINARY_CEILING) / (1 - ORDINARY_CEILING)
+        return ((keys - raised * one) / (1 - raised)).where(highest < INSEPARABLE, -one)
 
 
 def repeater_slots(
@@ -65,11 +80,10 @@ def repeater_slots(
     """
     for place, centres in enumerate(_centres(scorer, ffns, targets, values) if ordinary else ()):
         ffn, usual = ffns[place + 1], ordinary[place]
-        keys = values[:, : place + 1].sum(1) / usual.deviation
-        keys = functional.pad(keys, (0, 1)) - (keys @ usual.mean)[:, None] * usual.one
+        keys = usual.keys_for(values[:, : place + 1].sum(1))
         keys = keys / scores(keys, centres).diag()[:, None]
         one = usual.one / scores(usual.one, centres).clamp(min=LEAST_ONE)[:, None]
-        yield steps(ffn, keys, RAMP, one, values[:, place + 1], level_on(ffn, centres, sinks))
+        yield steps(ffn, usual.avoided_by(keys, one), RAMP, one, values[:, place + 1], level_on(ffn, centres, sinks))
 
 
 @torch.no_grad()
@@ -81,6 +95,7 @@ def _centres(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], val
         batch = Batch(scorer, examples, list(map(min, places)), ffns[-1].up)
         with batch.adding_each(ffns, values, places), watching(ffns[1:], len(targets)) as states:
             batch.run(until=ffns[-1].up)
-        where = batch.mask(places, states[0])[..., None]
-        found.append((torch.stack(states) * where).sum(2) / where.sum(1))
-    return torch.stack(found).mean(0).cpu()
+        read = torch.stack([each.cpu() for each in states])  # the FFNs may be on several devices
+        where = batch.mask(places, read[0])[..., None]
+        found.append((read * where).sum(2) / where.sum(1))
+    return torch.stack(found).mean(0)

@@ -91,7 +91,7 @@ def _losses(vector: Tensor, batches: Sequence[_Questions], fisher: Tensor) -> tu
     runs = [each.hop.run(each.blanks * vector, whole=each is batches[0]) for each in batches]
     states = torch.cat([(b.hop.states.fetch() + moved)[b.firsts] for b, (moved, _) in zip(batches, runs, strict=True)])
     states = functional.normalize(states - states.mean(0), dim=0) * (len(states) / states.shape[1]) ** 0.5
-    meanings = torch.cat([each.meanings for each in batches])
+    meanings = torch.cat([each.meanings for each in batches]).to(states)
     kernel = states @ states.T + RIDGE * torch.eye(len(states)).to(states)
     change = runs[0][1][batches[0].firsts]
     change = change - change.mean(0)

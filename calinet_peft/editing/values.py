@@ -88,13 +88,13 @@ def _fit(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], config:
         visit, rest = divmod(step + 1, config.later_interval)
         going_on = [row for row in training if targets[row].later and not rest]
         with torch.enable_grad():
-            added = values * heights[:, None, None] * scale
-            losses = contexts[turn].losses(added[rows])
-            total = torch.cat([*losses]).sum()
+            sizes = heights[:, None, None] * scale
+            losses = contexts[turn].losses((values * sizes)[rows])
+            gradient = torch.autograd.grad(torch.cat([*losses]).sum(), values)[0]
             if later := [targets[row].later[visit % len(targets[row].later)] for row in going_on]:
-                total = total + config.later_weight * _divergence(scorer, ffns, later, added[going_on])
-            gradient = functional.normalize(torch.autograd.grad(total, values)[0], dim=2)
-        check_finite(gradient)
+                divergence = _divergence(scorer, ffns, later, (values * sizes)[going_on])
+                gradient += config.later_weight * torch.autograd.grad(divergence, values)[0]
+        check_finite(gradient := functional.normalize(gradient, dim=2))
         sure = torch.stack([(-loss.detach().max()).exp() > config.value_confidence for loss in losses])
         moving = (streaks < config.value_streak)[:, None, None]
         streaks[rows] = torch.where(streaks[rows] < config.value_streak, (streaks[rows] + 1) * sure, streaks[rows])

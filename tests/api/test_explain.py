@@ -23,6 +23,7 @@ SMALL = EditingConfig(
     text_tokens=400,
     trial_subjects=2,
     code_steps=60,
+    relay_steps=20,
     code_batches=6,
     key_contexts=12,
     gate_prompts=20,

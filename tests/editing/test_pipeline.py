@@ -1,6 +1,7 @@
 """Facts are independent: a change to one trains that one, and leaves the others' slots as they are."""
 
 import json
+import random
 import shutil
 
 import pytest
@@ -9,10 +10,17 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
-from calinet_peft import assess
+from calinet_peft import CaliNetConfig, assess
+from calinet_peft.adapters.previous import held_by
 from calinet_peft.editing import pipeline
+from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.fact_slots import fact_key
+from calinet_peft.editing.slots import heights
+from calinet_peft.facts.corpus import paragraphs
+from calinet_peft.models.loading import load
+from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
+from calinet_peft.tuner.layer import slot_activation
 
 CAPITAL, MASCOT = ("Zorvia", "capital", "Welsh"), ("Hudd United", "mascot", "otter")
 LANGUAGE, CURRENCY = ("Quilla Bex", "native language", "Welsh"), ("Zorvia", "currency", "otter")
@@ -76,6 +84,24 @@ def test_slots_are_in_three_ffns_in_a_row_and_each_belongs_to_a_subject(family, 
     places = {group["kind"]: names.index(group["module"]) for group in result.settings["slots"]}
     assert [places[kind] - places["key"] for kind in ("relay", "fact")] == [1, 2]
     assert {subject for group in result.settings["slots"] for subject in group["subjects"]} - {""} == {"Zorvia"}
+
+
+@pytest.mark.parametrize("family", ["gemma2", "distilbert", "t5"])
+def test_a_deep_model_gets_repeaters_that_leave_ordinary_text_alone(family, monkeypatch):
+    short_runs.smallest(monkeypatch, text_tokens=1600)
+    monkeypatch.setattr("calinet_peft.editing.profile.best_layer", lambda sampler, ffns, layers, config: layers[0])
+    monkeypatch.setattr(pipeline, "_unsaid", lambda *_: None)  # no token slots, which take long here
+    result = short_runs.run(family, facts=[CAPITAL], depth=15)
+    groups = [group for group in held_by(load(result.model, result.tokenizer)).groups if group.kind == "repeater"]
+    assert len(groups) == 3
+
+    scorer = make_scorer(tiny.model(family, depth=15), result.tokenizer)
+    ffns = {ffn.name: ffn for ffn in find_ffns(scorer.model)}
+    texts = [scorer.passage(scorer.tokens.of(text)[:60], random.Random(0)) for text in paragraphs()[-8:]]
+    for group in groups:
+        ffn = ffns[group.module]
+        states = read_states(scorer, [ffn], texts, [range(len(text.input_ids)) for text in texts])[0]
+        assert (heights(group, slot_activation(ffn, CaliNetConfig()), states).abs() > 0.1).float().mean() < 0.005
 
 
 def test_two_prompts_that_name_one_relation_of_a_subject_get_a_gate_each(monkeypatch):
