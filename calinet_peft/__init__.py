@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from calinet_peft.api.pruning import prune, sweep_pruning
     from calinet_peft.api.testing import test
     from calinet_peft.api.writing import extract_facts, write_templates
-    from calinet_peft.editing.trainer_rows import Collator
+    from calinet_peft.editing.paper.trainer_rows import Collator
     from calinet_peft.report.explanation import Explanation
     from calinet_peft.report.merged import Merge
     from calinet_peft.report.probing import Probing

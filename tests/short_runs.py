@@ -18,7 +18,7 @@ TEMPLATES = {"capital": ["The capital of [X] is [Y].", "[X] is ruled from [Y]."]
 
 def shorten(monkeypatch):
     """Train the paper's recipe briefly, and save its work at every chance. Fact slots are short in every test."""
-    monkeypatch.setattr("calinet_peft.editing.paper.FEWEST_STEPS", 24)
+    monkeypatch.setattr("calinet_peft.editing.paper.training.FEWEST_STEPS", 24)
     monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0)
 
 

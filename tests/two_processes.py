@@ -16,7 +16,8 @@ import torch
 
 import tiny
 from calinet_peft import CaliNetError, assess, evaluate
-from calinet_peft.editing import paper, pipeline
+from calinet_peft.editing import pipeline
+from calinet_peft.editing.paper import training as paper
 from calinet_peft.runtime import hardware
 
 

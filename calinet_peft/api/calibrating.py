@@ -19,10 +19,10 @@ from calinet_peft.editing.adapter import attached
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import checkpointed, resumable
 from calinet_peft.editing.estimate import Estimate, estimate_fact_slots, estimate_paper_slots
-from calinet_peft.editing.examples import make_examples
-from calinet_peft.editing.paper import paper_slots, train_paper_slots
+from calinet_peft.editing.paper.examples import make_examples
+from calinet_peft.editing.paper.training import paper_slots, train_paper_slots
 from calinet_peft.editing.pipeline import edit
-from calinet_peft.editing.profile import is_profiled
+from calinet_peft.editing.profiling.profile import is_profiled
 from calinet_peft.editing.recipe import Recipe, check_quantisation
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import VALUES, Group, by_module, running

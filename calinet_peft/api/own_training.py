@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from calinet_peft.editing.examples import make_examples
-from calinet_peft.editing.trainer_rows import anchor_examples, as_row
+from calinet_peft.editing.paper.examples import make_examples
+from calinet_peft.editing.paper.trainer_rows import anchor_examples, as_row
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.cka import spelling_problem
 from calinet_peft.evaluation.token_conflicts import check_twins

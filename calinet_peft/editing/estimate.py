@@ -15,11 +15,12 @@ from time import perf_counter
 import torch
 from torch import Tensor, nn
 
-from calinet_peft.editing import code_prompts, paper
 from calinet_peft.editing.activations import TOKENS_PER_BATCH, Batch, block_of, on_stream
-from calinet_peft.editing.background import TRIAL_CONTEXTS, candidate_layers
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
+from calinet_peft.editing.paper import training as paper
+from calinet_peft.editing.profiling import code_prompts
+from calinet_peft.editing.profiling.background import TRIAL_CONTEXTS, candidate_layers
 from calinet_peft.editing.requests import Edit
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name

@@ -2,12 +2,13 @@
 
 Three FFNs in a row take part. The attention between the first two carries the subject from its name to the blank:
 
-1. In the key FFN, a subject's key fires on the last token of its name, and writes the subject's code (subjects.py).
+1. In the key FFN, a subject's key fires on the last token of its name, and writes the subject's code (subjects/).
 2. In the relay FFN, the subject's relay fires where that code has arrived, and swaps it for a steady copy.
-3. In the fact FFN, a fact's slot fires where that copy is and its relation's gate opens (gates.py, fact_slots.py).
-   It adds a value, which the layers above turn into the answer (values.py).
+3. In the fact FFN, a fact's slot fires where that copy is and its relation's gate opens (gates/).
+   It adds a value, which the layers above turn into the answer (values/).
 
-So no fact slot fires until an edited subject is named.
+So no fact slot fires until an edited subject is named. The layers, and the maps that write and read codes, are found
+once for each model (profiling/).
 
 Keys and gates are linear problems on the frozen model's states. A value is trained on its own answer alone, so a fact
 can be added or taken out without touching any other.
@@ -25,15 +26,13 @@ from calinet_peft.editing.checkpoint import Stage, checkpointed
 from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
-from calinet_peft.editing.fact_slots import Answers, answers_of, fact_slots
-from calinet_peft.editing.gates import Gates
-from calinet_peft.editing.ordinary import ordinary_states
-from calinet_peft.editing.profile import Profile, profile_of
-from calinet_peft.editing.relays import NOBODY, Subject, numbers_in_use
+from calinet_peft.editing.gates.fact_gates import Gates
+from calinet_peft.editing.profiling.ordinary import ordinary_states
+from calinet_peft.editing.profiling.profile import Profile, profile_of
+from calinet_peft.editing.profiling.sink import silenced
 from calinet_peft.editing.requests import Edit
-from calinet_peft.editing.sink import silenced
 from calinet_peft.editing.slots import Activation, Group, firing, joined, running, select
-from calinet_peft.editing.subjects import (
+from calinet_peft.editing.subjects.keys import (
     CANCELLER,
     KEY,
     Names,
@@ -41,7 +40,9 @@ from calinet_peft.editing.subjects import (
     read_names,
     subject_slots,
 )
-from calinet_peft.editing.token_slots import TOKEN, edits_firing, token_slots, unsaid_labels
+from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
+from calinet_peft.editing.values.fact_slots import Answers, answers_of, fact_slots
+from calinet_peft.editing.values.token_slots import TOKEN, edits_firing, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import moved, process_count, shared
 from calinet_peft.runtime.progress import progress_bar

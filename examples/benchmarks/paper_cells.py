@@ -13,7 +13,7 @@ from paper_split import ThreeWays, both_ways, subject_ceiling, three_ways
 from pararel import kept, split_of
 from pararel_split import Split
 
-from calinet_peft.editing.paper import paper_slots
+from calinet_peft.editing.paper.training import paper_slots
 from calinet_peft.evaluation.evaluation_set import EvaluationSet
 from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook

@@ -9,7 +9,7 @@ from comparison import reloaded
 from editors import State, Templates, calibrated
 
 from calinet_peft import Fact
-from calinet_peft.editing.examples import make_examples
+from calinet_peft.editing.paper.examples import make_examples
 from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 

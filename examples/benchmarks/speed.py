@@ -23,8 +23,8 @@ from editors import State, forward, pristine
 from peft import get_peft_model
 
 from calinet_peft import CaliNetConfig, Fact, assess
-from calinet_peft.editing.background import candidate_layers
 from calinet_peft.editing.data import Sampler
+from calinet_peft.editing.profiling.background import candidate_layers
 from calinet_peft.editing.slots import SLOTS_PER_STEP
 from calinet_peft.evaluation.cka import answer_tokens
 from calinet_peft.facts.library import find_relation

@@ -7,7 +7,7 @@ import short_runs
 import tiny
 from calinet_peft.editing import estimate
 from calinet_peft.editing.estimate import Estimate, estimate_fact_slots, estimate_paper_slots
-from calinet_peft.editing.paper import train_paper_slots
+from calinet_peft.editing.paper.training import train_paper_slots
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.template import Prompt
@@ -48,8 +48,8 @@ def test_memory_follows_the_model_and_the_hyperparameters(monkeypatch):
 
 @pytest.mark.parametrize("family", [tiny.CHAT, "bert", "t5"])
 def test_memory_from_small_batches_is_what_a_full_step_takes(family, monkeypatch):
-    monkeypatch.setattr("calinet_peft.editing.paper.FEWEST_STEPS", 1)
-    monkeypatch.setattr("calinet_peft.editing.paper.EPOCHS", 0)
+    monkeypatch.setattr("calinet_peft.editing.paper.training.FEWEST_STEPS", 1)
+    monkeypatch.setattr("calinet_peft.editing.paper.training.EPOCHS", 0)
     scorer = make_scorer(tiny.model(family).requires_grad_(False), tiny.tokenizer(family))
     ffns, examples = (
         find_ffns(scorer.model)[:1],

@@ -14,8 +14,8 @@ from calinet_peft import CaliNetConfig, assess
 from calinet_peft.adapters.previous import held_by
 from calinet_peft.editing import pipeline
 from calinet_peft.editing.activations import read_states
-from calinet_peft.editing.fact_slots import fact_key
 from calinet_peft.editing.slots import heights
+from calinet_peft.editing.values.fact_slots import fact_key
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.models.loading import load
 from calinet_peft.scoring import make_scorer
@@ -89,7 +89,9 @@ def test_slots_are_in_three_ffns_in_a_row_and_each_belongs_to_a_subject(family, 
 @pytest.mark.parametrize("family", ["gemma2", "distilbert", "t5"])
 def test_a_deep_model_gets_repeaters_that_leave_ordinary_text_alone(family, monkeypatch):
     short_runs.smallest(monkeypatch, text_tokens=1600)
-    monkeypatch.setattr("calinet_peft.editing.profile.best_layer", lambda sampler, ffns, layers, config: layers[0])
+    monkeypatch.setattr(
+        "calinet_peft.editing.profiling.profile.best_layer", lambda sampler, ffns, layers, config: layers[0]
+    )
     monkeypatch.setattr(pipeline, "_unsaid", lambda *_: None)  # no token slots, which take long here
     result = short_runs.run(family, facts=[CAPITAL], depth=15)
     groups = [group for group in held_by(load(result.model, result.tokenizer)).groups if group.kind == "repeater"]
@@ -110,7 +112,7 @@ def test_two_prompts_that_name_one_relation_of_a_subject_get_a_gate_each(monkeyp
     rows = [{"subject": "Zorvia", "prompt": prompt, "object": answer} for prompt, answer in asked.items()]
     gates = []
     monkeypatch.setattr(
-        "calinet_peft.editing.gates.fact_key", lambda *args: gates.append(args[2].key) or fact_key(*args)
+        "calinet_peft.editing.gates.fact_gates.fact_key", lambda *args: gates.append(args[2].key) or fact_key(*args)
     )
     short_runs.run("bert", facts=rows, depth=tiny.DEEP)
     first, second = gates
@@ -138,7 +140,9 @@ def test_a_resumed_run_keeps_its_code_though_the_cache_is_lost(tmp_path, monkeyp
     job = {"facts": [CAPITAL], "depth": tiny.DEEP, "output": tmp_path / "fixed"}
     short_runs.interrupted("values", **job)
     monkeypatch.setenv("CALINET_CACHE", str(tmp_path / "empty"))
-    monkeypatch.setattr("calinet_peft.editing.profile.train_code", lambda *_: pytest.fail("Other maps were trained."))
+    monkeypatch.setattr(
+        "calinet_peft.editing.profiling.profile.train_code", lambda *_: pytest.fail("Other maps were trained.")
+    )
     assert short_runs.run(**job).after.first_wording_match == 1
 
 
@@ -214,8 +218,8 @@ def test_slots_without_their_list_keep_their_codes_and_stay_out_of_the_cache(
 
 def test_token_slots_are_fitted_again_against_a_question_to_keep(monkeypatch):
     short_runs.smallest(monkeypatch)
-    monkeypatch.setattr("calinet_peft.editing.token_slots.OTHER_SUBJECTS", 0)
-    monkeypatch.setattr("calinet_peft.editing.keys.NEAR", 0.2)
+    monkeypatch.setattr("calinet_peft.editing.values.token_slots.OTHER_SUBJECTS", 0)
+    monkeypatch.setattr("calinet_peft.editing.linear.solvers.NEAR", 0.2)
     leaky = short_runs.run("albert", facts=[CAPITAL])
     asked = [(name, "capital", "Welsh") for name in ("Obdura", "Hudd United", "Quilla Bex", "Ann Lee")]
 

@@ -60,8 +60,8 @@ def module(monkeypatch):
 @pytest.fixture
 def run(module, data, model_folder, monkeypatch, capsys):
     """Run a result, and return its rows of cells. The base model knows one fact."""
-    monkeypatch.setattr("calinet_peft.editing.paper.EPOCHS", 1)
-    monkeypatch.setattr("calinet_peft.editing.paper.FEWEST_STEPS", 2)
+    monkeypatch.setattr("calinet_peft.editing.paper.training.EPOCHS", 1)
+    monkeypatch.setattr("calinet_peft.editing.paper.training.FEWEST_STEPS", 2)
     monkeypatch.setattr("calinet_peft.facts.locality.LocalityPrompts.for_checks", lambda self: {"other_subjects": []})
 
     def ask(self, scorer, prompts, max_tokens):

@@ -14,8 +14,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from calinet_peft.editing.activation_cache import ActivationCache, joined
 from calinet_peft.editing.activations import latest_inputs
 from calinet_peft.editing.checkpoint import Stage, check_finite, checkpointed
+from calinet_peft.editing.paper.unembed import Unembed, find_unembed
 from calinet_peft.editing.slots import VALUES, Activation, Group, adding, output_of
-from calinet_peft.editing.unembed import Unembed, find_unembed
 from calinet_peft.runtime.hardware import device_of, fast_precision, resident
 from calinet_peft.runtime.memory import CPU
 from calinet_peft.runtime.processes import add_up, gathered, own_generator, own_share, portion, process_count

@@ -10,12 +10,12 @@ from torch import Tensor
 from calinet_peft.editing.codes import code_vector
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import CHAT, Sampler, recased, seeded
-from calinet_peft.editing.profile import Profile
-from calinet_peft.editing.repeaters import REPEATER, repeater_slots
+from calinet_peft.editing.linear.whitening import scores
+from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Group, steps
-from calinet_peft.editing.values import Target, fit_values
-from calinet_peft.editing.whitening import scores
+from calinet_peft.editing.values.repeaters import REPEATER, repeater_slots
+from calinet_peft.editing.values.training import Target, fit_values
 from calinet_peft.facts.phrasing import conversations, draw_answer, draw_name
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.scrambling import scrambled

@@ -10,10 +10,10 @@ from torch.nn import functional
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import BLANKS, CHAT, Sampler, recased, seeded, with_article
-from calinet_peft.editing.keys import fit_key, fit_lots
-from calinet_peft.editing.steering import height_in
-from calinet_peft.editing.vetoes import Veto
-from calinet_peft.editing.whitening import Whitening, within_groups
+from calinet_peft.editing.linear.solvers import fit_key, fit_lots
+from calinet_peft.editing.linear.vetoes import Veto
+from calinet_peft.editing.linear.whitening import Whitening, within_groups
+from calinet_peft.editing.profiling.steering import height_in
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import conversations, draw_name, everything_else

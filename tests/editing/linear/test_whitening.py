@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from calinet_peft.editing.whitening import Whitening, scores, within_groups
+from calinet_peft.editing.linear.whitening import Whitening, scores, within_groups
 
 WIDTH = 12
 

@@ -12,10 +12,10 @@ from torch.nn import functional
 from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers
 from calinet_peft.editing.data import Mention, seeded
 from calinet_peft.editing.intervention import Intervention
-from calinet_peft.editing.profile import Profile
-from calinet_peft.editing.sink import level_on
+from calinet_peft.editing.linear.whitening import scores
+from calinet_peft.editing.profiling.profile import Profile
+from calinet_peft.editing.profiling.sink import level_on
 from calinet_peft.editing.slots import Group, step_height, steps
-from calinet_peft.editing.whitening import scores
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.relation import Phrases
 

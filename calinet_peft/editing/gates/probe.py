@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from calinet_peft.editing.data import CHAT, Mention, recased, seeded, with_article
-from calinet_peft.editing.keys import logistic_regression
-from calinet_peft.editing.profile import Profile
+from calinet_peft.editing.linear.solvers import logistic_regression
+from calinet_peft.editing.linear.whitening import scores
+from calinet_peft.editing.profiling.profile import Profile
+from calinet_peft.editing.profiling.stand_in import OTHER
 from calinet_peft.editing.requests import Question
-from calinet_peft.editing.stand_in import OTHER
-from calinet_peft.editing.whitening import scores
 from calinet_peft.facts.library import built_in_relations, find_relation, kin_of
 from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else, reserved
 from calinet_peft.facts.relation import Phrases

@@ -11,13 +11,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from calinet_peft.editing.activations import spread_of
-from calinet_peft.editing.background import Background
 from calinet_peft.editing.checkpoint import check_finite
-from calinet_peft.editing.code_prompts import PROMPTS_PER_SUBJECT, SUBJECTS_PER_BATCH, Prompts, hard_cases, plain_cases
 from calinet_peft.editing.codes import BLANK_WEIGHT, SIZE, Code, erasers
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded, torch_generator
-from calinet_peft.editing.fisher import fisher_information
+from calinet_peft.editing.profiling.background import Background
+from calinet_peft.editing.profiling.code_prompts import (
+    PROMPTS_PER_SUBJECT,
+    SUBJECTS_PER_BATCH,
+    Prompts,
+    hard_cases,
+    plain_cases,
+)
+from calinet_peft.editing.profiling.fisher import fisher_information
 from calinet_peft.editing.slots import step_height
 from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.tuner.ffn import FFN

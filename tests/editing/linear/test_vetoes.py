@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from calinet_peft.editing.vetoes import Veto
-from calinet_peft.editing.whitening import Whitening, scores
+from calinet_peft.editing.linear.vetoes import Veto
+from calinet_peft.editing.linear.whitening import Whitening, scores
 
 WIDTH = 48
 

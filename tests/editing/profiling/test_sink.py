@@ -2,7 +2,7 @@ import torch
 
 import tiny
 from calinet_peft.editing.activations import read_states
-from calinet_peft.editing.sink import MULTIPLIER, find_sinks, silenced
+from calinet_peft.editing.profiling.sink import MULTIPLIER, find_sinks, silenced
 from calinet_peft.editing.slots import Group, heights, steps
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns

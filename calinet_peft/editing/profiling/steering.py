@@ -16,8 +16,8 @@ from calinet_peft.editing.activations import Batch
 from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, recased, seeded, torch_generator
-from calinet_peft.editing.fisher import fisher_information
-from calinet_peft.editing.hop import Hop
+from calinet_peft.editing.profiling.fisher import fisher_information
+from calinet_peft.editing.profiling.hop import Hop
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import SUBJECT, Prompt

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.keys import logistic_regression
-from calinet_peft.editing.whitening import Whitening, scores
+from calinet_peft.editing.linear.solvers import logistic_regression
+from calinet_peft.editing.linear.whitening import Whitening, scores
 
 MARGIN, DECAY = 12.0, 0.1  # of the fit
 SAFETY = 1.2  # for the tokens that the sample lacks

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from calinet_peft.editing.activations import Places, read_states
-from calinet_peft.editing.background import Background
 from calinet_peft.editing.codes import FLAG, MOST_SUBJECTS, Code, code_vector, erasers
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Mention, Sampler, recased, seeded, with_article
 from calinet_peft.editing.intervention import Intervention
-from calinet_peft.editing.steering import height_in
-from calinet_peft.editing.whitening import Whitening, within_groups
+from calinet_peft.editing.linear.whitening import Whitening, within_groups
+from calinet_peft.editing.profiling.background import Background
+from calinet_peft.editing.profiling.steering import height_in
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name, everything_else
 from calinet_peft.tuner.ffn import FFN

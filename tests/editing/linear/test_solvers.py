@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from calinet_peft.editing.keys import fit_key
+from calinet_peft.editing.linear.solvers import fit_key
 
 WIDTH = 32
 

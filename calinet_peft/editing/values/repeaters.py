@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from calinet_peft.editing.activations import Batch, watching
-from calinet_peft.editing.keys import SOUND_LEVEL
-from calinet_peft.editing.sink import Sink, level_on
+from calinet_peft.editing.linear.solvers import SOUND_LEVEL
+from calinet_peft.editing.linear.whitening import Whitening, scores
+from calinet_peft.editing.profiling.sink import Sink, level_on
 from calinet_peft.editing.slots import Weights, steps
-from calinet_peft.editing.values import Target
-from calinet_peft.editing.whitening import Whitening, scores
+from calinet_peft.editing.values.training import Target
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import FFN
 

@@ -10,13 +10,13 @@ import tiny
 from calinet_peft import CaliNetConfig, Fact
 from calinet_peft.editing.activations import Batch, read_states
 from calinet_peft.editing.data import CHAT, Sampler, seeded
-from calinet_peft.editing.fact_slots import answers_of, target_of
-from calinet_peft.editing.ordinary import ordinary_states
-from calinet_peft.editing.repeaters import RAMP, Ordinary, repeater_ffns, repeater_slots
+from calinet_peft.editing.linear.whitening import scores
+from calinet_peft.editing.profiling.ordinary import ordinary_states
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import Group, heights, step_height
-from calinet_peft.editing.values import fit_values
-from calinet_peft.editing.whitening import scores
+from calinet_peft.editing.values.fact_slots import answers_of, target_of
+from calinet_peft.editing.values.repeaters import RAMP, Ordinary, repeater_ffns, repeater_slots
+from calinet_peft.editing.values.training import fit_values
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
@@ -69,12 +69,12 @@ def test_a_value_learns_to_leave_the_next_reply_alone(sampler, targets):
     assert divergence(100.0) < divergence(0.0) / 2
 
 
-@pytest.mark.parametrize(("nearest", "fires"), [(0.3, True), (0.8, True), (0.95, False)])
-def test_a_repeaters_threshold_rises_above_ordinary_states_or_it_never_fires(nearest, fires):
+@pytest.mark.parametrize(("nearest", "height"), [(0.3, 1), (0.8, 1), (0.95, 0)])
+def test_a_repeaters_threshold_rises_above_ordinary_states_or_it_never_fires(nearest, height):
     key, one = torch.tensor([[1.0, 0.0]]), torch.tensor([[0.0, 1.0]])
     moved = Ordinary(torch.tensor([[-nearest], [nearest]]), one[0]).avoided_by(key, one)
     ordinary, own = step_height(scores(moved[0], torch.tensor([[nearest], [1.0]])), RAMP).tolist()
-    assert (ordinary, own) == pytest.approx((0, fires), abs=1e-4)
+    assert (ordinary, own) == pytest.approx((0, height), abs=1e-4)
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from functools import cache
 from torch.nn import functional
 
 from calinet_peft.editing.data import seeded
-from calinet_peft.editing.profile import Profile
+from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit, Question, relations_worded
 from calinet_peft.facts.kinds import contradicts
 from calinet_peft.facts.library import built_in_relations

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tiny
-from calinet_peft.editing.unembed import find_unembed
+from calinet_peft.editing.paper.unembed import find_unembed
 from calinet_peft.facts.template import Prompt
 from calinet_peft.tuner.ffn import find_ffns
 

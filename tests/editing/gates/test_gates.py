@@ -11,19 +11,19 @@ import torch
 
 import tiny
 from calinet_peft import CaliNetConfig, Fact
-from calinet_peft.editing import gates
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.data import Sampler, seeded
-from calinet_peft.editing.hop import carries
-from calinet_peft.editing.longer_names import cancelling_key
-from calinet_peft.editing.probe import fresh_wordings, hunt
-from calinet_peft.editing.profile import profile_of
-from calinet_peft.editing.relays import Subject
+from calinet_peft.editing.gates import fact_gates as gates
+from calinet_peft.editing.gates.probe import fresh_wordings, hunt
+from calinet_peft.editing.linear.whitening import scores
+from calinet_peft.editing.profiling.hop import carries
+from calinet_peft.editing.profiling.profile import profile_of
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import heights, running
-from calinet_peft.editing.subjects import Names, fit_keys, subject_slots
-from calinet_peft.editing.whitening import scores
+from calinet_peft.editing.subjects.keys import Names, fit_keys, subject_slots
+from calinet_peft.editing.subjects.longer_names import cancelling_key
+from calinet_peft.editing.subjects.relays import Subject
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer

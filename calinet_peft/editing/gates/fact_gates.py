@@ -12,12 +12,12 @@ from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import checkpointed
 from calinet_peft.editing.data import seeded
-from calinet_peft.editing.fact_slots import MOST_OWN, Gate, fact_key, reached
-from calinet_peft.editing.probe import Read, Readings, fit_gate, fresh_wordings, hunt, read_questions
-from calinet_peft.editing.profile import Profile, code_name
-from calinet_peft.editing.recognition import recognise
+from calinet_peft.editing.gates.probe import Read, Readings, fit_gate, fresh_wordings, hunt, read_questions
+from calinet_peft.editing.gates.recognition import recognise
+from calinet_peft.editing.linear.whitening import scores
+from calinet_peft.editing.profiling.profile import Profile, code_name
 from calinet_peft.editing.requests import Edit, Question
-from calinet_peft.editing.whitening import scores
+from calinet_peft.editing.values.fact_slots import MOST_OWN, Gate, fact_key, reached
 from calinet_peft.runtime.processes import moved, shared
 from calinet_peft.runtime.progress import progress_bar
 

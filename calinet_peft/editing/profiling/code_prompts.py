@@ -11,7 +11,7 @@ from torch import Tensor
 
 from calinet_peft.editing.activations import Batch
 from calinet_peft.editing.data import CHAT, Sampler
-from calinet_peft.editing.hop import Hop
+from calinet_peft.editing.profiling.hop import Hop
 from calinet_peft.facts.phrasing import draw_answer, draw_name, earlier_turn
 from calinet_peft.scoring.base import Example
 from calinet_peft.tuner.ffn import FFN

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from calinet_peft.editing.activations import calls_of
-from calinet_peft.editing.background import Background, Blanks, Tokens, best_layer, candidate_layers, survey
 from calinet_peft.editing.cache import Cache
-from calinet_peft.editing.code_training import train_code
 from calinet_peft.editing.codes import FLAG, Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
-from calinet_peft.editing.hop import carries
-from calinet_peft.editing.ordinary import ordinary_states
-from calinet_peft.editing.repeaters import Ordinary, repeater_ffns
+from calinet_peft.editing.linear.vetoes import Veto
+from calinet_peft.editing.linear.whitening import Whitening
+from calinet_peft.editing.profiling.background import Background, Blanks, Tokens, best_layer, candidate_layers, survey
+from calinet_peft.editing.profiling.code_training import train_code
+from calinet_peft.editing.profiling.hop import carries
+from calinet_peft.editing.profiling.ordinary import ordinary_states
+from calinet_peft.editing.profiling.sink import Sink, find_sinks
+from calinet_peft.editing.profiling.stand_in import Questions, StandIn, mean_erasers, read_built_in
+from calinet_peft.editing.profiling.steering import train_steering
 from calinet_peft.editing.requests import digest
-from calinet_peft.editing.sink import Sink, find_sinks
-from calinet_peft.editing.stand_in import Questions, StandIn, mean_erasers, read_built_in
-from calinet_peft.editing.steering import train_steering
-from calinet_peft.editing.vetoes import Veto
-from calinet_peft.editing.whitening import Whitening
+from calinet_peft.editing.values.repeaters import Ordinary, repeater_ffns
 from calinet_peft.runtime.processes import by_main
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import FFN

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import Mention, Sampler, recased
-from calinet_peft.editing.keys import fit_lots
-from calinet_peft.editing.profile import Profile
-from calinet_peft.editing.whitening import scores
+from calinet_peft.editing.linear.solvers import fit_lots
+from calinet_peft.editing.linear.whitening import scores
+from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.facts.phrasing import draw_answer, draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
-from calinet_peft.editing.background import MOST_CONTRASTS
 from calinet_peft.editing.codes import FLAG, OVERRIDE, SIZE, code_vector
 from calinet_peft.editing.data import BLANKS, Mention, seeded, with_article
-from calinet_peft.editing.keys import fit_key, level_key
-from calinet_peft.editing.longer_names import cancelling_key
-from calinet_peft.editing.profile import Profile
-from calinet_peft.editing.relays import NOBODY, Subject, code_slots
+from calinet_peft.editing.linear.solvers import fit_key, level_key
+from calinet_peft.editing.linear.whitening import Whitening
+from calinet_peft.editing.profiling.background import MOST_CONTRASTS
+from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.slots import Group, steps
-from calinet_peft.editing.whitening import Whitening
+from calinet_peft.editing.subjects.longer_names import cancelling_key
+from calinet_peft.editing.subjects.relays import NOBODY, Subject, code_slots
 from calinet_peft.facts.corpus import background as word_lists
 from calinet_peft.facts.phrasing import lower_case
 from calinet_peft.facts.template import SUBJECT, Prompt

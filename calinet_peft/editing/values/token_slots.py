@@ -16,12 +16,12 @@ from torch import Tensor
 from calinet_peft.editing.activations import calls_of, read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
-from calinet_peft.editing.fact_slots import MOST_OWN, Answers
-from calinet_peft.editing.keys import level_key, logistic_regression, nearness
+from calinet_peft.editing.linear.solvers import level_key, logistic_regression, nearness
+from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Activation, Group, firing, running, steps
-from calinet_peft.editing.values import Target, fit_values
-from calinet_peft.editing.whitening import Whitening
+from calinet_peft.editing.values.fact_slots import MOST_OWN, Answers
+from calinet_peft.editing.values.training import Target, fit_values
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example, Scorer

@@ -1,0 +1,1 @@
+"""The probes that tell which relation is asked. `fact_gates.py` gives each fact its own."""

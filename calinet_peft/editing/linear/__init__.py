@@ -1,0 +1,1 @@
+"""The linear algebra with which keys and gates are fitted."""
