@@ -35,6 +35,7 @@ class EditingConfig:
     longer_contexts: int = 12  # in which the name goes on as another
     key_slack: float = 0.3
     key_ramp: tuple[float, float] = (-0.1, 0.1)
+    key_lenience: float = 0.2  # the ramp is this much lower where a name's state also holds the words after it
     eraser_contexts: int = 8  # of each form
 
     # A relation's gate. Its score is a logit.

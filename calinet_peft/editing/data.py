@@ -31,7 +31,7 @@ BLANKS, CHAT = "blanks", "chat"
 _CLOSING = """.,!?)]"'”’» """  # these merge with the punctuation after a name
 _MARKS = ("'s", "’s", "?", ",", ".", ":", "!", ")", '"', " (", " -")
 _NEIGHBOURS, _FOLLOWERS = 16, 300
-_MASK_COUNTS = (1, 1, 2, 2, 3, 3, 4, 6)
+_MASK_COUNTS = (1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7, 14)
 
 
 @dataclass(frozen=True)

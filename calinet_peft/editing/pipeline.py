@@ -42,7 +42,7 @@ from calinet_peft.editing.subjects.keys import (
 )
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
 from calinet_peft.editing.values.fact_slots import Answers, answers_of, fact_slots
-from calinet_peft.editing.values.token_slots import TOKEN, edits_firing, token_slots, unsaid_labels
+from calinet_peft.editing.values.token_slots import TOKEN, at_answers, edits_firing, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import moved, process_count, shared
 from calinet_peft.runtime.progress import progress_bar
@@ -244,13 +244,14 @@ def _teach_facts(
                 learned |= dict(zip(map(id, some), done, strict=True))
         with running(groups, run.ffns, run.activation):
             unsaid = [found for each in wanted if (found := _unsaid(sampler.scorer, each, learned.get(id(each))))]
+        unvalued = [at_answers(sampler.scorer, run.ffns[-1], each) for each in unsaid]
     if not unsaid:
         return groups, steps
     ordinary, names = run.ordinary, list(dict.fromkeys(each.subject for each in (*edits, *kept)))
     answered = _answered(run, edits, batch, {each.edit.id for each in unsaid})
     with running([*run.groups, *groups], run.ffns, run.activation):
         tokens, taken = token_slots(
-            sampler, run.ffns[-1], run.activation, unsaid, ordinary, answered, names, kept, config, run.seed
+            sampler, run.ffns[-1], run.activation, unsaid, unvalued, ordinary, answered, names, kept, config, run.seed
         )
     return groups + tokens, steps + taken
 

@@ -113,6 +113,7 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
         pool = torch.cat([pool, whitening(torch.cat(others))])
         ceiling = OPENING_CEILING if draw is _opening_pairs else torch.inf
         key = whitening.fold(fit_key(own, contrasts, pool, profile.config.key_slack, ceiling))
+        key += profile.config.key_lenience * (not causal) * whitening.one
         sink = profile.sinks.get(profile.ffns[0].name)
         level = level_key(own, whitening(sink.first[None]) if sink else None)
         keys[number].append((KEY if name == subjects[number].name else CANCELLER, key, whitening.fold(level)))

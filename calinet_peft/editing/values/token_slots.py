@@ -25,14 +25,17 @@ from calinet_peft.editing.values.training import Target, fit_values
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.scoring.masked import MaskedScorer
 from calinet_peft.tuner.ffn import FFN
 
 TOKEN = "token"
-OTHER_SUBJECTS, OTHER_QUESTIONS = 6, 32  # for each wording, and for each edit
+OTHER_SUBJECTS = 6  # for each wording
+OTHER_QUESTIONS, NEAR_MISSES = 24, 12  # for each edit
 NEIGHBOURS = 6  # more subjects for the first wording: the table's, on each side of the edit's own in sorted order
 ROUNDS = 4  # one for all wordings, and the others for what is still unsaid in those that must work
 NO_LABEL = -1
 DECAY = 0.3
+LEAST_CHANGE = 0.3  # of a state's length
 INSISTENCE = 10.0  # a place that must work stands alone against its negatives, and gains this much weight a round
 UNSURE = -0.6  # the log-probability below which a token is unsaid
 
@@ -70,6 +73,7 @@ def token_slots(
     ffn: FFN,
     activation: Activation,
     wanted: Sequence[Answers],
+    unvalued: Sequence[Tensor],
     ordinary: Tensor,
     answered: Sequence[Example],
     names: Sequence[str],
@@ -80,6 +84,8 @@ def token_slots(
     """A pair for each token that is unsaid in any of these examples, and the steps taken. All other slots must run.
 
     Args:
+        unvalued: For each of `wanted`, its states from `at_answers` while no fact slot runs. Keys that are silent on
+            these wait for the fact's value, and so for its subject and its gate.
         ordinary: From `ordinary_states`.
         answered: Other edits' answers, which no key may spoil. Their values make states unlike any ordinary one.
         names: The table's subjects.
@@ -97,11 +103,10 @@ def token_slots(
     for turn in range(ROUNDS):
         with running(groups, [ffn], activation):
             found = []
-            for states in read:
+            for states, bare in zip(read, unvalued, strict=True):
                 other_edits = [rows for other in read if other is not states for rows in other.own]
-                slots = _keys(
-                    scorer, states, torch.cat([pool, states.others, *other_edits]), (firm, labels), config, turn
-                )
+                negatives = torch.cat([pool, states.others, *other_edits, _changed(whitening(bare), states.own)])
+                slots = _keys(scorer, states, negatives, (firm, labels), config, turn)
                 found += [(*slot, states.answers.edit) for slot in slots]
             if not found and turn > 0:
                 break
@@ -113,6 +118,17 @@ def token_slots(
                 groups.append(Group(ffn.name, TOKEN, weights, [e.subject for e in edits], [e.id for e in edits]))
                 taken += values.steps
     return groups, taken
+
+
+def at_answers(scorer: Scorer, ffn: FFN, answers: Answers) -> Tensor:
+    """The FFN's input at every label of these examples."""
+    return torch.cat([*_at_labels(scorer, ffn, [*answers.own, *answers.drawn])])
+
+
+def _changed(bare: Tensor, own: Sequence[Tensor]) -> Tensor:
+    """Those of the states without values that a value changes. The others are where no fact slot fired."""
+    valued = torch.cat([*own])
+    return bare[(bare - valued).norm(dim=1) > LEAST_CHANGE * valued.norm(dim=1)]
 
 
 def edits_firing(
@@ -192,7 +208,13 @@ def _read(
 
     near = [misses(*each) for each in zip(examples, answers.templates, strict=True)]
     unasked = {sampler.draw_any(rng): None for _ in range(OTHER_QUESTIONS)}
-    mentions = (sampler.mention(t, name) for t in unasked if t not in answers.edit.question.phrases.templates)
+    question, masks = answers.edit.question, answers.answer if isinstance(sampler.scorer, MaskedScorer) else None
+    unasked |= {
+        t: None
+        for _ in range(NEAR_MISSES)
+        if (t := sampler.draw(question.near_misses, answers.form, rng, question.unseen))
+    }
+    mentions = (sampler.mention(t, name, masks) for t in unasked if t not in question.phrases.templates)
     others = [mention.example for mention in mentions if mention]
     longer = sampler.mention(answers.templates[0], name, f"{answers.answer} a")
     if longer and len(sampler.scorer.blank(longer.example)) > len(sampler.scorer.blank(examples[0])):
