@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from calinet_peft.editing.linear.rounding import rounded
 from calinet_peft.tuner.ffn import FFN
 from calinet_peft.tuner.layer import slot_output
 
@@ -57,7 +58,13 @@ class Group:
 
 
 def steps(
-    ffn: FFN, keys: Tensor, ramp: tuple[float, float], one: Tensor, values: Tensor, level: Tensor | None = None
+    ffn: FFN,
+    keys: Tensor,
+    ramp: tuple[float, float],
+    one: Tensor,
+    values: Tensor,
+    level: Tensor | None = None,
+    typical: Tensor | None = None,
 ) -> Weights:
     """Pairs of slots that add nothing where their key scores below the ramp, and their whole value above it.
 
@@ -69,10 +76,13 @@ def steps(
             and holds a gate open.
         values: (pairs, width).
         level: A key that scores 1 more exactly where a pair fires, or one for each pair. It sets the step's height.
+        typical: The mean state on which each pair fires, (pairs, width). Without it, `level` is taken to point there.
     """
     low, high = ramp
     first, values, level = keys.cpu() - low * one, values.detach().cpu(), one if level is None else level
-    rows = torch.stack([first, first - (high - low) * level], dim=1).flatten(0, 1) * SHARPNESS / (high - low)
+    typical = level.expand_as(first) if typical is None else functional.pad(typical, (0, 1), value=float(ffn.biased))
+    first = rounded(first * SHARPNESS / (high - low), typical)
+    rows = torch.stack([first, rounded(first - SHARPNESS * level, typical)], dim=1).flatten(0, 1)
     weights = {VALUES: torch.stack([values, -values], dim=1).flatten(0, 1).T / SHARPNESS}
     gates = level.expand_as(first).repeat_interleave(SLOTS_PER_STEP, dim=0)
     for name, part in [("calinet_key", rows), *[("calinet_gate", gates)] * ffn.gated]:

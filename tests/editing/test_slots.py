@@ -15,7 +15,7 @@ from calinet_peft.tuner.ffn import find_ffns
 from calinet_peft.tuner.layer import slot_activation
 
 LAYOUTS = {"bert": "biased", "t5": "bias-free", "llama": "gated", "flan-t5": "gated GELU"}
-RAMP = (-0.2, 0.3)
+RAMP = (-0.25, 0.25)  # which bfloat16 holds exactly
 ACTIVATION = partial(slot_activation, config=CaliNetConfig())
 AXES = torch.eye(tiny.WIDTH + 1)
 VALUES = torch.randn(3, tiny.WIDTH, generator=torch.Generator().manual_seed(0))
@@ -38,7 +38,7 @@ def states_that_score(scores, one=1.0):
 @every_layout
 def test_a_pair_adds_nothing_below_its_ramp_and_its_value_however_far_above(family):
     ffn = find_ffns(tiny.model(family))[-1]
-    states = states_that_score([[-1, -9, -0.5], [0.6, -1, -1], [-1, 40, -1], [5, -1, 0.6], [0.05, -1, -1]])
+    states = states_that_score([[-1, -9, -0.5], [0.6, -1, -1], [-1, 40, -1], [5, -1, 0.6], [0, -1, -1]])
     heights = torch.tensor([[0, 0, 0], [1, 0, 0], [0, 1, 0], [1, 0, 1], [0.5, 0, 0]])
     added = slots.output_of(three_steps(ffn).weights, ACTIVATION(ffn), states)
     torch.testing.assert_close(added, heights @ VALUES, rtol=0, atol=1e-3)
@@ -104,3 +104,18 @@ def test_the_subjects_whose_pairs_fire_are_found(family):
 )
 def test_only_an_activation_like_relu_makes_steps(name, able):
     assert slots.makes_steps(getattr(torch.nn, name)()) is able
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
+def test_a_step_on_a_large_key_keeps_its_height_in_bfloat16(family):
+    ffn, generator = find_ffns(tiny.model(family))[-1], torch.Generator().manual_seed(0)
+    typical = torch.randn(1, 512, generator=generator)
+    states = typical + 0.3 * torch.randn(50, 512, generator=generator)
+    one = torch.eye(513)[-1] if ffn.biased else torch.cat([typical[0] / typical.square().sum(), torch.zeros(1)])
+    keys = torch.nn.functional.pad(3 * torch.randn(8, 512, generator=generator), (0, 1))
+    keys += (100 - keys[:, :-1] @ typical.T) * one  # far above the ramp on every state
+    weights = slots.steps(ffn, keys, (-0.2, 0.2), one, torch.ones(8, 512), typical=typical.expand(8, -1))
+    halved = {name: tensor.bfloat16().float() for name, tensor in weights.items()}
+    assert torch.equal(halved["calinet_key.weight"], weights["calinet_key.weight"])
+    found = slots.heights(slots.Group(ffn.name, "fact", halved, list("abcdefgh")), ACTIVATION(ffn), states)
+    assert (found - 1).abs().max() < 0.15

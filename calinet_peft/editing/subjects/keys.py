@@ -28,7 +28,16 @@ MENTIONS_PER_NAME = 6
 INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
 
 Pair = tuple[Mention, Mention]  # where a key should fire, and a near miss in the same context
-Key = tuple[str, Tensor, Tensor | None]  # a kind of slot, its key for raw states, and its `level` for `steps`
+
+
+@dataclass(frozen=True)
+class Key:
+    """A kind of slot and its key for raw states, with the `level` and the `typical` state that `steps` takes."""
+
+    kind: str
+    weights: Tensor
+    level: Tensor | None = None
+    typical: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -108,7 +117,7 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
         if draw is _name_pairs:
             contrasts = torch.cat([contrasts, _contrasts(whitening, background.in_replies)])
         else:
-            others += [read[id(m)] for _, n, kind, some in wanted if (n, kind) == (name, _name_pairs) for m, _ in some]
+            others += [read[id(m)] for _, n, job, some in wanted if (n, job) == (name, _name_pairs) for m, _ in some]
         pool = ordinary[~_are_mentions(profile, background.tokens.bigrams, [m for m, _ in pairs], name)]
         pool = torch.cat([pool, whitening(torch.cat(others))])
         ceiling = OPENING_CEILING if draw is _opening_pairs else torch.inf
@@ -116,14 +125,16 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
         key += profile.config.key_lenience * (not causal) * whitening.one
         sink = profile.sinks.get(profile.ffns[0].name)
         level = level_key(own, whitening(sink.first[None]) if sink else None)
-        keys[number].append((KEY if name == subjects[number].name else CANCELLER, key, whitening.fold(level)))
+        kind = KEY if name == subjects[number].name else CANCELLER
+        typical = torch.stack([read[id(mention)][0] for mention, _ in pairs]).float().mean(0, keepdim=True)
+        keys[number].append(Key(kind, key, whitening.fold(level), typical))
     for subject, own_keys in zip(subjects, keys, strict=True):
         if causal and own_keys:
             rng = seeded(seed, "longer", subject.name)
             listed = sorted(name for name in set(names.owners) - {subject.name} if name.startswith(subject.name))
             templates = _contexts(profile, subject, rng, profile.config.longer_contexts)
             cancelling = cancelling_key(profile, subject.name, subject.number, templates, listed, names.states, rng)
-            own_keys += [] if cancelling is None else [(CANCELLER, cancelling, None)]
+            own_keys += [] if cancelling is None else [Key(CANCELLER, cancelling)]
     return keys
 
 
@@ -200,10 +211,10 @@ def subject_slots(
     code, ffn, one = profile.code, profile.ffns[0], profile.background.whitenings[0].one
     vectors, readers = code_slots(profile, subjects, seed)
     cancelling = code_vector(NOBODY.number) @ code.write[:SIZE] + code.write[FLAG] + code.write[OVERRIDE]
-    groups = [
-        Group(ffn.name, kind, steps(ffn, key[None], profile.config.key_ramp, one, value[None], level), [subject.name])
-        for subject, own, vector in zip(subjects, keys, vectors, strict=True)
-        for kind, key, level in own
-        for value in [vector if kind == KEY else cancelling]
-    ]
+    groups = []
+    for subject, own, vector in zip(subjects, keys, vectors, strict=True):
+        for key in own:
+            value = vector if key.kind == KEY else cancelling
+            pair = steps(ffn, key.weights[None], profile.config.key_ramp, one, value[None], key.level, key.typical)
+            groups.append(Group(ffn.name, key.kind, pair, [subject.name]))
     return groups + readers

@@ -15,7 +15,7 @@ from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Group, steps
 from calinet_peft.editing.values.repeaters import REPEATER, repeater_slots
-from calinet_peft.editing.values.training import Target, fit_values
+from calinet_peft.editing.values.training import Target, fit_values, mean_states
 from calinet_peft.facts.phrasing import conversations, draw_answer, draw_name
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.scrambling import scrambled
@@ -120,8 +120,9 @@ def fact_slots(
 
     one, vectors = profile.background.blanks[wanted[0].form].noise[1].one, values.vectors
     owners = [answers.edit.subject for answers in wanted], [answers.edit.id for answers in wanted]
-    first = steps(ffns[0], torch.stack(list(keys)), config.gate_ramp, one, vectors[:, 0])
-    above = repeater_slots(sampler.scorer, ffns, profile.above, profile.sinks, targets, vectors)
+    states = mean_states(sampler.scorer, ffns, targets, vectors)
+    first = steps(ffns[0], torch.stack(list(keys)), config.gate_ramp, one, vectors[:, 0], typical=states[0])
+    above = repeater_slots(ffns, profile.above, profile.sinks, vectors, states)
     groups = [Group(ffns[0].name, FACT, first, *owners)]
     groups += [Group(ffn.name, REPEATER, weights, *owners) for ffn, weights in zip(ffns[1:], above, strict=True)]
     return groups, values.learned, values.steps

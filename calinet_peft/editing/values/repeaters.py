@@ -7,17 +7,13 @@ many layers what to say. A value is as large as the state that it is added to, s
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.activations import Batch, watching
 from calinet_peft.editing.linear.solvers import SOUND_LEVEL
 from calinet_peft.editing.linear.whitening import Whitening, scores
 from calinet_peft.editing.profiling.sink import Sink, level_on
 from calinet_peft.editing.slots import Weights, steps
-from calinet_peft.editing.values.training import Target
-from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import FFN
 
 REPEATER = "repeater"
@@ -25,7 +21,6 @@ RAMP = (0.75, 0.85)  # a key scores 1 on its own fact's states, 0 on an average 
 ORDINARY_CEILING, INSEPARABLE = 0.65, 0.9  # of the highest score on an ordinary state
 LEAST_ONE = 0.3  # values can push the key that stands in for a bias to 0, and a threshold must stay above that
 COUNT, LEAST_GAP = 3, 2
-CONTEXTS = 4  # in which a fact's states are read
 
 
 def repeater_ffns(ffns: Sequence[FFN], fact: FFN) -> Sequence[FFN]:
@@ -65,37 +60,19 @@ class Ordinary:
 
 
 def repeater_slots(
-    scorer: Scorer,
-    ffns: Sequence[FFN],
-    ordinary: Sequence[Ordinary],
-    sinks: Mapping[str, Sink],
-    targets: Sequence[Target],
-    values: Tensor,
+    ffns: Sequence[FFN], ordinary: Sequence[Ordinary], sinks: Mapping[str, Sink], values: Tensor, states: Tensor
 ) -> Iterator[Weights]:
-    """For each FFN but the first, a pair for each target. Its key reads the sum of the values that lie below it.
+    """For each FFN but the first, a pair for each fact. Its key reads the sum of the values that lie below it.
 
     Args:
         ffns: The fact FFN and the repeaters' FFNs.
-        values: What each target adds in each, (targets, FFNs, width).
+        values: What each fact adds in each, (facts, FFNs, width).
+        states: From `mean_states`.
     """
-    for place, centres in enumerate(_centres(scorer, ffns, targets, values) if ordinary else ()):
-        ffn, usual = ffns[place + 1], ordinary[place]
+    for place, (ffn, usual, centres) in enumerate(zip(ffns[1:], ordinary, states[1:], strict=True)):
         keys = usual.keys_for(values[:, : place + 1].sum(1))
         keys = keys / scores(keys, centres).diag()[:, None]
         one = usual.one / scores(usual.one, centres).clamp(min=LEAST_ONE)[:, None]
-        yield steps(ffn, usual.avoided_by(keys, one), RAMP, one, values[:, place + 1], level_on(ffn, centres, sinks))
-
-
-@torch.no_grad()
-def _centres(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], values: Tensor) -> Tensor:
-    """The mean input of each FFN but the first, where each target's values are added: (FFNs - 1, targets, width)."""
-    found = []
-    for turn in range(CONTEXTS):
-        examples, places = zip(*(target.at(turn) for target in targets), strict=True)
-        batch = Batch(scorer, examples, list(map(min, places)), ffns[-1].up)
-        with batch.adding_each(ffns, values, places), watching(ffns[1:], len(targets)) as states:
-            batch.run(until=ffns[-1].up)
-        read = torch.stack([each.cpu() for each in states])  # the FFNs may be on several devices
-        where = batch.mask(places, read[0])[..., None]
-        found.append((read * where).sum(2) / where.sum(1))
-    return torch.stack(found).mean(0)
+        yield steps(
+            ffn, usual.avoided_by(keys, one), RAMP, one, values[:, place + 1], level_on(ffn, centres, sinks), centres
+        )

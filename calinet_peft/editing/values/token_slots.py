@@ -21,7 +21,7 @@ from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Activation, Group, firing, running, steps
 from calinet_peft.editing.values.fact_slots import MOST_OWN, Answers
-from calinet_peft.editing.values.training import Target, fit_values
+from calinet_peft.editing.values.training import Target, fit_values, mean_states
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example, Scorer
@@ -114,7 +114,8 @@ def token_slots(
                 keys, ones, targets, edits = zip(*found[start : start + 2 * config.subjects_per_batch], strict=True)
                 values = fit_values(scorer, [ffn], targets, config)
                 folded = whitening.fold(torch.stack(keys)), whitening.fold(torch.stack(ones))
-                weights = steps(ffn, folded[0], config.key_ramp, folded[1], values.vectors[:, 0])
+                typical = mean_states(scorer, [ffn], targets, values.vectors)[0]
+                weights = steps(ffn, folded[0], config.key_ramp, folded[1], values.vectors[:, 0], typical=typical)
                 groups.append(Group(ffn.name, TOKEN, weights, [e.subject for e in edits], [e.id for e in edits]))
                 taken += values.steps
     return groups, taken

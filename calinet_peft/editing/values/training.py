@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.activations import Batch, Places, block_of, on_stream, spread_of
+from calinet_peft.editing.activations import Batch, Places, block_of, on_stream, read_states, spread_of
 from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.facts.phrasing import short_sentences
@@ -23,6 +23,7 @@ from calinet_peft.tuner.ffn import FFN
 HEIGHTS = (0.8, 1.15)  # a step's height varies with the state and with rounding, so values practise at many
 MOMENTUM, SQUARE_MOMENTUM = 0.6, 0.95
 AVERAGING = 0.25
+CONTEXTS = 4  # in which the states around a finished value are read
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,15 @@ def _fit(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], config:
         result = result.lerp(values, max(AVERAGING, 1 / step) * moving.float())
     check_finite(result)
     return Values((result * scale).cpu(), (2 * longest >= config.value_streak).tolist(), step)
+
+
+def mean_states(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], values: Tensor) -> Tensor:
+    """Each FFN's mean input where each target's values are added, with those in place: (FFNs, targets, width)."""
+    examples, places = zip(*(target.at(turn) for target in targets for turn in range(CONTEXTS)), strict=True)
+    added = [(ffn, values[:, place].repeat_interleave(CONTEXTS, 0), places) for place, ffn in enumerate(ffns[:-1])]
+    states = read_states(scorer, ffns, examples, places, added=added).float()
+    counts = torch.tensor(list(map(len, places))).view(-1, CONTEXTS).sum(1)
+    return torch.stack([own.mean(1) for own in states.split(counts.tolist(), dim=1)], dim=1)
 
 
 class _Answers:

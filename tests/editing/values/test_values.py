@@ -16,7 +16,7 @@ from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import Group, heights, step_height
 from calinet_peft.editing.values.fact_slots import answers_of, target_of
 from calinet_peft.editing.values.repeaters import RAMP, Ordinary, repeater_ffns, repeater_slots
-from calinet_peft.editing.values.training import fit_values
+from calinet_peft.editing.values.training import fit_values, mean_states
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
@@ -84,7 +84,13 @@ def test_a_repeater_fires_on_its_own_facts_value_and_on_nothing_else(sampler, ta
     values = fit_values(scorer, ffns, targets, replace(CONFIG, later_interval=100)).vectors
     values *= 4  # as large beside its states as a trained model needs them
     ordinary = ordinary_states(sampler, ffns[1:], CONFIG)
-    slots = repeater_slots(scorer, ffns, [Ordinary.of(states, False) for states in ordinary], {}, targets, values)
+    slots = repeater_slots(
+        ffns,
+        [Ordinary.of(states, False) for states in ordinary],
+        {},
+        values,
+        mean_states(scorer, ffns, targets, values),
+    )
 
     examples, places = zip(*(target.at(4) for target in targets), strict=True)  # which no key was fitted to
     added = [(ffn, values[:, place], places) for place, ffn in enumerate(ffns[:-1])]
