@@ -1,5 +1,6 @@
 """Save an adapter and its base as one plain model, which is verified before it is put in place."""
 
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from calinet_peft.scoring.causal import CausalScorer
 from calinet_peft.storage import ADAPTER_CONFIG, CARD, REPORT, PathLike
 from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.identity import commit_of
+from calinet_peft.tuner.layer import CaliNetLayer
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 QUANTISE_AFTER = "Quantise the merged model afterwards, as -o FILE.gguf with --quantize does."
@@ -56,6 +58,7 @@ class _Draft:
     reference: Reference
     settings: dict[str, Any]
     notes: list[str]
+    layers: set[int]  # whose FFNs hold slots
 
 
 def merge_into_folder(job: MergeJob, overwrite: bool) -> Merge:
@@ -86,7 +89,7 @@ def merge_into_gguf(job: MergeJob, overwrite: bool) -> Merge:
         shutil.rmtree(folder)
         bar.update()
         if job.quantize is not None:
-            programs.quantise(whole, file, job.quantize)
+            programs.quantise(whole, file, job.quantize, draft.layers)
         bar.update()
         with programs.serving(file, chats, thinks) as server:
             result = _result(job, draft, parameters, error, draft.reference.lost(server))
@@ -113,6 +116,8 @@ def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
     if settings["dtype"] not in TOLERANCES:
         raise CaliNetError(f"{loaded.name} is in {settings['dtype']}. Give a model in {', '.join(TOLERANCES)}.")
 
+    slotted = (name for name, module in loaded.base.named_modules() if isinstance(module, CaliNetLayer))
+    layers = {int(number) for name in slotted for number in re.findall(r"\.(\d+)\b", name)[:1]}
     with loaded.at_rest():
         scorer = make_scorer(loaded.base, loaded.tokenizer)
         if is_gguf(job.output) and not isinstance(scorer, CausalScorer):
@@ -128,7 +133,7 @@ def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
     notes = carry_files(loaded.base.name_or_path, commit_of(loaded.base), folder, given)
     notes += _notes(previous, reference, settings["dtype"])
     place = "auto" if len(devices) > 1 else min(devices)
-    return _Draft(loaded.name, place, base_parameters, reference, settings, notes)
+    return _Draft(loaded.name, place, base_parameters, reference, settings, notes, layers)
 
 
 def _verify(draft: _Draft, folder: Path, read: Callable[[Scorer], T]) -> tuple[int, float, T]:

@@ -1,0 +1,91 @@
+"""Ask the chat benchmark of an adapter's GGUF files in llama-server, each beside its base model in the same type.
+
+    python examples/benchmarks/served.py examples/benchmarks/chat/test.json ADAPTER --types f16 q8_0 q4_k_m
+
+ADAPTER is a folder that chat.py kept with --output. llama.cpp's programs must be on the PATH.
+"""
+
+import argparse
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import chat
+from cases import Case, read_cases
+from common import machine
+from examination import Examination, Marked
+from replies import MOST_TOKENS, Reply
+
+from calinet_peft import Fact, merge
+from calinet_peft.export.base_files import carry_files
+from calinet_peft.export.llama_cpp import LlamaCpp
+from calinet_peft.facts.template import Prompt
+from calinet_peft.models.hub import Source
+from calinet_peft.models.loading import adapter_config, load
+from calinet_peft.scoring.server import Server
+from calinet_peft.tuner.identity import commit_of
+
+UNQUANTISED = "f16"
+OPENING_TOKENS = 20  # of a reply whose first characters alone are compared
+LONG_REPLY, TIMED_TOKENS = Prompt("Count from 1 to 500. ", ".", question=True), 64
+
+
+def ask(facts: Sequence[Fact], server: Server, cases: Sequence[Case], batch_size: int) -> list[Marked]:
+    """The marked replies. A server is asked one at a time, whatever the batch size."""
+    marked = []
+    for case in cases:
+        conversation = chat.conversation(case, "")
+        *earlier, (_, asked) = ((message["role"], message["content"]) for message in conversation.messages)
+        prompt = Prompt(asked, question=True, earlier=tuple(earlier))
+        (answer,) = server.reply([prompt], OPENING_TOKENS if conversation.characters else MOST_TOKENS)
+        reply = Reply(answer.text.strip(), stopped=not answer.cut_off)
+        marked.append(chat.mark(case, reply, [fact.object for fact in facts]))
+    return marked
+
+
+def tokens_per_second(server: Server) -> str:
+    """The best of five replies that run to their limit."""
+    rates = []
+    for _ in range(5):
+        start = time.perf_counter()
+        (answer,) = server.reply([LONG_REPLY], TIMED_TOKENS)
+        rates += [TIMED_TOKENS / (time.perf_counter() - start)] * answer.cut_off
+    return f"{max(rates):.1f}" if rates else "unknown, as the reply was short"
+
+
+def convert_base(adapter: Path, programs: LlamaCpp, file: Path) -> None:
+    loaded, folder = load(adapter_config(Source.of(str(adapter)))["base_model_name_or_path"]), file.with_suffix("")
+    loaded.base.save_pretrained(folder)
+    loaded.tokenizer.save_pretrained(folder)
+    carry_files(loaded.base.name_or_path, commit_of(loaded.base), folder, None)
+    programs.convert(folder, file, "float16", "base")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", type=Path)
+    parser.add_argument("adapter", type=Path)
+    parser.add_argument("--types", nargs="+", default=[UNQUANTISED, "q8_0", "q4_k_m"])
+    parser.add_argument("--facts", type=int, metavar="N", help="The adapter has only the file's first N facts.")
+    parser.set_defaults(model="The base", batch_size=1, wikitext=None, replies=None, no_noise=True)
+    args, programs = parser.parse_args(), LlamaCpp.find(quantising=True)
+    cases = read_cases(args.cases, args.facts)
+    with TemporaryDirectory() as folder:
+        convert_base(args.adapter, programs, whole := Path(folder, "base.gguf"))
+        for kind in args.types:
+            base, edited = Path(folder, f"base-{kind}.gguf"), Path(folder, f"edited-{kind}.gguf")
+            programs.quantise(whole, base, kind)
+            options = {"dtype": "float16"} if kind == UNQUANTISED else {"quantize": kind}
+            merge(args.adapter, edited, progress=False, **options)
+            with programs.serving(base, chats=True) as before, programs.serving(edited, chats=True) as after:
+                Examination(args, before, cases.questions, partial(ask, cases.facts), kind).score(kind, after)
+                for name, file, server in (("base", base, before), ("edited", edited, after)):
+                    size = file.stat().st_size / 1e6
+                    print(f"  {name}: {size:.0f} MB, tokens a second {tokens_per_second(server)}", flush=True)
+    print(machine())
+
+
+if __name__ == "__main__":
+    main()
