@@ -75,7 +75,7 @@ _HOMES = {  # of the names that are imported on first use
     "Assessment": "report.results",
     "CaliNetConfig": "tuner.config",
     "Calibration": "report.results",
-    "Collator": "editing.trainer_rows",
+    "Collator": "editing.paper.trainer_rows",
     "Evaluation": "report.results",
     "Explanation": "report.explanation",
     "Extraction": "writer.results",

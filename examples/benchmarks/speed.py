@@ -1,4 +1,4 @@
-"""The CPU time of `assess`, of generating with slots, and of the commands that load no model.
+"""The CPU time of `assess`, of decoding, of generating with slots, and of the commands that load no model.
 
     python examples/benchmarks/speed.py PARAREL
 
@@ -21,11 +21,13 @@ from common import first, machine, read_lines
 from comparison import positive
 from editors import State, forward, pristine
 from peft import get_peft_model
+from replies import GREEDY
 
 from calinet_peft import CaliNetConfig, Fact, assess
 from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.profiling.background import candidate_layers
 from calinet_peft.editing.slots import SLOTS_PER_STEP
+from calinet_peft.editing.values.repeaters import repeater_ffns
 from calinet_peft.evaluation.cka import answer_tokens
 from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.wordings import Phrasebook
@@ -95,6 +97,7 @@ def generating(state: State, facts: Sequence[Fact], subjects: int, repeats: int)
     keys, forms = 1 if state.scorer.reads_ahead else 2, len(Sampler(state.scorer).forms)
     pairs = (keys, 1 + 2 * forms)  # then the erasers and the facts. A table's few gates are left out
     counts = {ffn.name: SLOTS_PER_STEP * n * subjects for ffn, n in zip(ffns[layers[0] :], pairs, strict=False)}
+    counts |= {ffn.name: SLOTS_PER_STEP * forms * subjects for ffn in repeater_ffns(ffns, ffns[layers[0] + 2])}
     book = Phrasebook({}, state.scorer.supports)
     prompts = [tokenizer(book.first_prompt(f).before, return_tensors="pt") for f in facts[:PROMPTS]]
     config = CaliNetConfig(target_modules=list(counts), slot_pattern=counts)
@@ -111,6 +114,24 @@ def generating(state: State, facts: Sequence[Fact], subjects: int, repeats: int)
         size = Path(folder, ADAPTER_WEIGHTS).stat().st_size
     costs = f"{adapted / without - 1:+.1%} time, {size / 1e6:.1f} MB"
     return f"Generating with slots for {subjects:,} subjects, one fact each: {costs}"
+
+
+def decoding(state: State, facts: Sequence[Fact], repeats: int) -> str:
+    """A chat model's replies from the scorer's own loop, and from `generate` in one padded batch."""
+    scorer, tokenizer = state.scorer, state.scorer.tokens.tokenizer
+    if not scorer.chats:
+        return "This model does not chat."
+    book = Phrasebook({}, scorer.supports)
+    asked = [t.about(f.subject) for f in facts for t in book.of(f).taught if t.question][: 4 * PROMPTS]
+    turns = [[{"role": "user", "content": prompt.before.strip()}] for prompt in asked]
+    tokenizer.padding_side = "left"
+    inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, padding=True, return_tensors="pt")
+    jobs = {
+        "own": lambda: scorer.reply(asked, NEW_TOKENS),
+        "generate": lambda: state.model.generate(**inputs, max_new_tokens=NEW_TOKENS, **GREEDY),
+    }
+    own, theirs = best_times(jobs, repeats).values()
+    return f"{len(asked)} chat replies: {own:.1f} s, and {theirs:.1f} s through `generate`"
 
 
 def starting(repeats: int) -> str:
@@ -137,6 +158,7 @@ def main() -> None:
     facts, state = draw(args.data, args.facts, args.seed), pristine(args.model)
     print(starting(args.repeats), flush=True)
     print(assessing(state, facts, args.repeats), flush=True)
+    print(decoding(state, facts, args.repeats), flush=True)
     print(generating(state, facts, args.subjects, args.repeats))
     print(f"{args.model}, {machine()}")
 
