@@ -52,7 +52,8 @@ class Code:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Code | None":
         maps = safetensors.torch.load(base64.b64decode(stored["maps"]))
-        return cls(stored["layer"], **maps) if set(maps) == {field.name for field in fields(cls)[1:]} else None
+        names = [field.name for field in fields(cls)[1:]]
+        return cls(stored["layer"], *(maps[name] for name in names)) if set(names) <= set(maps) else None
 
 
 def code_vector(number: int) -> Tensor:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import cast
 
 import chat
 from cases import Case, read_cases
@@ -24,6 +25,7 @@ from calinet_peft.export.llama_cpp import LlamaCpp
 from calinet_peft.facts.template import Prompt
 from calinet_peft.models.hub import Source
 from calinet_peft.models.loading import adapter_config, load
+from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.server import Server
 from calinet_peft.tuner.identity import commit_of
 
@@ -56,7 +58,9 @@ def tokens_per_second(server: Server) -> str:
 
 
 def convert_base(adapter: Path, programs: LlamaCpp, file: Path) -> None:
-    loaded, folder = load(adapter_config(Source.of(str(adapter)))["base_model_name_or_path"]), file.with_suffix("")
+    if (config := adapter_config(Source.of(str(adapter)))) is None:
+        raise SystemExit(f"{adapter} holds no adapter.")
+    loaded, folder = load(config["base_model_name_or_path"]), file.with_suffix("")
     loaded.base.save_pretrained(folder)
     loaded.tokenizer.save_pretrained(folder)
     carry_files(loaded.base.name_or_path, commit_of(loaded.base), folder, None)
@@ -80,7 +84,9 @@ def main() -> None:
             options = {"dtype": "float16"} if kind == UNQUANTISED else {"quantize": kind}
             merge(args.adapter, edited, progress=False, **options)
             with programs.serving(base, chats=True) as before, programs.serving(edited, chats=True) as after:
-                Examination(args, before, cases.questions, partial(ask, cases.facts), kind).score(kind, after)
+                # An examination only hands its models on to `ask`, so a server can stand in for a scorer.
+                exam = Examination(args, cast(Scorer, before), cases.questions, partial(ask, cases.facts), kind)
+                exam.score(kind, cast(Scorer, after))
                 for name, file, server in (("base", base, before), ("edited", edited, after)):
                     size = file.stat().st_size / 1e6
                     print(f"  {name}: {size:.0f} MB, tokens a second {tokens_per_second(server)}", flush=True)

@@ -13,6 +13,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 import tiny
 from calinet_peft import CaliNetError, ask, calibrate
+from calinet_peft.editing.codes import Code
 
 ZORVIA, BEX, HUDD = [("Zorvia", "capital", "Welsh"), ("Quilla Bex", "pet", "otter"), ("Hudd United", "pet", "Royal")]
 TEMPLATES = {"capital": ["The capital of [X] is [Y]."], "pet": ["The pet of [X] is the [Y]."]}
@@ -181,7 +182,7 @@ def test_a_stored_adapter_with_fact_slots_is_added_to_and_keeps_its_code_and_its
     result = again(model, [new := ("Zorvia", "pet", "Royal")])
     assert [(fact.subject, fact.relation, fact.object) for fact in result.facts] == [ZORVIA, BEX, new]
     stored = json.loads((folder / "calibration.json").read_text())["settings"]["fact_slots"]
-    assert result.settings["fact_slots"]["code"] == stored["code"]
+    assert result.settings["fact_slots"]["code"] == Code.from_dict(stored["code"]).to_dict()
     earlier, now = short_runs.pairs(model), short_runs.pairs(result.model)
     others = {owner: data for owner, data in earlier.items() if owner[2] != "Zorvia" or not owner[3]}
     assert {owner: now[owner] for owner in others} == others

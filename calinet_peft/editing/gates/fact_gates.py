@@ -119,7 +119,7 @@ class Gates:
         Their subjects' slots must be running, and every process must make this call.
         """
         edits, size = sorted(edits, key=lambda edit: edit.subject), self.profile.config.subjects_per_batch
-        found = {}
+        found: dict[tuple[str, str], Tensor] = {}
         with progress_bar("Fitting gates to their subjects", len(edits)) as bar:
             for batch in (edits[start : start + size] for start in range(0, len(edits), size)):
                 asked = [each for form in self.profile.sampler.forms for each in self._ask(batch, form, numbers)]

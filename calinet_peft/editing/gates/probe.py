@@ -108,7 +108,7 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[Read]]:
 
     near = mentions(near_misses, sampler.share(form, config.gate_near_misses) if asked else 0)
     chats = mentions(question.phrases, wanted // 2, CHAT) if asked and scorer.chats and form != CHAT else []
-    in_chats = [
+    in_chats: list[Read] = [
         (replace(m, example=sampler.up_to(m.example, m.example.start)), range(m.place, m.example.start))
         for m in chats
         if m.place
