@@ -79,16 +79,20 @@ class Reference:
         return list(dict.fromkeys(question.fact for question in self.right))
 
     @torch.no_grad()
-    def error(self, scorer: Scorer) -> float:
-        """The largest difference in a kept logit or in the top one, as a share of the largest at its position."""
-        error = 0.0
+    def error(self, scorer: Scorer, outliers: float = 0.0) -> float:
+        """The largest difference in a kept logit or in the top one, as a share of the largest at its position.
+
+        This share of the positions, the worst, is left out, unless a logit there is not a number.
+        """
+        found = []
         for batch in self.logits:
             logits = scorer.logits(batch.examples).cpu()
-            found = torch.cat([logits.amax(1, keepdim=True), logits.gather(1, batch.tokens)], dim=1).float()
+            read = torch.cat([logits.amax(1, keepdim=True), logits.gather(1, batch.tokens)], dim=1).float()
             expected = torch.cat([batch.values[:, :1], batch.values], dim=1)
-            gaps = (found - expected).abs().where(found != expected, 0)
-            error = max(error, (gaps.amax(1) / batch.sizes).nan_to_num(torch.inf, torch.inf).max().item())
-        return error
+            gaps = (read - expected).abs().where(read != expected, 0)
+            found.append((gaps.amax(1) / batch.sizes).nan_to_num(torch.inf, torch.inf))
+        errors = torch.cat(found).sort(descending=True).values
+        return float(errors[0 if errors[0].isinf() else int(outliers * len(errors))])
 
     def lost(self, scorer: Answerer) -> list[Fact]:
         """The facts that another model gets wrong in a prompt in which the adapter had them right."""

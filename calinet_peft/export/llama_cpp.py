@@ -23,7 +23,8 @@ SCRIPT, INSTALLED_SCRIPT = "convert_hf_to_gguf.py", "llama-convert-hf-to-gguf"
 TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 SECONDS_TO_LOAD, CONTEXT = 600.0, 4096
 # A step is the small difference of two large scores, which 8 bits would drown. The keys are in `gate`, or else in `up`.
-SLOT_TYPES = {"gate": "f16", "up": "f16", "down": "q8_0"}
+# They have been rounded to bfloat16, and some are too large for float16.
+SLOT_TYPES = {"gate": "bf16", "up": "bf16", "down": "q8_0"}
 _HOST = "127.0.0.1"
 _HARDWARE_SETTINGS = ("LLAMA_ARG_THREADS", "LLAMA_ARG_N_GPU_LAYERS", "LLAMA_ARG_DEVICE")
 

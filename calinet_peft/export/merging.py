@@ -31,6 +31,7 @@ from calinet_peft.tuner.identity import commit_of
 from calinet_peft.tuner.layer import CaliNetLayer
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+HALF_OUTLIERS = 0.1  # where a slot is about to fire, rounding tips it either way, so these positions do not count
 QUANTISE_AFTER = "Quantise the merged model afterwards, as -o FILE.gguf with --quantize does."
 
 T = TypeVar("T")
@@ -142,7 +143,7 @@ def _verify(draft: _Draft, folder: Path, read: Callable[[Scorer], T]) -> tuple[i
     saved = load(folder, device=draft.device, dtype=dtype)
     scorer = make_scorer(saved.base, saved.tokenizer)
     with quick_half(saved.base):
-        if (error := draft.reference.error(scorer)) > TOLERANCES[dtype]:
+        if (error := draft.reference.error(scorer, HALF_OUTLIERS * (dtype != "float32"))) > TOLERANCES[dtype]:
             remedy = "Keep the adapter attached" if dtype == "float32" else "Merge with --dtype float32"
             raise CaliNetError(
                 f"The merged model's logits differ from the adapter's by {error:.1e}, and the limit in {dtype} is "

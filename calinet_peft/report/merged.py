@@ -14,7 +14,8 @@ class Merge(Result):
     """A merged model's folder or GGUF file, and how it compares with the adapter.
 
     Attributes:
-        error: The largest difference in a logit, as a share of the largest logit at that position.
+        error: The largest difference in a logit, as a share of the largest logit at that position. In half
+            precision, the worst tenth of the positions is left out.
         tolerance: The error past which this dtype's merge is refused.
         prompts: How many were compared.
         facts_said: How many of its facts the adapter says in their first wording. None if it lists none.

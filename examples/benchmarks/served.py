@@ -1,6 +1,6 @@
 """Ask the chat benchmark of an adapter's GGUF files in llama-server, each beside its base model in the same type.
 
-    python examples/benchmarks/served.py examples/benchmarks/chat/test.json ADAPTER --types f16 q8_0 q4_k_m
+    python examples/benchmarks/served.py examples/benchmarks/chat/test.json ADAPTER --types bf16 q8_0 q4_k_m
 
 ADAPTER is a folder that chat.py kept with --output. llama.cpp's programs must be on the PATH.
 """
@@ -29,7 +29,7 @@ from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.server import Server
 from calinet_peft.tuner.identity import commit_of
 
-UNQUANTISED = "f16"
+UNQUANTISED = "bf16"
 OPENING_TOKENS = 20  # of a reply whose first characters alone are compared
 LONG_REPLY, TIMED_TOKENS = Prompt("Count from 1 to 500. ", ".", question=True), 64
 
@@ -64,7 +64,7 @@ def convert_base(adapter: Path, programs: LlamaCpp, file: Path) -> None:
     loaded.base.save_pretrained(folder)
     loaded.tokenizer.save_pretrained(folder)
     carry_files(loaded.base.name_or_path, commit_of(loaded.base), folder, None)
-    programs.convert(folder, file, "float16", "base")
+    programs.convert(folder, file, "bfloat16", "base")
 
 
 def main() -> None:
@@ -81,7 +81,7 @@ def main() -> None:
         for kind in args.types:
             base, edited = Path(folder, f"base-{kind}.gguf"), Path(folder, f"edited-{kind}.gguf")
             programs.quantise(whole, base, kind)
-            options = {"dtype": "float16"} if kind == UNQUANTISED else {"quantize": kind}
+            options = {"dtype": "bfloat16"} if kind == UNQUANTISED else {"quantize": kind}
             merge(args.adapter, edited, progress=False, **options)
             with programs.serving(base, chats=True) as before, programs.serving(edited, chats=True) as after:
                 # An examination only hands its models on to `ask`, so a server can stand in for a scorer.

@@ -70,7 +70,7 @@ def test_the_file_is_quantised_and_served_with_its_facts(exported, calinet, monk
     assert (result.facts_said, result.lost, result.gguf_type) == (2, [], "q8_0")
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
     parts = ("0.ffn_gate", "1.ffn_gate", "1.ffn_down")  # only the last layer has slots
-    assert [tensors[f"blk.{part}.weight"].tensor_type.name for part in parts] == ["Q8_0", "F16", "Q8_0"]
+    assert [tensors[f"blk.{part}.weight"].tensor_type.name for part in parts] == ["Q8_0", "BF16", "Q8_0"]
     assert tensors["blk.1.ffn_down.weight"].shape[0] == 512
     assert not list(exported.folder.glob(".calinet-*"))
     text = (exported.folder / "model.Modelfile").read_text()

@@ -18,7 +18,10 @@ from stand_in import serving
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, ask, calibrate, merge
 from calinet_peft.cli import main
+from calinet_peft.evaluation.agreement import Reference
 from calinet_peft.export import merging
+from calinet_peft.facts.wordings import Phrasebook
+from calinet_peft.scoring import make_scorer
 
 FACTS = tiny.FACTS[:2]
 WITHOUT_THIS_PACKAGE = """
@@ -240,6 +243,16 @@ def test_a_checkpoint_with_other_logits_never_appears(calibrated, slots_get_lost
         with pytest.raises(CaliNetError, match="logits differ from the adapter's"):
             merge(calibrated(), tmp_path / name, overwrite=True, progress=False)
         assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize(("spoiled", "by", "error"), [(1, 1.0, 0), (3, 1.0, 1), (1, torch.nan, torch.inf)])
+def test_a_few_positions_may_differ_but_none_may_be_no_number(spoiled, by, error):
+    scorer = make_scorer(tiny.model("gpt2"), tiny.tokenizer("gpt2"))
+    reference, true = Reference.record(scorer, [], Phrasebook({}, scorer.supports)), scorer.logits
+    first = [example for batch in reference.logits for example in batch.examples][:spoiled]
+    scorer.logits = lambda some: true(some) * torch.tensor([[1 + by if each in first else 1] for each in some])
+    assert reference.error(scorer, outliers=0.1) == pytest.approx(error, abs=0.3)
+    assert reference.error(scorer) > 0.7
 
 
 def test_facts_are_lost_only_to_a_dtype_that_was_asked_for(calibrated, slots_get_lost, monkeypatch, caplog, tmp_path):
