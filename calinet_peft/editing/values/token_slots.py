@@ -35,6 +35,7 @@ NEIGHBOURS = 6  # more subjects for the first wording: the table's, on each side
 ROUNDS = 4  # one for all wordings, and the others for what is still unsaid in those that must work
 NO_LABEL = -1
 DECAY = 0.3
+CLEARANCE, CLEARANCE_SHARE = 10.0, 0.34  # in standard deviations; or this share of a typical state's length, if less
 LEAST_CHANGE = 0.3  # of a state's length
 INSISTENCE = 10.0  # a place that must work stands alone against its negatives, and gains this much weight a round
 UNSURE = -0.6  # the log-probability below which a token is unsaid
@@ -107,7 +108,7 @@ def token_slots(
                 other_edits = [rows for other in read if other is not states for rows in other.own]
                 negatives = torch.cat([pool, states.others, *other_edits, _changed(whitening(bare), states.own)])
                 slots = _keys(scorer, states, negatives, (firm, labels), config, turn)
-                found += [(*slot, states.answers.edit) for slot in slots]
+                found += [(*slot, states.answers.edit) for slot in slots if is_clear_of(slot[0], pool)]
             if not found and turn > 0:
                 break
             for start in range(0, len(found), 2 * config.subjects_per_batch):
@@ -119,6 +120,16 @@ def token_slots(
                 groups.append(Group(ffn.name, TOKEN, weights, [e.subject for e in edits], [e.id for e in edits]))
                 taken += values.steps
     return groups, taken
+
+
+def is_clear_of(key: Tensor, ordinary: Tensor) -> bool:
+    """Whether a key's threshold lies many standard deviations above these whitened states.
+
+    Missing every sampled state is not enough, since other people's text varies about twice as much as the sample. A
+    token that is due in an ordinary state, such as a mask among many masks, is better left unsaid.
+    """
+    found = ordinary @ key
+    return bool(-found.mean() >= min(CLEARANCE, CLEARANCE_SHARE * len(key) ** 0.5) * found.std())
 
 
 def at_answers(scorer: Scorer, ffn: FFN, answers: Answers) -> Tensor:
