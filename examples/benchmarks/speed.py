@@ -32,6 +32,7 @@ from calinet_peft.evaluation.cka import answer_tokens
 from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.base import BATCH_TOKENS
+from calinet_peft.scoring.causal import CausalScorer
 from calinet_peft.storage import ADAPTER_WEIGHTS
 from calinet_peft.tuner.ffn import find_ffns
 
@@ -119,7 +120,7 @@ def generating(state: State, facts: Sequence[Fact], subjects: int, repeats: int)
 def decoding(state: State, facts: Sequence[Fact], repeats: int) -> str:
     """A chat model's replies from the scorer's own loop, and from `generate` in one padded batch."""
     scorer, tokenizer = state.scorer, state.scorer.tokens.tokenizer
-    if not scorer.chats:
+    if not (isinstance(scorer, CausalScorer) and scorer.chats):
         return "This model does not chat."
     book = Phrasebook({}, scorer.supports)
     asked = [t.about(f.subject) for f in facts for t in book.of(f).taught if t.question][: 4 * PROMPTS]

@@ -128,8 +128,8 @@ def is_clear_of(key: Tensor, ordinary: Tensor) -> bool:
     Missing every sampled state is not enough, since other people's text varies about twice as much as the sample. A
     token that is due in an ordinary state, such as a mask among many masks, is better left unsaid.
     """
-    found = ordinary @ key
-    return bool(-found.mean() >= min(CLEARANCE, CLEARANCE_SHARE * len(key) ** 0.5) * found.std())
+    spread = (ordinary[:, :-1] @ key[:-1]).std()  # the last column only scales the threshold
+    return bool(-(ordinary @ key).mean() >= min(CLEARANCE, CLEARANCE_SHARE * len(key) ** 0.5) * spread)
 
 
 def at_answers(scorer: Scorer, ffn: FFN, answers: Answers) -> Tensor:
