@@ -81,6 +81,7 @@ def token_slots(
     kept: Sequence[Edit],
     config: EditingConfig,
     seed: int,
+    alone: bool,
 ) -> tuple[list[Group], int]:
     """A pair for each token that is unsaid in any of these examples, and the steps taken. All other slots must run.
 
@@ -91,6 +92,7 @@ def token_slots(
         answered: Other edits' answers, which no key may spoil. Their values make states unlike any ordinary one.
         names: The table's subjects.
         kept: Questions on which no key may fire.
+        alone: The model has no fact slots, so no key can be spared, however near it lies to ordinary states.
     """
     scorer, whitening = sampler.scorer, Whitening.fit(ordinary, ffn.biased)
     read = [_read(sampler, ffn, answers, names, whitening, seed) for answers in wanted]
@@ -108,7 +110,7 @@ def token_slots(
                 other_edits = [rows for other in read if other is not states for rows in other.own]
                 negatives = torch.cat([pool, states.others, *other_edits, _changed(whitening(bare), states.own)])
                 slots = _keys(scorer, states, negatives, (firm, labels), config, turn)
-                found += [(*slot, states.answers.edit) for slot in slots if is_clear_of(slot[0], pool)]
+                found += [(*slot, states.answers.edit) for slot in slots if alone or is_clear_of(slot[0], pool)]
             if not found and turn > 0:
                 break
             for start in range(0, len(found), 2 * config.subjects_per_batch):
