@@ -250,9 +250,19 @@ def _teach_facts(
     ordinary, names = run.ordinary, list(dict.fromkeys(each.subject for each in (*edits, *kept)))
     answered = _answered(run, edits, batch, {each.edit.id for each in unsaid})
     with running([*run.groups, *groups], run.ffns, run.activation):
-        states = unvalued, ordinary, answered
         tokens, taken = token_slots(
-            sampler, run.ffns[-1], run.activation, unsaid, *states, names, kept, config, run.seed, alone=not profile
+            sampler,
+            run.ffns[-1],
+            run.activation,
+            unsaid,
+            unvalued,
+            ordinary,
+            answered,
+            names,
+            kept,
+            config,
+            run.seed,
+            alone=not profile,
         )
     return groups + tokens, steps + taken
 

@@ -103,12 +103,13 @@ def token_slots(
     labels = torch.tensor([label for example in must_work for label in example.labels])
     at_kept = whitening(_at_blanks(sampler, ffn, kept))
     firm, labels = torch.cat([firm, at_kept]), torch.cat([labels, torch.full((len(at_kept),), NO_LABEL)])
+    without_values = [_changed(whitening(bare), states.own) for states, bare in zip(read, unvalued, strict=True)]
     for turn in range(ROUNDS):
         with running(groups, [ffn], activation):
             found = []
-            for states, bare in zip(read, unvalued, strict=True):
+            for states, bare in zip(read, without_values, strict=True):
                 other_edits = [rows for other in read if other is not states for rows in other.own]
-                negatives = torch.cat([pool, states.others, *other_edits, _changed(whitening(bare), states.own)])
+                negatives = torch.cat([pool, states.others, *other_edits, bare])
                 slots = _keys(scorer, states, negatives, (firm, labels), config, turn)
                 found += [(*slot, states.answers.edit) for slot in slots if alone or is_clear_of(slot[0], pool)]
             if not found and turn > 0:
