@@ -18,13 +18,13 @@ TEMPLATES = {"capital": ["The capital of [X] is [Y].", "[X] is ruled from [Y]."]
 
 def shorten(monkeypatch):
     """Train the paper's recipe briefly, and save its work at every chance. Fact slots are short in every test."""
-    monkeypatch.setattr("calinet_peft.editing.paper.training.FEWEST_STEPS", 24)
+    configure(monkeypatch, paper_fewest_steps=24)
     monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0)
 
 
 def configure(monkeypatch, **settings):
-    """Change some of the hyperparameters of fact slots."""
-    monkeypatch.setattr(editing, "DEFAULT", replace(tiny.EDITING, **settings))
+    """Change some of the hyperparameters."""
+    monkeypatch.setattr(editing, "DEFAULT", replace(editing.DEFAULT, **settings))
 
 
 def smallest(monkeypatch, **settings):

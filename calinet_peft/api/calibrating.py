@@ -269,9 +269,11 @@ def _train_as_paper(job: _Job, scorer: Scorer, taught: Mapping[Fact, Wordings]) 
         make_examples(scorer, taught, job.choices["mask_subject"]),
         job.num_slots or paper_slots(len(taught)),
     )
-    _look_ahead(job, partial(estimate_paper_slots, scorer, ffns, examples))
+    _look_ahead(job, partial(estimate_paper_slots, scorer, ffns, examples, editing.DEFAULT))
     with running(job.previous.inherited, find_ffns(scorer.model), activation):
-        groups, steps, cached = train_paper_slots(scorer, ffns, activation, count, examples, job.choices["seed"])
+        groups, steps, cached = train_paper_slots(
+            scorer, ffns, activation, count, examples, editing.DEFAULT, job.choices["seed"]
+        )
     return [*job.previous.inherited, *groups], {"steps": steps, "cached_states": cached}
 
 

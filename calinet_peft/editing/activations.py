@@ -71,13 +71,13 @@ class Batch:
         return ffn.down.register_forward_hook(add)
 
     @contextmanager
-    def adding_each(self, ffns: Sequence[FFN], vectors: Tensor, places: Places) -> Iterator[None]:
-        """The same in several FFNs, with vectors (examples, FFNs, width)."""
-        for ffn in ffns:
+    def adding_each(self, added: Sequence[tuple[FFN, Tensor, Places]]) -> Iterator[None]:
+        """The same for several FFNs, vectors and places."""
+        for ffn, *_ in added:
             calls_of(self.scorer, ffn)  # which may take a pass of its own, and no hook must see that
         with ExitStack() as stack:
-            for place, ffn in enumerate(ffns):
-                stack.enter_context(self.adding(ffn, vectors[:, place], places))
+            for each in added:
+                stack.enter_context(self.adding(*each))
             yield
 
     def run(self, until: nn.Module | None = None, call: int = 1) -> Tensor:

@@ -1,4 +1,8 @@
-"""Every hyperparameter of the editing method. None depends on the model or on the size of the table."""
+"""The hyperparameters of editing. None depends on the model or on the size of the table.
+
+They are the amounts of data and of training, and the thresholds and weights that trade one kind of error for another.
+A constant that only concerns how one solver or sampler works stands beside its code.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +21,7 @@ class EditingConfig:
     # The steering vector, which is cached with it.
     steering_prompts: int = 1200
     steering_steps: int = 40
+    steering_rate: float = 0.05
     steering_change_weight: float = 0.1
 
     # The maps of codes, which are cached too.
@@ -25,40 +30,110 @@ class EditingConfig:
     code_batches: int = 72
     code_rate: float = 0.1
     code_hard_weight: float = 0.7  # of prompts that name another subject too
-    code_noise_weight: float = 0.5  # against noise in reading the code
-    code_change_weight: float = 10.0  # against changing the model's states
+    code_noise_weight: float = 1.5  # against noise in reading the code
+    code_change_weight: float = 6.0  # against changing the model's states
     relay_change_weight: float = 0.8  # the same for the relay
-    code_ramp: tuple[float, float] = (0.38, 0.48)
+    relay_misread_weight: float = 0.2  # against reading a relayed code on tokens that have none
+
+    # The slots that read a code.
+    code_ramp: tuple[float, float] = (0.39, 0.45)
+    eraser_caution: float = 0.12  # the ramp is this much higher for erasers, whose codes are always equally loud
+    eraser_contexts: int = 8  # of each form
+    relay_text_caution: float = 0.1  # and this much for a chat model's relays in running text
+    relay_name_veto: float = 2.0  # by which a relay's score is lowered on a flag, where it would read anything
+    code_lead: float = 0.65  # by which a subject's own relayed code is sure to outscore any other's
+    relay_ceiling: float = -0.3  # the most that a relay may score away from its blanks, before any code arrives there
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
     key_contexts: int = 84
     longer_contexts: int = 12  # in which the name goes on as another
     key_slack: float = 0.3
+    key_margin: float = 4.0  # an ordinary token must be this many times as far off as a near miss
     key_ramp: tuple[float, float] = (-0.1, 0.1)
     key_lenience: float = 0.2  # the ramp is this much lower where a name's state also holds the words after it
-    eraser_contexts: int = 8  # of each form
+    opening_ceiling: float = -0.6  # on other tokens, for a key that reads a name from the token after it
+
+    # The key that cancels a code where the name goes on as another. Its score is a logit.
+    cancel_decay: float = 0.02
+    capital_weight: float = 0.7  # of the token's having a capital
+    cancel_clearance: float = 1.5  # above the scores of all that is no longer name
+    few_subjects: int = 16
+    cancel_caution: float = 1.2  # past so many, the threshold rises by this with the logarithm of the subject's number
 
     # A relation's gate. Its score is a logit.
     gate_prompts: int = 180
     gate_near_misses: int = 80
     gate_hunt: int = 56  # fresh wordings about each subject, and as many questions among which leaks are looked for
+    confused_relations: int = 6  # the built-in ones that supply some of those questions
+    gate_own_share: float = 0.15  # of the positives are in the user's own wordings
+    gate_scrambled_share: float = 0.45  # are scrambled, for a relation that the library lacks
+    gate_answered_share: float = 0.6  # of a causal model's statements go on past their blank
     gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
     gate_ramp: tuple[float, float] = (-0.6, -0.2)
     causal_caution: float = 0.3  # the ramp is this much higher in a causal model, which has more chances to leak
     text_caution: float = 0.5  # and higher again in running text, where each token is one
+    chat_margin: float = 3.0  # by which a gate for running text must miss in a conversation
+    gate_ceiling: float = 7.0  # the higher a gate can score, the louder a code must count, and its noise with it
+    gate_clearance: float = 1.5  # for wordings that open a gate wider than any that it was fitted to
+    gate_slack: float = 1.0  # the most that a threshold is lowered for a wording that must work
+    gate_refits: int = 3  # for such wordings
+    gate_closeness: float = 1.0  # a wording this near the ramp is fitted again
+    confused_share: float = 0.05  # and so is a gate that comes this near on more of a new question's wordings
+
+    # The weight of each lot of a gate's states, where that of its positives is 1.
+    other_relations_weight: float = 2.0
+    near_misses_weight: float = 0.5
+    other_positions_weight: float = 0.5  # in its own wordings
+    elsewhere_weight: float = 2.0  # tokens that are no blanks
+    in_chats_weight: float = 2.0
+    too_high_weight: float = 1.0  # blanks that score above the ceiling
+    subject_weight: float = 0.4  # each lot of prompts about the fact's own subject
 
     # A fact's slot, and its value.
     value_contexts: int = 48
     value_steps: int = 120
     value_rate: float = 2.5  # a fact's values in several FFNs share it
-    shared_value_rate: float = 0.7  # for a value at several masks. A larger one drowns what tells the masks apart
     value_confidence: float = 0.75  # a value is done when every token is this likely, in one context after another
+    value_heights: tuple[float, float] = (0.8, 1.15)  # a step's varies with the state and with rounding
     value_streak: int = 14
     later_interval: int = 3  # at one step in so many, a chat goes on after the answer
     later_weight: float = 1.0  # against changing the next reply
 
+    # The slots for the masks of an answer of several tokens. Their scores are logits.
+    tag_size: float = 0.7  # of a typical state's length
+    tag_weight: float = 70.0  # what the tag adds to a score
+    tag_near: float = 0.65  # the share of the tag at which the first slot fires
+    contexts_per_mask: int = 16
+    most_mask_contexts: int = 256
+    mask_decay: float = 0.3
+    mask_rate: float = 0.6
+
+    # Token slots. Their scores are logits.
+    token_contexts: int = 12  # of a value's
+    token_rounds: int = 4  # one for all wordings, and the others for what is still unsaid in those that must work
+    token_unsure: float = -0.6  # the log-probability below which a token is unsaid
+    token_other_subjects: int = 6  # for each wording
+    token_neighbours: int = 6  # more for the first wording: the table's, on each side of the subject in sorted order
+    token_other_questions: int = 24  # for each edit
+    token_near_misses: int = 12
+    token_other_edits: int = 48  # taught before, whose answers no key may spoil
+    token_decay: float = 0.3
+    token_prior: float = 40.0  # a key decays towards one that rises by this much on the way to its positives
+    token_near: float = 0.85  # and fires from this share of the way
+    least_change: float = 0.3  # of a state's length, at which a fact's value counts as present
+
+    # Both of those.
+    insistence: float = 10.0  # the weight of a wording that must work
+    clearance: float = 12.0  # of a threshold above ordinary states, in standard deviations
+    clearance_share: float = 0.43  # or this share of a typical state's length, if that is less
+
     subjects_per_batch: int = 16
+
+    # The paper's recipe.
+    paper_rate: float = 0.01  # relative to the size of what a weight reads or writes
+    paper_epochs: int = 30
+    paper_fewest_steps: int = 300
 
     def quick(self) -> "EditingConfig":
         """About half of the prompts at each step."""

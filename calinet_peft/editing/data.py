@@ -30,7 +30,7 @@ from calinet_peft.scoring.masked import MaskedScorer
 BLANKS, CHAT = "blanks", "chat"
 _CLOSING = """.,!?)]"'”’» """  # these merge with the punctuation after a name
 _MARKS = ("'s", "’s", "?", ",", ".", ":", "!", ")", '"', " (", " -")
-_NEIGHBOURS, _FOLLOWERS = 16, 300
+_NEIGHBOURS, _FOLLOWERS, _RANDOM_TOKENS = 16, 300, 12
 _MASK_COUNTS = (1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7, 14)
 
 
@@ -167,6 +167,11 @@ class Sampler:
         if rng.random() < 0.15:
             return name + re.sub(r"\W", "", draw_name(rng))[-4:].lower()
         return f"{name} {_word_of_a_name(rng, first=False, common=0.6)}"
+
+    def random_texts(self, count: int, rng: random.Random) -> list[list[int]]:
+        """About this many tokens of the whole vocabulary, a few at a time."""
+        vocabulary = [token for token in range(len(self.tokens.tokenizer)) if token not in self.tokens.special]
+        return [rng.choices(vocabulary, k=_RANDOM_TOKENS) for _ in range(count // _RANDOM_TOKENS)]
 
     def has_capital(self, token: int) -> bool:
         return self._spelled(token)[:1].isupper()

@@ -130,12 +130,14 @@ def estimate_fact_slots(
     return Estimate(memory + Counter({CPU: embeddings}), seconds)
 
 
-def estimate_paper_slots(scorer: Scorer, ffns: Sequence[FFN], examples: Sequence[Example], timed: bool) -> Estimate:
+def estimate_paper_slots(
+    scorer: Scorer, ffns: Sequence[FFN], examples: Sequence[Example], config: EditingConfig, timed: bool
+) -> Estimate:
     """For the paper's recipe. Its cached states go to a file when they are large, so they are not counted."""
     example = sorted(examples, key=lambda each: len(each.input_ids))[len(examples) // 2]
     with resident(scorer.model.get_output_embeddings()):
         unembed = paper.unembed_after(scorer, ffns, example)
-    rows, steps = paper.schedule(examples, cached=unembed is not None)
+    rows, steps = paper.schedule(examples, unembed is not None, config)
     reading = len(next(scorer.batches([example] * len(examples))))
     read = _cost(lambda batch: partial(scorer.logits, batch), example, reading, timed)
 

@@ -14,10 +14,11 @@ Keys and gates are linear problems on the frozen model's states. A value is trai
 can be added or taken out without touching any other.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from functools import partial
+from itertools import product
+from typing import Any
 
 import torch
 
@@ -27,11 +28,11 @@ from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.gates.fact_gates import Gates
-from calinet_peft.editing.profiling.ordinary import ordinary_states
 from calinet_peft.editing.profiling.profile import Profile, profile_of
 from calinet_peft.editing.profiling.sink import silenced
 from calinet_peft.editing.requests import Edit
-from calinet_peft.editing.slots import Activation, Group, firing, joined, running, select
+from calinet_peft.editing.run import Run
+from calinet_peft.editing.slots import Activation, Group, firing, joined, select
 from calinet_peft.editing.subjects.keys import (
     CANCELLER,
     KEY,
@@ -42,17 +43,11 @@ from calinet_peft.editing.subjects.keys import (
 )
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
 from calinet_peft.editing.values.fact_slots import Answers, answers_of, fact_slots
-from calinet_peft.editing.values.token_slots import TOKEN, at_answers, edits_firing, token_slots, unsaid_labels
+from calinet_peft.editing.values.mask_slots import mask_slots
+from calinet_peft.editing.values.token_slots import TOKEN, Guarded, at_answers, edits_firing, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.runtime.processes import moved, process_count, shared
-from calinet_peft.runtime.progress import progress_bar
+from calinet_peft.runtime.processes import moved
 from calinet_peft.scoring.base import Example, Scorer
-from calinet_peft.tuner.ffn import find_ffns
-
-T = TypeVar("T")
-
-MENDED_CONTEXTS = 12  # of a value's, in which token slots are fitted
-MOST_ANSWERED = 48  # previous edits, against whose answers token slots are fitted
 
 
 @dataclass(frozen=True)
@@ -97,7 +92,7 @@ def edit(
     seed: int,
 ) -> Edited:
     """Slots that answer the `edits` and leave the `kept` questions alone. `previous` slots stay if they can."""
-    run = _Run(
+    run = Run(
         Sampler(scorer), activation, config, seed, [group for group in previous.groups if group.kind == "inherited"]
     )
     stage = Stage("code", Code)  # a resumed run's slots must meet the same maps, even if the cache has been lost
@@ -108,7 +103,7 @@ def edit(
     fresh = [each for each in (*edits, *kept) if each.topic not in settled]
     newly_kept = [each for each in kept if each.topic not in settled]
     taught = {owner for group in previous.groups for owner in group.edits}
-    with running(run.inherited, run.ffns, activation):
+    with run.running(run.inherited):
         in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, previous.groups, newly_kept)
     pending = [each for each in edits if each.id not in taught or each.id in in_the_way]
     gates, numbers, in_use = None, dict[str, int](), set[int]()
@@ -118,15 +113,14 @@ def edit(
         gates = Gates(profile, cache, [*edits, *kept])
         gates.prepare({each.subject for each in (*pending, *fresh)} & set(numbers))  # cached, so with no slots running
 
-    with running(run.inherited, run.ffns, activation):
+    with run.running(run.inherited):
         if profile:
             _teach_subjects(run, profile, edits, kept, newly_kept, numbers, previous, NOBODY.number in in_use)
         unmoved = taught - in_the_way
         pending += [each for each in edits if each.id in unmoved and gates and gates.confuses(each, fresh)]
         lasting = {each.id for each in edits} - {each.id for each in pending}
         run.groups += select(previous.groups, lambda kind, subject, edit: edit in lasting)
-        with running(select(run.groups, lambda kind, subject, edit: not edit), run.ffns, activation):
-            keys = moved(checkpointed("refitted", partial(gates.keys, pending, numbers)), "cpu") if gates else {}
+        keys = moved(checkpointed("refitted", partial(gates.keys, run, pending, numbers)), "cpu") if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
         run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, edits, kept))
@@ -136,40 +130,8 @@ def edit(
     return Edited([*run.inherited, *groups], code, numbers, topics, run.steps)
 
 
-class _Run:
-    """What the stages share, and the slots that they have made so far."""
-
-    def __init__(
-        self, sampler: Sampler, activation: Activation, config: EditingConfig, seed: int, inherited: list[Group]
-    ) -> None:
-        self.sampler, self.activation, self.config, self.seed = sampler, activation, config, seed
-        self.ffns, self.inherited = find_ffns(sampler.scorer.model), inherited
-        self.groups, self.steps = list[Group](), 0
-
-    @cached_property
-    def ordinary(self) -> torch.Tensor:
-        return ordinary_states(self.sampler, self.ffns[-1:], self.config)[0]
-
-    def in_batches(
-        self, label: str, items: Sequence[T], teach: Callable[[Sequence[T]], tuple[list[Group], int]]
-    ) -> None:
-        """Each process takes a batch at a time. Finished batches are kept, for a run that is interrupted."""
-        size, count = self.config.subjects_per_batch, process_count()
-        size = max(1, min(size, -(-len(items) // count)))
-        batches = [items[start : start + size] for start in range(0, len(items), size)]
-        stage = f"{label.split()[-1]}-of-{count}"  # with another number of processes, a stage holds other items
-        with progress_bar(label, len(items)) as bar:
-            for start in range(0, len(batches), count):
-                work = partial(
-                    shared, lambda own: list(map(teach, own)), batches[start : start + count], torch.device("cpu")
-                )
-                for groups, steps in moved(checkpointed(stage, work, Group), "cpu"):
-                    self.groups, self.steps = joined([*self.groups, *groups]), self.steps + steps
-                bar.update(sum(map(len, batches[start : start + count])))
-
-
 def _teach_subjects(
-    run: _Run,
+    run: Run,
     profile: Profile,
     edits: Sequence[Edit],
     kept: Sequence[Edit],
@@ -219,7 +181,7 @@ def _teach_subjects(
 
 
 def _teach_facts(
-    run: _Run,
+    run: Run,
     profile: Profile | None,
     keys: Mapping[tuple[str, str], torch.Tensor],
     edits: Sequence[Edit],
@@ -228,50 +190,43 @@ def _teach_facts(
 ) -> tuple[list[Group], int]:
     """A fact slot for each form of each edit, and then token slots for whatever those leave unsaid."""
     sampler, config, groups, steps = run.sampler, run.config, list[Group](), 0
-    named = select(run.groups, lambda kind, subject, edit: not edit and any(subject in each.subject for each in batch))
+    named = run.subject_slots(batch)
     named += [group for group in run.groups if group.kind == TOKEN]  # these may fire on any name
     wanted = [
         found for form in sampler.forms for e in batch if (found := answers_of(sampler, e, form, config, run.seed))
     ]
     learned: dict[int, bool] = {}
     gated = [each for each in wanted if (each.edit.id, each.form) in keys]
-    with running(named, run.ffns, run.activation):
-        for form in reversed(sampler.forms):  # a reply is text too, so its value must reckon with the slots for blanks
-            if profile and (some := [each for each in gated if each.form == form]):
-                with running(groups, run.ffns, run.activation):
-                    made, done, taken = fact_slots(profile, some, [keys[e.edit.id, form] for e in some], run.seed)
+    with run.running(named):
+        # A reply is text too, so its value must reckon with the slots for blanks.
+        for form, spread in product(reversed(sampler.forms), (False, True)):
+            if profile and (some := [each for each in gated if (each.form, each.has_masks(sampler)) == (form, spread)]):
+                with run.running(groups):
+                    teach = mask_slots if spread else fact_slots
+                    made, done, taken = teach(run, profile, some, [keys[each.edit.id, form] for each in some])
                 groups, steps = [*groups, *made], steps + taken
                 learned |= dict(zip(map(id, some), done, strict=True))
-        with running(groups, run.ffns, run.activation):
-            unsaid = [found for each in wanted if (found := _unsaid(sampler.scorer, each, learned.get(id(each))))]
-        unvalued = [at_answers(sampler.scorer, run.ffns[-1], each) for each in unsaid]
+        with run.running(groups):
+            unsaid = [found for each in wanted if (found := _unsaid(run, each, learned.get(id(each))))]
+        slotted = [(each.edit.id, each.form) in keys for each in unsaid]
+        unvalued = [
+            at_answers(sampler.scorer, run.ffns[-1], a) if has else None for a, has in zip(unsaid, slotted, strict=True)
+        ]
     if not unsaid:
         return groups, steps
-    ordinary, names = run.ordinary, list(dict.fromkeys(each.subject for each in (*edits, *kept)))
+    names = list(dict.fromkeys(each.subject for each in (*edits, *kept)))
     answered = _answered(run, edits, batch, {each.edit.id for each in unsaid})
-    with running([*run.groups, *groups], run.ffns, run.activation):
-        tokens, taken = token_slots(
-            sampler,
-            run.ffns[-1],
-            run.activation,
-            unsaid,
-            unvalued,
-            ordinary,
-            answered,
-            names,
-            kept,
-            config,
-            run.seed,
-            alone=not profile,
-        )
+    guarded = Guarded(run.ordinary(run.ffns[-1]), answered, names, kept)
+    with run.running([*run.groups, *groups]):
+        tokens, taken = token_slots(run, unsaid, unvalued, guarded)
     return groups + tokens, steps + taken
 
 
-def _answered(run: _Run, edits: Sequence[Edit], batch: Sequence[Edit], unsaid: set[str]) -> list[Example]:
+def _answered(run: Run, edits: Sequence[Edit], batch: Sequence[Edit], unsaid: set[str]) -> list[Example]:
     """Some examples of the batch's other edits, and of those that were taught before it."""
     taught = {edit for group in run.groups for edit in group.edits}
     before = [each for each in edits if each.id in taught]
-    others = [*batch, *seeded(run.seed, "answered").sample(before, min(len(before), MOST_ANSWERED))]
+    others = [*batch, *seeded(run.seed, "answered").sample(before, min(len(before), run.config.token_other_edits))]
     few = replace(run.config, value_contexts=2)
     found = (
         answers_of(run.sampler, e, f, few, run.seed) for e in others for f in run.sampler.forms if e.id not in unsaid
@@ -279,18 +234,16 @@ def _answered(run: _Run, edits: Sequence[Edit], batch: Sequence[Edit], unsaid: s
     return [example for each in found if each for example in (*each.own[:1], *each.drawn)]
 
 
-def _unsaid(scorer: Scorer, answers: Answers, learned: bool | None) -> Answers | None:
+def _unsaid(run: Run, answers: Answers, learned: bool | None) -> Answers | None:
     """The examples that token slots must mend. A wording that the gate misses is the gate's loss, and is left out."""
-    count = len(answers.own)
-    answers = replace(
-        answers, drawn=answers.drawn[:MENDED_CONTEXTS], templates=answers.templates[: count + MENDED_CONTEXTS]
-    )
+    count, contexts = len(answers.own), run.config.token_contexts
+    answers = replace(answers, drawn=answers.drawn[:contexts], templates=answers.templates[: count + contexts])
     if learned is None:
         return answers
-    unsaid = unsaid_labels(scorer, answers.own if learned else [*answers.own, *answers.drawn])
-    if not any(unsaid):
+    unsaid = partial(unsaid_labels, run.sampler.scorer, config=run.config)
+    if not any(unsaid(answers.own[: answers.promised] if learned else [*answers.own, *answers.drawn])):
         return None
-    drawn = unsaid_labels(scorer, answers.drawn)
+    drawn = unsaid(answers.drawn)
     rows = [i for i, labels in enumerate(drawn) if answers.drawn[i].answer.start not in labels or not learned]
     templates = answers.templates[:count] + [answers.templates[count + i] for i in rows]
     return replace(answers, drawn=[answers.drawn[i] for i in rows], templates=templates)

@@ -18,6 +18,7 @@ _FIGURES = ("00", "0000", "$00.00", "$0,000", "00,000", "0.0.0", "00.0%", "000 k
 _PHRASE = "[P]"
 _PRONOUNS = (("it", "it", "its"), ("it", "it", "their"), ("she", "her", "her"), ("he", "him", "his"))
 _TRIES = 20
+_PREDICATE = re.compile(r"\[X\] (?P<verb>(?:is|was) )?(?P<rest>(?!and |or )[a-z][^.:?]*)")
 
 
 @cache
@@ -67,7 +68,21 @@ def draw_statement(
         return Prompt(frame.before.replace(_PHRASE, phrase), frame.after.replace(_PHRASE, phrase))
 
     statement = _draw(sources, fill, rng, unseen)
+    if statement and _may_be_drawn(other := _reshaped(statement, rng), unseen) and usable(other):
+        statement = other
     return statement.following(rng.choice(short_sentences())) if statement and rng.random() < 0.12 else statement
+
+
+def _reshaped(statement: Prompt, rng: random.Random) -> Prompt:
+    """Now and then as a caption or a clause, such as "[X], made by [Y]", or without its full stop."""
+    chance, after = rng.random(), statement.after.removesuffix(".") if rng.random() < 0.15 else statement.after
+    if chance < 0.25 and (found := _PREDICATE.fullmatch(statement.before)):
+        caption = chance < 0.15 and found["verb"]
+        rest = (
+            found["rest"] if caption else f"{rng.choice(['which', 'who', 'that'])} {found['verb'] or ''}{found['rest']}"
+        )
+        return replace(statement, before=f"{SUBJECT}, {rest}", after=after)
+    return replace(statement, after=after)
 
 
 def lower_case(template: Prompt) -> Prompt:

@@ -15,6 +15,10 @@ _KINDS = {  # the title and the description of each, in the order of the section
         "Repeater slots",
         f"Each pair fires where a fact slot has added its value, and adds one more in a higher layer. {_HINT}",
     ),
+    "mask": (
+        "Mask slots",
+        f"Each pair fires on one mask of a blank that a fact slot has tagged, and writes that mask's token. {_HINT}",
+    ),
     "token": ("Token slots", "Each pair writes one token of an answer that no fact slot brings about."),
     "key": (
         "Key slots",

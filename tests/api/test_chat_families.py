@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import chat_families as families
 import pytest
+import short_runs
 import torch
 import transformers
 from peft import get_peft_model
@@ -38,7 +39,7 @@ def text_of(scorer, prompt):
 def test_a_fact_goes_through_calibrate_test_and_merge(family, monkeypatch, tmp_path):
     """With the paper's slots, which train fastest, and without the side effects, which take most of a run."""
     monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.locality_prompts", lambda *_: {})
-    monkeypatch.setattr("calinet_peft.editing.paper.training.FEWEST_STEPS", 40)
+    short_runs.configure(monkeypatch, paper_fewest_steps=40)
     monkeypatch.setattr("calinet_peft.scoring.causal.THINKING_TOKENS", 4)  # a random model's thinking never ends
     base, fixed, merged = families.save(family, tmp_path / "base"), tmp_path / "fixed", tmp_path / "merged"
     result = calibrate(base, [FACT], output=fixed, templates=TEMPLATES, num_slots=32, progress=False)

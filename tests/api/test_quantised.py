@@ -83,8 +83,7 @@ def test_a_users_model_keeps_its_scales_and_its_gradients(use, model_folder):
 
 @pytest.mark.parametrize("head_too", [False, True])
 def test_the_papers_slots_train_on_cached_states_unless_the_head_is_quantised(head_too, model_folder, monkeypatch):
-    short_runs.smallest(monkeypatch)
-    monkeypatch.setattr("calinet_peft.editing.paper.training.FEWEST_STEPS", 60)
+    short_runs.smallest(monkeypatch, paper_fewest_steps=60)
     model = quantised(model_folder("llama"), load_in_4bit=True, llm_int8_skip_modules=[] if head_too else None)
     result = short_runs.run("llama", model, FACTS, recipe="paper", select="failing")
     assert (result.settings["cached_states"], result.after.first_wording_match) == (not head_too, 1)

@@ -47,17 +47,16 @@ def test_memory_follows_the_model_and_the_hyperparameters(monkeypatch):
 
 
 @pytest.mark.parametrize("family", [tiny.CHAT, "bert", "t5"])
-def test_memory_from_small_batches_is_what_a_full_step_takes(family, monkeypatch):
-    monkeypatch.setattr("calinet_peft.editing.paper.training.FEWEST_STEPS", 1)
-    monkeypatch.setattr("calinet_peft.editing.paper.training.EPOCHS", 0)
+def test_memory_from_small_batches_is_what_a_full_step_takes(family):
+    config = replace(tiny.EDITING, paper_fewest_steps=1, paper_epochs=0)
     scorer = make_scorer(tiny.model(family).requires_grad_(False), tiny.tokenizer(family))
     ffns, examples = (
         find_ffns(scorer.model)[:1],
         [scorer.encode(Prompt("The capital of Zorvia is ", "."), "Welsh")] * 16,
     )
     with Allocations() as counted:
-        train_paper_slots(scorer, ffns, lambda ffn: ffn.activation, 1, examples, 0)
-    found = estimate_paper_slots(scorer, ffns, examples, timed=False)
+        train_paper_slots(scorer, ffns, lambda ffn: ffn.activation, 1, examples, config, 0)
+    found = estimate_paper_slots(scorer, ffns, examples, config, timed=False)
     assert (found.memory[CPU], found.seconds) == (pytest.approx(counted.peak[CPU], rel=0.25), 0)
 
 

@@ -217,9 +217,7 @@ def test_slots_without_their_list_keep_their_codes_and_stay_out_of_the_cache(
 
 
 def test_token_slots_are_fitted_again_against_a_question_to_keep(monkeypatch):
-    short_runs.smallest(monkeypatch)
-    monkeypatch.setattr("calinet_peft.editing.values.token_slots.OTHER_SUBJECTS", 0)
-    monkeypatch.setattr("calinet_peft.editing.linear.solvers.NEAR", 0.2)
+    short_runs.smallest(monkeypatch, token_other_subjects=0, token_near=0.2, clearance=0)
     leaky = short_runs.run("albert", facts=[CAPITAL])
     asked = [(name, "capital", "Welsh") for name in ("Obdura", "Hudd United", "Quilla Bex", "Ann Lee")]
 

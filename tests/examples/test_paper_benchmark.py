@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import short_runs
 
 import tiny
 from calinet_peft import Fact
@@ -60,8 +61,7 @@ def module(monkeypatch):
 @pytest.fixture
 def run(module, data, model_folder, monkeypatch, capsys):
     """Run a result, and return its rows of cells. The base model knows one fact."""
-    monkeypatch.setattr("calinet_peft.editing.paper.training.EPOCHS", 1)
-    monkeypatch.setattr("calinet_peft.editing.paper.training.FEWEST_STEPS", 2)
+    short_runs.configure(monkeypatch, paper_epochs=1, paper_fewest_steps=2)
     monkeypatch.setattr("calinet_peft.facts.locality.LocalityPrompts.for_checks", lambda self: {"other_subjects": []})
 
     def ask(self, scorer, prompts, max_tokens):

@@ -17,15 +17,12 @@ from calinet_peft.editing.gates.recognition import recognise
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile, code_name
 from calinet_peft.editing.requests import Edit, Question
+from calinet_peft.editing.run import Run
 from calinet_peft.editing.values.fact_slots import MOST_OWN, Gate, fact_key, reached
 from calinet_peft.runtime.processes import moved, shared
 from calinet_peft.runtime.progress import progress_bar
 
-CONFUSED_SHARE = 0.05  # a gate that nearly opens on more of a new question's wordings is fitted again
 ANSWERS_READ = 4  # wordings of each fact, for the states inside its answer
-CLOSE = 1.0  # logits from the ramp
-REFITS = 3
-OWN_LOTS = 0.4  # the weight of each lot of prompts about the subject, where that of the gate's shared wordings is 1
 WILDEST = 64  # of the states away from its blanks, on which a fact's key is held down
 QUESTIONS_PER_BATCH = 24
 
@@ -97,32 +94,31 @@ class Gates:
 
     def confuses(self, edit: Edit, others: Sequence[Edit]) -> bool:
         """Whether the edit's gate must be fitted again, because it may open on one of these."""
-        others, low = [other for other in others if other.subject == edit.subject], self.profile.config.gate_ramp[0]
+        others, config = [other for other in others if other.subject == edit.subject], self.profile.config
+        low = config.gate_ramp[0] - config.gate_closeness
 
         def opens(form: str) -> bool:
             if (fitted := self._fit_of(edit, form)) is None:
                 return False
             asked = (found[0].asked for each in self._siblings(edit, others) if (found := self._fit_of(each, form)))
-            if any((scores(fitted[1], states) > low - CLOSE).float().mean() > CONFUSED_SHARE for states in asked):
+            if any((scores(fitted[1], states) > low).float().mean() > config.confused_share for states in asked):
                 return True
             prompted = self._prompted(edit, form, others)
             states = self.profile.stand_in.read(
                 [m for m, _ in prompted], [p for _, p in prompted], [form] * len(prompted)
             )
-            return bool((scores(fitted[1], states) > low - CLOSE).any())
+            return bool((scores(fitted[1], states) > low).any())
 
         return bool(others) and any(map(opens, self.profile.sampler.forms))
 
-    def keys(self, edits: Sequence[Edit], numbers: Mapping[str, int]) -> dict[tuple[str, str], Tensor]:
-        """The keys of these edits' fact slots, by each one's id and form.
-
-        Their subjects' slots must be running, and every process must make this call.
-        """
+    def keys(self, run: Run, edits: Sequence[Edit], numbers: Mapping[str, int]) -> dict[tuple[str, str], Tensor]:
+        """The keys of these edits' fact slots, by each one's id and form. Every process must make this call."""
         edits, size = sorted(edits, key=lambda edit: edit.subject), self.profile.config.subjects_per_batch
         found: dict[tuple[str, str], Tensor] = {}
         with progress_bar("Fitting gates to their subjects", len(edits)) as bar:
             for batch in (edits[start : start + size] for start in range(0, len(edits), size)):
-                asked = [each for form in self.profile.sampler.forms for each in self._ask(batch, form, numbers)]
+                with run.running(run.subject_slots(batch)):
+                    asked = [each for form in self.profile.sampler.forms for each in self._ask(batch, form, numbers)]
                 keys = shared(lambda own: list(map(self._key, own)), asked, torch.device("cpu"))
                 found |= {(each.edit.id, each.form): key for each, key in zip(asked, keys, strict=True)}
                 bar.update(len(batch))
@@ -165,20 +161,25 @@ class Gates:
 
     def _key(self, asked: _Asked) -> Tensor:
         profile, question, form = self.profile, self._questions[asked.edit.id].common, asked.form
-        fitted, (low, high) = self._fit_of(asked.edit, form), profile.config.gate_ramp
+        fitted, (low, high) = self._fit_of(asked.edit, form), (config := profile.config).gate_ramp
         assert fitted is not None
         readings, missed, opened = fitted[0], asked.own[:0], asked.shut[:0]
         followed = max(1, len(asked.wrong) / profile.config.gate_hunt / 2)  # a prompt then gives many states
-        lots = [(asked.right, OWN_LOTS), (asked.wrong, -OWN_LOTS * followed), (asked.siblings, -OWN_LOTS)]
-        for turn in range(REFITS + 1):
+        lots = [
+            (asked.right, config.subject_weight),
+            (asked.wrong, -config.subject_weight * followed),
+            (asked.siblings, -config.subject_weight),
+        ]
+        for turn in range(config.gate_refits + 1):
             insisted = [(missed, 0.25 * 3 ** (turn - 1)), (opened, -0.5 * 2 ** (turn - 1))]
             gate = fit_gate(profile, question, form, readings, [*lots, *insisted])
             own, shut = scores(gate, asked.own), scores(gate, asked.shut)
             if (own >= high).all() and (shut <= low).all():
                 break
-            missed = torch.cat([missed, asked.own[own < high + CLOSE]])
-            opened = torch.cat([opened, asked.shut[shut > low - CLOSE]])
-        blanks = torch.cat([readings.asked, asked.right, asked.own, profile.background.blanks[form].unsteered])
+            missed = torch.cat([missed, asked.own[own < high + config.gate_closeness]])
+            opened = torch.cat([opened, asked.shut[shut > low - config.gate_closeness]])
+        unvetoed = [] if profile.questions[form].veto else [profile.background.blanks[form].unsteered]
+        blanks = torch.cat([readings.asked, asked.right, asked.own, *unvetoed])
         early = readings.early[scores(gate, readings.early).argsort(descending=True)[:WILDEST]]
         opening = Gate(gate, float(scores(gate, blanks).max()), early)
         return fact_key(profile, form, opening, asked.number, asked.own, asked.right)

@@ -20,14 +20,7 @@ from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.scrambling import scrambled, with_other_words
 from calinet_peft.facts.template import Prompt
 
-OWN_SHARE = 0.15  # of a gate's positives are in the user's own wordings
-SCRAMBLED_SHARE = 0.45  # of them are scrambled, for a relation that the library lacks
-# The weight of each kind of negative, where that of the positives is 1.
-OTHER_RELATIONS, NEAR_MISSES, OTHER_POSITIONS, ELSEWHERE, IN_CHATS = 2.0, 0.5, 0.5, 2.0, 2.0
-TOO_HIGH, CEILING = 1.0, 7.0  # the higher a gate can score, the louder a code must count, and its noise with it
-CHAT_MARGIN = 3.0  # in logits, by which a gate for running text must miss in a conversation
-CONFUSED_RELATIONS, FOLLOWED_TOKENS, FOLLOWED_ONE_IN = 6, 8, 3
-ANSWERED_SHARE = 0.6  # of a causal model's statements go on past their blank
+FOLLOWED_TOKENS, FOLLOWED_ONE_IN = 8, 3  # of the model's own answers to the prompts of a hunt
 
 Read = tuple[Mention, Sequence[int]]  # a prompt, and the positions at which it is read
 
@@ -84,13 +77,15 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[Read]]:
         """A masked model needs one for the number of its masks. Plain text goes on, and the gate must shut again."""
         if scorer.reads_ahead:
             return draw_name(rng, ["city", "person"])
-        return draw_answer(rng) if form != CHAT and rng.random() < ANSWERED_SHARE else None
+        return draw_answer(rng) if form != CHAT and rng.random() < config.gate_answered_share else None
 
-    own = mentions(Phrases(templates=question.own), round(OWN_SHARE * wanted))
+    own = mentions(Phrases(templates=question.own), round(config.gate_own_share * wanted))
     loose = (
         []
         if known
-        else mentions(scrambled(question.phrases, rng, config.gate_prompts), round(SCRAMBLED_SHARE * wanted))
+        else mentions(
+            scrambled(question.phrases, rng, config.gate_prompts), round(config.gate_scrambled_share * wanted)
+        )
     )
     asked = own + loose + mentions(question.phrases, wanted - len(own) - len(loose))
     # Where a wording has the last token of another, it may be a whole wording itself: "was born in the city of".
@@ -124,31 +119,35 @@ def fit_gate(
     Args:
         more: Other states, each lot with its weight, which is negative if the gate must stay shut on them.
     """
-    background, blanks, kin = profile.background, profile.questions[form], _kin(question)
+    background, config, blanks, kin = profile.background, profile.config, profile.questions[form], _kin(question)
     own_token, unsteered = profile.sampler.has_own_token(form), background.blanks[form].unsteered
     alike = torch.isin(blanks.relations, torch.tensor(kin, dtype=torch.long)) | _may_mean(question, blanks.texts)
     numbers = [i for i in kin if built_in_relations()[i].name == question.relation and question.unseen <= reserved()]
     own = torch.isin(blanks.relations, torch.tensor(numbers, dtype=torch.long))
     kinds = [
         (torch.cat([readings.asked, blanks.states[own]]), 1.0, 0.0),
-        (blanks.states[~alike], -OTHER_RELATIONS, 0.0),
-        (readings.near, -NEAR_MISSES, 0.0),
+        (blanks.states[~alike], -config.other_relations_weight, 0.0),
+        (readings.near, -config.near_misses_weight, 0.0),
         *((states, weight, 0.0) for states, weight in more),
-        (torch.cat([readings.asked, unsteered[:: 1 if own_token else 8]]), -TOO_HIGH, -CEILING),
+        (
+            torch.cat([readings.asked, unsteered[:: 1 if own_token else 8]]),
+            -config.too_high_weight,
+            -config.gate_ceiling,
+        ),
     ]
     if not own_token:
         in_chats = [background.in_chats[::2], *(b.states[::8] for name, b in profile.questions.items() if name != form)]
         kinds += [
-            (readings.early, -OTHER_POSITIONS * len(background.blanks), 0.0),
-            (background.elsewhere[::3], -ELSEWHERE, 0.0),
+            (readings.early, -config.other_positions_weight * len(background.blanks), 0.0),
+            (background.elsewhere[::3], -config.elsewhere_weight, 0.0),
         ]
-        kinds += [(torch.cat(in_chats), -IN_CHATS, CHAT_MARGIN)]
+        kinds += [(torch.cat(in_chats), -config.in_chats_weight, config.chat_margin)]
     states = blanks.whitening(torch.cat([states for states, *_ in kinds]))
     weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
     margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])
-    key = blanks.whitening.fold(logistic_regression(states, weights, profile.config.gate_decay, margins=margins))
-    caution = profile.config.causal_caution * (not profile.sampler.scorer.reads_ahead)
-    return key - (caution + profile.config.text_caution * (not own_token)) * background.blanks[form].noise[1].one
+    key = blanks.whitening.fold(logistic_regression(states, weights, config.gate_decay, margins=margins))
+    caution = config.causal_caution * (not profile.sampler.scorer.reads_ahead)
+    return key - (caution + config.text_caution * (not own_token)) * background.blanks[form].noise[1].one
 
 
 def fresh_wordings(profile: Profile, question: Question, form: str, name: str) -> list[Read]:
@@ -187,7 +186,11 @@ def _likely_leaks(profile: Profile, form: str, question: Question, key: Tensor, 
     rng, scored = seeded("hunt", question.name, form, name), scores(key, blanks.states)
     others = set(blanks.relations.tolist()) - {OTHER, *_kin(question)}
     confused = sorted(others, key=lambda number: -float(scored[blanks.relations == number].max()))
-    sources = [question.near_misses, everything_else(), *(relations[n].phrases for n in confused[:CONFUSED_RELATIONS])]
+    sources = [
+        question.near_misses,
+        everything_else(),
+        *(relations[n].phrases for n in confused[: profile.config.confused_relations]),
+    ]
     turns = range(sampler.share(form, profile.config.gate_hunt))
     drawn = list(
         filter(None, (sampler.draw(sources[turn % len(sources)], form, rng, question.unseen) for turn in turns))

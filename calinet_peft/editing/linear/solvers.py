@@ -7,19 +7,26 @@ from torch import Tensor
 from torch.nn import functional
 
 OWN_VARIATION = 1.5  # how much the positives' own variation counts, beside that which whitening has evened out
-POOL_MARGIN = 2.5  # ordinary tokens are many, so each must be further off than a near miss
+POOL_MARGIN = 2.5
 MINED_PER_ROUND, ROUNDS, MOST_ROUNDS = 24, 3, 12
 SOUND_LEVEL = 0.5
-NEAR, NEARNESS_SCALE = 0.85, 40.0  # the share of the way to the positives, and the logits along the whole way
 
 
-def fit_key(positives: Tensor, contrasts: Tensor, pool: Tensor, slack: float, ceiling: float = torch.inf) -> Tensor:
+def fit_key(
+    positives: Tensor,
+    contrasts: Tensor,
+    pool: Tensor,
+    slack: float,
+    margins: Tensor | None = None,
+    ceiling: float = torch.inf,
+) -> Tensor:
     """A ranking support vector machine. All arguments and the key, (width + 1,), are in whitened space.
 
     Args:
         contrasts: Each is a positive less a near miss in the same context, so that the context cancels.
         pool: Other states. Those that score highest become contrasts too.
         slack: How readily the key gives up on a contrast that is hard to meet.
+        margins: How many times as far off as a near miss each of the pool must be, if not `POOL_MARGIN`.
         ceiling: The most that the pool may score, whatever that costs the positives.
     """
     width = positives.shape[1] - 1
@@ -32,6 +39,7 @@ def fit_key(positives: Tensor, contrasts: Tensor, pool: Tensor, slack: float, ce
 
     points = damped(torch.cat([contrasts[:, :-1], (centre - pool[:, :-1].mean(0))[None]]))
     levels, unmined = pool[:, -1], torch.ones(len(pool), dtype=torch.bool)
+    margins = torch.full_like(levels, POOL_MARGIN) if margins is None else margins
     for turn in range(1, MOST_ROUNDS + 1):
         direction = damped(_shortest_above_one(points, slack))
         key = torch.cat([2 * direction, ((1 - 2 * centre @ direction) / level)[None]])
@@ -39,10 +47,10 @@ def fit_key(positives: Tensor, contrasts: Tensor, pool: Tensor, slack: float, ce
         excess = float(functional.pad(((pool @ key - ceiling) / levels)[levels > SOUND_LEVEL], (0, 1)).max())
         if turn >= ROUNDS and not excess:
             break
-        highest = (
-            (pool @ key).where(unmined | (turn < ROUNDS), -torch.inf).topk(min(MINED_PER_ROUND, len(pool))).indices
-        )
-        points, unmined[highest] = torch.cat([points, damped(centre - pool[highest, :-1]) / POOL_MARGIN]), False
+        closeness = ((pool @ key - 1) / margins).where(unmined | (turn < ROUNDS), -torch.inf)
+        highest = closeness.topk(min(MINED_PER_ROUND, len(pool))).indices
+        points = torch.cat([points, damped(centre - pool[highest, :-1]) / margins[highest, None]])
+        unmined[highest] = False
     return key - functional.pad(torch.tensor([excess]), (width, 0))
 
 
@@ -86,10 +94,10 @@ def fit_lots(lots: Sequence[tuple[Tensor, float]], decay: float) -> Tensor:
     return logistic_regression(torch.cat([states for states, _ in lots]), weights, decay)
 
 
-def nearness(positives: Tensor) -> Tensor:
-    """A key that fires only close to these whitened states. As a prior, it keeps a key off unsampled states."""
+def nearness(positives: Tensor, near: float) -> Tensor:
+    """A key that scores 1 more on these whitened states than on an average one, and 0 at this share of the way."""
     centre = positives.mean(0)
-    return NEARNESS_SCALE * torch.cat([centre[:-1] / centre[:-1].square().sum(), -NEAR / centre[-1:].clamp(min=0.1)])
+    return torch.cat([centre[:-1] / centre[:-1].square().sum(), -near / centre[-1:].clamp(min=0.1)])
 
 
 def level_key(states: Tensor, silent: Tensor | None = None) -> Tensor:

@@ -15,6 +15,7 @@ from calinet_peft.editing.linear.whitening import Whitening, scores
 
 MARGIN, DECAY = 12.0, 0.1  # of the fit
 SAFETY = 1.2  # for the tokens that the sample lacks
+PRESENCE_RIDGE = 0.01
 BLANK_LIKE = 0.4  # a token that the veto scores above minus this is taken for a blank
 
 
@@ -39,3 +40,12 @@ class Veto:
         others = self.others if more is None else torch.cat([self.others, more[scores(self.key, more) < -BLANK_LIKE]])
         excess = (scores(keys, others) - ceiling) / -scores(self.key, others)[:, None]
         return keys + SAFETY * functional.pad(excess, (0, 0, 0, 1)).amax(0)[:, None] * self.key
+
+
+def presence_key(blanks: Tensor, others: Tensor, biased: bool) -> Tensor:
+    """A key for raw states that scores 1 at the blanks and 0 on the others, by least squares."""
+    whitening = Whitening.fit(torch.cat([blanks, others]), biased)
+    on, off = whitening(blanks), whitening(others)
+    moment = on.T @ on / len(on) + off.T @ off / len(off)
+    key = torch.linalg.solve(moment + PRESENCE_RIDGE * torch.eye(len(moment)), on.mean(0))
+    return whitening.fold(key / (on @ key).mean())

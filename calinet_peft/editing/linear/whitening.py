@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 EIGENVALUE_FLOOR = 0.1  # of the mean eigenvalue: keeps the sample's faintest directions from being amplified
+VARIANCE_FLOOR = 1e-2  # of the median: a key's weight on a coordinate that hardly varies must still fit in float16
 ONE_RIDGE = 0.5  # keeps the fit to 1 on the large and steady directions, which slots' own values hardly move
 
 
@@ -44,7 +45,7 @@ class Whitening:
         spread = covariance(states - mean * biased)
         if nuisance is not None:
             spread = spread.lerp(covariance(nuisance.cpu().double()), share)
-        scale = spread.diag().clamp(min=1e-6 * spread.diag().mean()).sqrt()
+        scale = spread.diag().clamp(min=VARIANCE_FLOOR * spread.diag().median()).sqrt()
         eigenvalues, axes = torch.linalg.eigh(spread / scale.outer(scale))
         matrix = axes / scale[:, None] / (eigenvalues + EIGENVALUE_FLOOR).sqrt()
         weight = torch.cat([centring @ matrix, one[:, None]], dim=1)

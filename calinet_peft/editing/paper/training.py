@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from calinet_peft.editing.activation_cache import ActivationCache, joined
 from calinet_peft.editing.activations import latest_inputs
 from calinet_peft.editing.checkpoint import Stage, check_finite, checkpointed
+from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.paper.unembed import Unembed, find_unembed
 from calinet_peft.editing.slots import VALUES, Activation, Group, adding, output_of
 from calinet_peft.runtime.hardware import device_of, fast_precision, resident
@@ -24,8 +25,6 @@ from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
 ANSWER = "answer"
-RATE = 0.01  # relative to the size of what a weight reads or writes
-EPOCHS, FEWEST_STEPS = 30, 300
 CACHED_BATCH, MODEL_BATCH = 128, 16
 OUTPUT_TO_STREAM = 4.0  # a change to an FFN's output must be a few times its size to matter
 
@@ -35,18 +34,24 @@ def paper_slots(facts: int) -> int:
     return 64 if facts <= 300 else 256
 
 
-def schedule(examples: Sequence[Example], cached: bool) -> tuple[int, int]:
+def schedule(examples: Sequence[Example], cached: bool, config: EditingConfig) -> tuple[int, int]:
     """The rows of a batch, and the number of steps. Cached states have a row for each label."""
     count, batch = (sum(len(e.labels) for e in examples), CACHED_BATCH) if cached else (len(examples), MODEL_BATCH)
-    return min(count, batch), max(FEWEST_STEPS, EPOCHS * count // batch)
+    return min(count, batch), max(config.paper_fewest_steps, config.paper_epochs * count // batch)
 
 
 def train_paper_slots(
-    scorer: Scorer, ffns: Sequence[FFN], activation: Activation, num_slots: int, examples: Sequence[Example], seed: int
+    scorer: Scorer,
+    ffns: Sequence[FFN],
+    activation: Activation,
+    num_slots: int,
+    examples: Sequence[Example],
+    config: EditingConfig,
+    seed: int,
 ) -> tuple[list[Group], int, bool]:
     """The slots, the number of steps, and whether they trained on cached states, which gives the same gradients."""
     with resident(scorer.model.get_output_embeddings()):  # training on cached states reads its weights
-        return _train(scorer, ffns, activation, num_slots, examples, torch.Generator().manual_seed(seed))
+        return _train(scorer, ffns, activation, num_slots, examples, config, torch.Generator().manual_seed(seed))
 
 
 def _train(
@@ -55,6 +60,7 @@ def _train(
     activation: Activation,
     num_slots: int,
     examples: Sequence[Example],
+    config: EditingConfig,
     generator: torch.Generator,
 ) -> tuple[list[Group], int, bool]:
     unembed = unembed_after(scorer, ffns, examples[0])
@@ -64,9 +70,11 @@ def _train(
     for ffn, states in zip(ffns, inputs, strict=False):
         groups.append(_random_start(ffn, num_slots, states, generator))
         scales = (1 / states.norm(dim=1).mean().item(), _output_size(scorer, ffn, examples) / ffn.width**0.5)
-        rates += [{"params": w, "lr": RATE * scales[name == VALUES]} for name, w in groups[-1].weights.items()]
+        rates += [
+            {"params": w, "lr": config.paper_rate * scales[name == VALUES]} for name, w in groups[-1].weights.items()
+        ]
     deltas = [partial(output_of, group.weights, activation(ffn)) for ffn, group in zip(ffns, groups, strict=True)]
-    batch, steps = schedule(examples, cached=unembed is not None)
+    batch, steps = schedule(examples, unembed is not None, config)
 
     def loss(own: torch.Generator) -> Tensor:
         rows = torch.randperm(len(labels if unembed else examples), generator=own)[: portion(batch)]

@@ -50,21 +50,13 @@ class Blanks:
 
     Attributes:
         noise: Whitenings of all that varies between the blanks, at the relay FFN and at the fact FFN.
-        vetoes: At the same two FFNs. There are none where any token may be a blank.
+        veto: For the relay FFN. There is none where any token may be a blank.
         unsteered: The fact FFN's input at blanks that no relay has reached.
     """
 
     noise: list[Whitening]
-    vetoes: list[Veto]
+    veto: Veto | None
     unsteered: Tensor
-
-    def confined(self, keys: Tensor, place: int, ceiling: float, more: Tensor | None = None) -> Tensor:
-        """Keys of the relay FFN (0) or the fact FFN (1) that stay below `ceiling` on tokens that are no blanks.
-
-        Args:
-            more: States of such tokens, beside the background's.
-        """
-        return self.vetoes[place].confined(keys, ceiling, more) if self.vetoes else keys
 
 
 @dataclass(frozen=True)
@@ -198,14 +190,13 @@ class _Survey:
 
     def _blanks(self, form: str, everywhere: list[Whitening]) -> Blanks:
         if not self.sampler.has_own_token(form):
-            return Blanks(everywhere, [], self.states[FACT, self.elsewhere[::2]])
+            return Blanks(everywhere, None, self.states[FACT, self.elsewhere[::2]])
         rows = self.blanks[form]
         others = self.elsewhere + [row for name, found in self.blanks.items() if name != form for row in found]
         others = [row for row in others if self.bigrams[row] != self.bigrams[rows[0]]]  # as an earlier reply starts
         samples = self.states[RELAY, rows + self.unsteered], self.states[FACT, rows]
         noise = [Whitening.fit(states, self._biased) for states in samples]
-        vetoes = [Veto.fit(whitening, self.states[i, others]) for i, whitening in enumerate(noise, start=RELAY)]
-        return Blanks(noise, vetoes, self.states[FACT, self.unsteered])
+        return Blanks(noise, Veto.fit(noise[0], self.states[RELAY, others]), self.states[FACT, self.unsteered])
 
     @property
     def _biased(self) -> bool:
@@ -283,8 +274,7 @@ class _Survey:
         for paragraph in rng.sample(paragraphs(), len(paragraphs())):
             texts += [tokens.of(paragraph)[: min(left, scorer.max_length // 2)]] if left > 0 else []
             left -= len(texts[-1])
-        vocabulary = [token for token in range(len(tokens.tokenizer)) if token not in tokens.special]
-        texts += [rng.choices(vocabulary, k=12) for _ in range(count // 48)]
+        texts += self.sampler.random_texts(count // 4, rng)
         examples = [scorer.passage(ids, rng) for ids in texts]
         contexts = [(), *rng.sample(conversations(), count // 50)] if scorer.chats else []
         templates = (replace(self.sampler.draw_any(rng, CHAT), earlier=earlier) for earlier in contexts)

@@ -212,7 +212,7 @@ class _Relay(_Maps):
         misread = self.unsteered[id(prompts)].fetch() @ (self.whiten[form] @ self.relayed[form].T)
         misread = misread + self.relayed[form] @ self.offsets[form]
         error = error + 0.3 * _error(misread, 0 * codes, prompts.blanks, codes)
-        error = error + 0.03 * _error(misread, 0 * codes, prompts.tokens, codes)
+        error = error + self.config.relay_misread_weight * _error(misread, 0 * codes, prompts.tokens, codes)
         for later in range(form + 1, len(self.relayed)):
             error = error + _error(
                 moved @ (self.whiten[later] @ self.relayed[later].T), 0 * codes, prompts.blanks, codes

@@ -17,6 +17,7 @@ from calinet_peft.editing.codes import FLAG, MOST_SUBJECTS, Code, code_vector, e
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Mention, Sampler, recased, seeded, with_article
 from calinet_peft.editing.intervention import Intervention
+from calinet_peft.editing.linear.vetoes import Veto, presence_key
 from calinet_peft.editing.linear.whitening import Whitening, within_groups
 from calinet_peft.editing.profiling.background import Background
 from calinet_peft.editing.profiling.steering import height_in
@@ -84,12 +85,17 @@ class Questions:
         relations: The number of the built-in relation that each asks about, or OTHER.
         texts: The template of each.
         whitening: It evens out what varies between wordings of one relation.
+        veto: It tells these blanks from other tokens, and from blanks that no relay has reached.
+        presence: A key that scores 1 on these blanks and about 0 on all those. As the `level` of a step, it keeps
+            the step low where its key fires by mistake. Neither exists where any token may be a blank.
     """
 
     states: Tensor
     relations: Tensor
     texts: list[str]
     whitening: Whitening
+    veto: Veto | None
+    presence: Tensor | None
 
     def means(self) -> Tensor:
         """Each built-in relation's mean whitened state, and last that of all the blanks, (relations + 1, width)."""
@@ -117,4 +123,8 @@ def read_built_in(stand_in: StandIn, background: Background, form: str, config: 
     nuisance = within_groups(states[relations != OTHER], relations[relations != OTHER])
     share = {"share": OWN_TOKEN_SHARE} if sampler.has_own_token(form) else {}
     whitening = Whitening.fit(torch.cat([states, background.elsewhere]), stand_in.ffns[0].biased, nuisance, **share)
-    return Questions(states, relations, texts, whitening)
+    if not sampler.has_own_token(form):
+        return Questions(states, relations, texts, whitening, None, None)
+    others, biased = torch.cat([background.elsewhere, background.blanks[form].unsteered]), stand_in.ffns[0].biased
+    veto = Veto.fit(Whitening.fit(states, biased), others)
+    return Questions(states, relations, texts, whitening, veto, presence_key(states, others, biased))

@@ -26,7 +26,7 @@ from calinet_peft.scoring.base import Example
 from calinet_peft.tuner.ffn import FFN
 
 ROWS, BATCHES_PER_STEP, FISHER_BATCHES = 50, 9, 3
-RATE, RIDGE = 0.05, 0.3
+RIDGE = 0.3
 HEIGHTS = (0.94, 0.97, 1.0, 1.03, 1.06)  # a relay's varies with the state
 
 
@@ -56,7 +56,9 @@ def train_steering(sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig)
         vector, unit = torch.zeros_like(below[0], requires_grad=True), float(below.square().mean(1).sqrt().median())
         optimizer = torch.optim.Adam([vector], betas=(0.8, 0.95))
         for step in range(config.steering_steps):
-            optimizer.param_groups[0]["lr"] = RATE * unit * min(1, 2 * (1 - step / config.steering_steps))
+            optimizer.param_groups[0]["lr"] = (
+                config.steering_rate * unit * min(1, 2 * (1 - step / config.steering_steps))
+            )
             with torch.enable_grad():
                 error, divergence = _losses(vector, rng.sample(batches, min(len(batches), BATCHES_PER_STEP)), fisher)
                 check_finite(loss := error + config.steering_change_weight * divergence)

@@ -11,7 +11,7 @@ from torch import Tensor
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.codes import FLAG, OVERRIDE, SIZE, code_vector
 from calinet_peft.editing.data import BLANKS, Mention, seeded, with_article
-from calinet_peft.editing.linear.solvers import fit_key, level_key
+from calinet_peft.editing.linear.solvers import POOL_MARGIN, fit_key, level_key
 from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.profiling.background import MOST_CONTRASTS
 from calinet_peft.editing.profiling.profile import Profile
@@ -19,12 +19,13 @@ from calinet_peft.editing.slots import Group, steps
 from calinet_peft.editing.subjects.longer_names import cancelling_key
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, code_slots
 from calinet_peft.facts.corpus import background as word_lists
+from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.phrasing import lower_case
 from calinet_peft.facts.template import SUBJECT, Prompt
 
 KEY, CANCELLER = "key", "cancel"
-OPENING_CEILING = -0.6  # on other tokens, for a key that reads a name from the token after it, which tells little
 MENTIONS_PER_NAME = 6
+TEXT_WORDS = (8, 32)
 INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
 
 Pair = tuple[Mention, Mention]  # where a key should fire, and a near miss in the same context
@@ -106,7 +107,7 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
     states = read_states(profile.sampler.scorer, profile.ffns[:1], [m.example for m in mentions], places)[0]
     read = dict(zip(map(id, mentions), states.split(list(map(len, places))), strict=True))
 
-    background, keys = profile.background, [list[Key]() for _ in subjects]
+    background, config, keys = profile.background, profile.config, [list[Key]() for _ in subjects]
     spaces = [
         (whitening, whitening(background.tokens.states)) for whitening in (background.names, background.whitenings[0])
     ]
@@ -119,9 +120,12 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
         else:
             others += [read[id(m)] for _, n, job, some in wanted if (n, job) == (name, _name_pairs) for m, _ in some]
         pool = ordinary[~_are_mentions(profile, background.tokens.bigrams, [m for m, _ in pairs], name)]
+        margin, ceiling = (
+            (POOL_MARGIN, config.opening_ceiling) if draw is _opening_pairs else (config.key_margin, torch.inf)
+        )
+        margins = torch.cat([torch.full((len(pool),), margin), torch.full((sum(map(len, others)),), POOL_MARGIN)])
         pool = torch.cat([pool, whitening(torch.cat(others))])
-        ceiling = OPENING_CEILING if draw is _opening_pairs else torch.inf
-        key = whitening.fold(fit_key(own, contrasts, pool, profile.config.key_slack, ceiling))
+        key = whitening.fold(fit_key(own, contrasts, pool, config.key_slack, margins, ceiling))
         key += profile.config.key_lenience * (not causal) * whitening.one
         sink = profile.sinks.get(profile.ffns[0].name)
         level = level_key(own, whitening(sink.first[None]) if sink else None)
@@ -139,11 +143,16 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
 
 
 def _contexts(profile: Profile, subject: Subject, rng: random.Random, count: int) -> list[Prompt]:
-    """Some are the subject's own wordings, and the others are about anything."""
+    """Some are the subject's own wordings, and the others are about anything. A few follow some running text."""
     sampler = profile.sampler
     own = (sampler.draw(subject.phrases, sampler.forms[-(turn % 4 == 3)], rng) for turn in range(count // 3))
     drawn = [with_article(template, rng) for template in own if template]
-    return [*drawn, *(sampler.draw_any(rng) for _ in range(count - len(drawn)))]
+    drawn += [sampler.draw_any(rng) for _ in range(count - len(drawn))]
+
+    def text() -> str:
+        return " ".join(rng.choice(paragraphs()).split()[: rng.randint(*TEXT_WORDS)]).rstrip(",.") + "."
+
+    return [each.following(text()) if turn % 7 == 4 else each for turn, each in enumerate(drawn)]
 
 
 def _name_pairs(profile: Profile, subject: Subject, names: Names, rng: random.Random) -> list[Pair]:

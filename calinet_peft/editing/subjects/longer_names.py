@@ -20,11 +20,7 @@ from calinet_peft.facts.phrasing import draw_answer, draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
 
-DECAY = 0.02
-CAPITAL_WEIGHT = 0.7
-CLEARANCE = 1.5  # in logits, above the scores of all that is no longer name
 SAME_NAME = 2  # so many of the background's tokens may score higher, since it can hold the name by chance
-FEW_SUBJECTS, CAUTION = 16, 1.2  # past so many, the threshold rises by this with the logarithm of the subject's number
 LOGITS_PER_UNIT = 3.0  # of a key's score
 LISTED_CONTEXTS = 6
 ORDINARY_TOKENS, NAME_TOKENS = 14, 8  # in each context, so many are put after the name
@@ -75,16 +71,16 @@ def cancelling_key(
     if not (positives and negatives):
         return None
 
-    examples, places = zip(*positives, *negatives, strict=True)
+    config, (examples, places) = profile.config, zip(*positives, *negatives, strict=True)
     read = read_states(sampler.scorer, profile.ffns[:1], examples, places)[0]
     own, others = read[: len(positives)], read[len(positives) :]
     capitals = [sampler.has_capital(example.input_ids[place]) for example, some in negatives for place in some]
     lots = [(own, 1.0), (others[capitals], -1.0), (tokens.states[tokens.capitals], -4.0), (in_names, -1.0)]
-    key = whitening.fold(fit_lots([(whitening(states), weight) for states, weight in lots], DECAY))
-    key = key + CAPITAL_WEIGHT * tokens.capital_key
+    key = whitening.fold(fit_lots([(whitening(states), weight) for states, weight in lots], config.cancel_decay))
+    key = key + config.capital_weight * tokens.capital_key
     ordinary = float(scores(key, tokens.states).topk(SAME_NAME + 1).values[-1])
-    threshold = max(0.0, ordinary, float(scores(key, torch.cat([others, in_names])).max())) + CLEARANCE
-    threshold += CAUTION * math.log(max(1, number / FEW_SUBJECTS))
+    threshold = max(0.0, ordinary, float(scores(key, torch.cat([others, in_names])).max())) + config.cancel_clearance
+    threshold += config.cancel_caution * math.log(max(1, number / config.few_subjects))
     return (key - threshold * whitening.one) / LOGITS_PER_UNIT
 
 

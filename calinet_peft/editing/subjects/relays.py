@@ -20,9 +20,7 @@ from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.relation import Phrases
 
 RELAY, ERASER = "relay", "eraser"
-ELSEWHERE = -1.0  # the most that a reader may score away from its blanks, before any code arrives there
-TEXT_CAUTION = 0.1  # a chat model's reader for running text must not take its noise for a code
-AT_NAMES = 2.0  # by which a relay's score is lowered on a token that holds a flag, where it would read anything
+FAINTEST = 0.7  # a subject's codes are taken to be written at least this loud
 SAME_CODE = 0.75  # a cosine. No two codes have one beyond 0.5
 
 
@@ -112,9 +110,11 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
 def _at_blanks(profile: Profile, codes: Tensor, hop: int, kind: str) -> list[_Reader]:
     """A reader for each form, in the relay FFN (0) or in the fact FFN (1)."""
     maps, readers = profile.code.relayed if hop else profile.code.arrived, list[_Reader]()
-    for blanks, own in zip(profile.background.blanks.values(), maps, strict=True):
-        one, caution = blanks.noise[hop].one, TEXT_CAUTION * bool(readers and not hop)
-        readers.append(_Reader(kind, blanks.confined(codes @ own, hop, ELSEWHERE) - caution * one, one, one))
+    for (form, blanks), own in zip(profile.background.blanks.items(), maps, strict=True):
+        one, veto = blanks.noise[hop].one, profile.questions[form].veto if hop else blanks.veto
+        confined = veto.confined(codes @ own, profile.config.relay_ceiling) if veto else codes @ own
+        caution = profile.config.eraser_caution if hop else profile.config.relay_text_caution * bool(readers)
+        readers.append(_Reader(kind, confined - caution * one, one, one))
     return readers
 
 
@@ -128,10 +128,11 @@ def _with_names(profile: Profile, codes: Tensor, relays: Sequence[_Reader], flag
     """
     whitening = profile.background.whitenings[1]
     offsets = functional.pad(whitening(flagged)[:, :-1], (0, 1))
-    veto = AT_NAMES * whitening.fold(offsets / offsets.square().sum(1, keepdim=True))
-    eraser = _Reader(
-        ERASER, codes @ profile.code.written, whitening.one, level_on(profile.ffns[1], flagged, profile.sinks)
-    )
+    veto = profile.config.relay_name_veto * whitening.fold(offsets / offsets.square().sum(1, keepdim=True))
+    written = codes @ profile.code.written
+    written = written / scores(written, flagged).diag().clamp(min=FAINTEST)[:, None]
+    level = level_on(profile.ffns[1], flagged, profile.sinks)
+    eraser = _Reader(ERASER, written - profile.config.eraser_caution * whitening.one, whitening.one, level)
     return [*(replace(relay, keys=relay.keys - veto) for relay in relays), eraser]
 
 

@@ -10,10 +10,12 @@ from torch import Tensor
 from calinet_peft.editing.codes import code_vector
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import CHAT, Sampler, recased, seeded
+from calinet_peft.editing.linear.solvers import SOUND_LEVEL
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit
-from calinet_peft.editing.slots import Group, steps
+from calinet_peft.editing.run import Run
+from calinet_peft.editing.slots import Group, Weights, steps
 from calinet_peft.editing.values.repeaters import REPEATER, repeater_slots
 from calinet_peft.editing.values.training import Target, fit_values, mean_states
 from calinet_peft.facts.phrasing import conversations, draw_answer, draw_name
@@ -25,9 +27,6 @@ from calinet_peft.scoring.base import Example
 FACT = "fact"
 LATER_TOKENS = 8  # of the next reply, which a value must leave alone
 MOST_OWN = 8  # of the user's wordings are checked during training
-CODE_LEAD = 0.65  # by which a subject's own code is sure to outscore any other's
-CLEARANCE = 1.5  # in logits, for wordings that open a gate wider than any that it was fitted to
-SLACK = 1.0  # the most that a threshold is lowered for a wording that must work
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,15 @@ class Answers:
     drawn: list[Example]
     templates: list[Prompt]
 
+    @property
+    def promised(self) -> int:
+        """How many of `own` must work at any cost: those that the rows spell out, or else the first."""
+        return len(self.own) if self.edit.question.has_prompt else min(1, len(self.own))
+
+    def has_masks(self, sampler: Sampler) -> bool:
+        """Whether its blank is several positions long."""
+        return len(sampler.scorer.blank((self.own or self.drawn)[0])) > 1
+
 
 def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, seed: int) -> Answers | None:
     """None if the edit has no wording of this form. A chat reply lists all the objects, and a blank takes the first."""
@@ -86,7 +94,7 @@ def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, s
 def reached(profile: Profile, form: str, number: int, states: Tensor) -> Tensor:
     """Those of the fact FFN's inputs that hold the code of this number. On no other can that subject's facts fire."""
     reader = code_vector(number) @ profile.code.relayed[profile.sampler.forms.index(form)]
-    return states[scores(reader, states) > CODE_LEAD]
+    return states[scores(reader, states) > profile.config.code_lead]
 
 
 def fact_key(profile: Profile, form: str, gate: Gate, number: int, own: Tensor, others: Tensor) -> Tensor:
@@ -97,35 +105,43 @@ def fact_key(profile: Profile, form: str, gate: Gate, number: int, own: Tensor, 
     """
     blanks, (low, high) = profile.background.blanks[form], profile.config.gate_ramp
     readers, one = profile.code.relayed[profile.sampler.forms.index(form)], blanks.noise[1].one
-    weight = max(0, gate.highest - low + CLEARANCE) / CODE_LEAD
+    weight = max(0, gate.highest - low + profile.config.gate_clearance) / profile.config.code_lead
     key = gate.key + weight * (code_vector(number) @ readers - one)
-    key = blanks.confined(key[None], 1, low - weight / 3, gate.early)[0]
+    if veto := profile.questions[form].veto:
+        key = veto.confined(key[None], low - weight / 3, gate.early)[0]
     if not len(states := torch.cat([own, others])):
         return key
     shortfall = (scores(gate.key - key, states) / scores(one, states)).median().clamp(max=weight / 4)
-    needed = high + SLACK / 4 - scores(key, own) / scores(one, own)
-    return key + torch.cat([needed.clamp(max=shortfall + SLACK), shortfall[None]]).max() * one
+    needed = high + profile.config.gate_slack / 4 - scores(key, own) / scores(one, own)
+    return key + torch.cat([needed.clamp(max=shortfall + profile.config.gate_slack), shortfall[None]]).max() * one
 
 
 def fact_slots(
-    profile: Profile, wanted: Sequence[Answers], keys: Sequence[Tensor], seed: int
+    run: Run, profile: Profile, wanted: Sequence[Answers], keys: Sequence[Tensor]
 ) -> tuple[list[Group], list[bool], int]:
     """A pair with these keys for each edit in one form, and its repeaters. Their subjects' slots must be running.
 
     Also returns whether each value has learned its answer, and the steps taken.
     """
     sampler, config, ffns = profile.sampler, profile.config, [profile.ffns[-1], *profile.repeating]
-    targets = [target_of(sampler, answers, seeded(seed, answers.edit.id)) for answers in wanted]
+    targets = [target_of(sampler, answers, seeded(run.seed, answers.edit.id)) for answers in wanted]
     values = fit_values(sampler.scorer, ffns, targets, config)
 
-    one, vectors = profile.background.blanks[wanted[0].form].noise[1].one, values.vectors
     owners = [answers.edit.subject for answers in wanted], [answers.edit.id for answers in wanted]
-    states = mean_states(sampler.scorer, ffns, targets, vectors)
-    first = steps(ffns[0], torch.stack(list(keys)), config.gate_ramp, one, vectors[:, 0], typical=states[0])
+    states = mean_states(sampler.scorer, ffns, targets, vectors := values.vectors)
+    first = gated_steps(profile, wanted[0].form, keys, vectors[:, 0], states[0])
     above = repeater_slots(ffns, profile.above, profile.sinks, vectors, states)
     groups = [Group(ffns[0].name, FACT, first, *owners)]
     groups += [Group(ffn.name, REPEATER, weights, *owners) for ffn, weights in zip(ffns[1:], above, strict=True)]
     return groups, values.learned, values.steps
+
+
+def gated_steps(profile: Profile, form: str, keys: Sequence[Tensor], values: Tensor, typical: Tensor) -> Weights:
+    """`steps` in the fact FFN, for keys from `fact_key`."""
+    one, level = profile.background.blanks[form].noise[1].one, profile.questions[form].presence
+    if level is None:  # without a bias, `one` is only a fit, and a relayed code lowers it
+        level = one / scores(one, typical).clamp(min=SOUND_LEVEL)[:, None]
+    return steps(profile.ffns[-1], torch.stack(list(keys)), profile.config.gate_ramp, one, values, level, typical)
 
 
 def target_of(sampler: Sampler, answers: Answers, rng: random.Random) -> Target:

@@ -19,7 +19,8 @@ from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.linear.solvers import level_key, logistic_regression, nearness
 from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.requests import Edit
-from calinet_peft.editing.slots import Activation, Group, firing, running, steps
+from calinet_peft.editing.run import Run
+from calinet_peft.editing.slots import Activation, Group, firing, steps
 from calinet_peft.editing.values.fact_slots import MOST_OWN, Answers
 from calinet_peft.editing.values.training import Target, fit_values, mean_states
 from calinet_peft.facts.phrasing import draw_name
@@ -29,22 +30,16 @@ from calinet_peft.scoring.masked import MaskedScorer
 from calinet_peft.tuner.ffn import FFN
 
 TOKEN = "token"
-OTHER_SUBJECTS = 6  # for each wording
-OTHER_QUESTIONS, NEAR_MISSES = 24, 12  # for each edit
-NEIGHBOURS = 6  # more subjects for the first wording: the table's, on each side of the edit's own in sorted order
-ROUNDS = 4  # one for all wordings, and the others for what is still unsaid in those that must work
 NO_LABEL = -1
-DECAY = 0.3
-CLEARANCE, CLEARANCE_SHARE = 10.0, 0.34  # in standard deviations; or this share of a typical state's length, if less
-LEAST_CHANGE = 0.3  # of a state's length
-INSISTENCE = 10.0  # a place that must work stands alone against its negatives, and gains this much weight a round
-UNSURE = -0.6  # the log-probability below which a token is unsaid
 
 
-def unsaid_labels(scorer: Scorer, examples: Sequence[Example]) -> list[list[int]]:
+def unsaid_labels(scorer: Scorer, examples: Sequence[Example], config: EditingConfig) -> list[list[int]]:
     """For each example, the labels that the model is not sure of, when it is given those before them."""
     whole = [replace(example, answer=range(len(example.labels))) for example in examples]
-    return [[i for i, log_prob in enumerate(score.log_probs) if log_prob < UNSURE] for score in scorer.score(whole)]
+    return [
+        [i for i, log_prob in enumerate(score.log_probs) if log_prob < config.token_unsure]
+        for score in scorer.score(whole)
+    ]
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,9 @@ class _States:
     Attributes:
         near: For each example, the same about other subjects.
         others: At the blanks of other questions about the subject, at masks that are one too many for the answer, and
-            in the earlier calls of an FFN that runs again.
+            in the earlier calls of an FFN that runs again, and at the labels without the fact's value.
+        mendable: For each example, the labels that may get a key. Where the fact's slot did not fire, a state tells
+            little of who is asked about, and keys there would leak. So only a promised wording gets those.
     """
 
     answers: Answers
@@ -62,6 +59,7 @@ class _States:
     own: list[Tensor]
     near: list[list[Tensor]]
     others: Tensor
+    mendable: Sequence[Tensor]
 
     @property
     def needed(self) -> int:
@@ -69,49 +67,51 @@ class _States:
         return len(self.answers.own) or 1
 
 
+@dataclass(frozen=True)
+class Guarded:
+    """What no token's key may fire on.
+
+    Attributes:
+        ordinary: From `ordinary_states`.
+        answered: Other edits' answers. Their values make states unlike any ordinary one.
+        names: The table's subjects.
+        kept: Questions that are to be left alone.
+    """
+
+    ordinary: Tensor
+    answered: Sequence[Example]
+    names: Sequence[str]
+    kept: Sequence[Edit]
+
+
 def token_slots(
-    sampler: Sampler,
-    ffn: FFN,
-    activation: Activation,
-    wanted: Sequence[Answers],
-    unvalued: Sequence[Tensor],
-    ordinary: Tensor,
-    answered: Sequence[Example],
-    names: Sequence[str],
-    kept: Sequence[Edit],
-    config: EditingConfig,
-    seed: int,
-    alone: bool,
+    run: Run, wanted: Sequence[Answers], unvalued: Sequence[Tensor | None], guarded: Guarded
 ) -> tuple[list[Group], int]:
     """A pair for each token that is unsaid in any of these examples, and the steps taken. All other slots must run.
 
     Args:
-        unvalued: For each of `wanted`, its states from `at_answers` while no fact slot runs. Keys that are silent on
-            these wait for the fact's value, and so for its subject and its gate.
-        ordinary: From `ordinary_states`.
-        answered: Other edits' answers, which no key may spoil. Their values make states unlike any ordinary one.
-        names: The table's subjects.
-        kept: Questions on which no key may fire.
-        alone: The model has no fact slots, so no key can be spared, however near it lies to ordinary states.
+        unvalued: For each of `wanted` that has a fact slot, its states from `at_answers` while no fact slot runs.
+            Keys that are silent on these wait for the fact's value, and so for its subject and its gate.
     """
-    scorer, whitening = sampler.scorer, Whitening.fit(ordinary, ffn.biased)
-    read = [_read(sampler, ffn, answers, names, whitening, seed) for answers in wanted]
-    pool, groups, taken = whitening(ordinary), list[Group](), 0
+    scorer, ffn, config = run.sampler.scorer, run.ffns[-1], run.config
+    whitening = Whitening.fit(guarded.ordinary, ffn.biased)
+    read = [_read(run, answers, bare, guarded.names, whitening) for answers, bare in zip(wanted, unvalued, strict=True)]
+    pool, groups, taken = whitening(guarded.ordinary), list[Group](), 0
     needed = [rows for states in read for rows in states.own[: states.needed]]
-    firm = torch.cat([*needed, *map(whitening, _at_labels(scorer, ffn, answered))])
-    must_work = [*(example for states in read for example in states.examples[: states.needed]), *answered]
+    firm = torch.cat([*needed, *map(whitening, _at_labels(scorer, ffn, guarded.answered))])
+    must_work = [*(example for states in read for example in states.examples[: states.needed]), *guarded.answered]
     labels = torch.tensor([label for example in must_work for label in example.labels])
-    at_kept = whitening(_at_blanks(sampler, ffn, kept))
+    at_kept = whitening(_at_blanks(run.sampler, ffn, guarded.kept))
     firm, labels = torch.cat([firm, at_kept]), torch.cat([labels, torch.full((len(at_kept),), NO_LABEL)])
-    without_values = [_changed(whitening(bare), states.own) for states, bare in zip(read, unvalued, strict=True)]
-    for turn in range(ROUNDS):
-        with running(groups, [ffn], activation):
+    for turn in range(config.token_rounds):
+        with run.running(groups):
             found = []
-            for states, bare in zip(read, without_values, strict=True):
+            for states in read:
                 other_edits = [rows for other in read if other is not states for rows in other.own]
-                negatives = torch.cat([pool, states.others, *other_edits, bare])
-                slots = _keys(scorer, states, negatives, (firm, labels), config, turn)
-                found += [(*slot, states.answers.edit) for slot in slots if alone or is_clear_of(slot[0], pool)]
+                slots = _keys(
+                    scorer, states, pool, torch.cat([states.others, *other_edits]), (firm, labels), config, turn
+                )
+                found += [(*slot, states.answers.edit) for slot in slots]
             if not found and turn > 0:
                 break
             for start in range(0, len(found), 2 * config.subjects_per_batch):
@@ -125,25 +125,24 @@ def token_slots(
     return groups, taken
 
 
-def is_clear_of(key: Tensor, ordinary: Tensor) -> bool:
+def is_clear(key: Tensor, ordinary: Tensor, config: EditingConfig) -> bool:
     """Whether a key's threshold lies many standard deviations above these whitened states.
 
-    Missing every sampled state is not enough, since other people's text varies about twice as much as the sample. A
-    token that is due in an ordinary state, such as a mask among many masks, is better left unsaid.
+    Missing every sampled state is not enough, since other people's text varies about twice as much as the sample.
     """
     spread = (ordinary[:, :-1] @ key[:-1]).std()  # the last column only scales the threshold
-    return bool(-(ordinary @ key).mean() >= min(CLEARANCE, CLEARANCE_SHARE * len(key) ** 0.5) * spread)
+    return bool(-(ordinary @ key).mean() >= min(config.clearance, config.clearance_share * len(key) ** 0.5) * spread)
+
+
+def narrowed(key: Tensor, positives: Tensor, ordinary: Tensor, config: EditingConfig) -> Tensor | None:
+    """The key, drawn in round its whitened positives until it `is_clear`. None if their centre is too ordinary."""
+    closer = config.token_prior * nearness(positives, 1)
+    return next((found for n in (0, 0.5, 1, 2, 4) if is_clear(found := key + n * closer, ordinary, config)), None)
 
 
 def at_answers(scorer: Scorer, ffn: FFN, answers: Answers) -> Tensor:
     """The FFN's input at every label of these examples."""
     return torch.cat([*_at_labels(scorer, ffn, [*answers.own, *answers.drawn])])
-
-
-def _changed(bare: Tensor, own: Sequence[Tensor]) -> Tensor:
-    """Those of the states without values that a value changes. The others are where no fact slot fired."""
-    valued = torch.cat([*own])
-    return bare[(bare - valued).norm(dim=1) > LEAST_CHANGE * valued.norm(dim=1)]
 
 
 def edits_firing(
@@ -164,7 +163,13 @@ def _at_blanks(sampler: Sampler, ffn: FFN, asked: Sequence[Edit]) -> Tensor:
 
 
 def _keys(
-    scorer: Scorer, states: _States, pool: Tensor, firm: tuple[Tensor, Tensor], config: EditingConfig, turn: int
+    scorer: Scorer,
+    states: _States,
+    ordinary: Tensor,
+    others: Tensor,
+    firm: tuple[Tensor, Tensor],
+    config: EditingConfig,
+    turn: int,
 ) -> Iterator[tuple[Tensor, Tensor, Target]]:
     """A key for each unsaid token in all the examples that have it, or after the first turn for each place alone.
 
@@ -173,9 +178,10 @@ def _keys(
     Args:
         firm: The states and the labels of all places that must work. No key may win by spoiling one of them.
     """
-    exact = turn > 0
+    exact, insistence = turn > 0, config.insistence
     examples = states.examples[: states.needed] if exact else states.examples
-    unsaid = [(row, place) for row, some in enumerate(unsaid_labels(scorer, examples)) for place in some]
+    unsaid = [(row, place) for row, some in enumerate(unsaid_labels(scorer, examples, config)) for place in some]
+    unsaid = [(row, place) for row, place in unsaid if states.mendable[row][place]]
     wanted: dict[tuple[int, ...], list[tuple[int, int]]] = {}
     for row, place in unsaid:
         wanted.setdefault((examples[row].labels[place], place, row * exact), []).append((row, place))
@@ -186,14 +192,16 @@ def _keys(
         near = [states.own[0][:0], *(rows[place][None] for row, place in places for rows in states.near[row])]
         elsewhere = [rows[[t != label for t in e.labels]] for e, rows in zip(states.examples, states.own, strict=True)]
         kinds = [
-            (positives, INSISTENCE**turn),
-            (_apart(torch.cat([pool, *near, *elsewhere]), positives), -1.0),
-            (_apart(firm[0][firm[1] != label], positives), -(INSISTENCE**turn)),
-            (_apart(firm[0][firm[1] == NO_LABEL], positives), -INSISTENCE),
+            (positives, insistence**turn),
+            (_apart(torch.cat([ordinary, others, *near, *elsewhere]), positives), -1.0),
+            (_apart(firm[0][firm[1] != label], positives), -(insistence**turn)),
+            (_apart(firm[0][firm[1] == NO_LABEL], positives), -insistence),
         ]
         weights = torch.cat([torch.full((len(rows),), weight) for rows, weight in kinds])
-        decay = DECAY / (1 + 9 * exact)
-        key = logistic_regression(torch.cat([rows for rows, _ in kinds]), weights, decay, nearness(positives))
+        decay, prior = config.token_decay / (1 + 9 * exact), config.token_prior * nearness(positives, config.token_near)
+        fitted = logistic_regression(torch.cat([rows for rows, _ in kinds]), weights, decay, prior)
+        if (key := narrowed(fitted, positives, ordinary, config)) is None:
+            continue
         fired = [each for each, score in zip(places, positives @ key, strict=True) if score > config.key_ramp[0]]
         if alone := [_only(examples[row], place) for row, place in fired]:
             yield key, level_key(positives), Target(alone, [[example.start] for example in alone], label)
@@ -204,12 +212,11 @@ def _apart(negatives: Tensor, positives: Tensor) -> Tensor:
     return negatives[torch.cdist(negatives, positives).amin(1) > 0.02 * positives.norm(dim=1).mean()]
 
 
-def _read(
-    sampler: Sampler, ffn: FFN, answers: Answers, names: Sequence[str], whitening: Whitening, seed: int
-) -> _States:
+def _read(run: Run, answers: Answers, unvalued: Tensor | None, names: Sequence[str], whitening: Whitening) -> _States:
+    sampler, ffn, config, seed = run.sampler, run.ffns[-1], run.config, run.seed
     name, rng = answers.edit.facts[0].subject, seeded(seed, "tokens", answers.edit.id)
     examples, other_names = [*answers.own, *answers.drawn], sorted(other for other in names if other != name)
-    alike = other_names[max(0, bisect(other_names, name) - NEIGHBOURS) :][: 2 * NEIGHBOURS]
+    alike = other_names[max(0, bisect(other_names, name) - config.token_neighbours) :][: 2 * config.token_neighbours]
 
     def other_name(turn: int) -> str:
         if other_names and turn % 4 == 0:
@@ -217,16 +224,16 @@ def _read(
         return sampler.similar(name, rng) if turn % 2 else draw_name(rng)
 
     def misses(example: Example, template: Prompt) -> list[Example]:
-        others = [*map(other_name, range(OTHER_SUBJECTS)), *(alike if example is examples[0] else ())]
+        others = [*map(other_name, range(config.token_other_subjects)), *(alike if example is examples[0] else ())]
         found = (sampler.mention(template, other, answers.answer) for other in others)
         return [m.example for m in found if m and m.example != example and len(m.example.labels) == len(example.labels)]
 
     near = [misses(*each) for each in zip(examples, answers.templates, strict=True)]
-    unasked = {sampler.draw_any(rng): None for _ in range(OTHER_QUESTIONS)}
+    unasked = {sampler.draw_any(rng): None for _ in range(config.token_other_questions)}
     question, masks = answers.edit.question, answers.answer if isinstance(sampler.scorer, MaskedScorer) else None
     unasked |= {
         t: None
-        for _ in range(NEAR_MISSES)
+        for _ in range(config.token_near_misses)
         if (t := sampler.draw(question.near_misses, answers.form, rng, question.unseen))
     }
     mentions = (sampler.mention(t, name, masks) for t in unasked if t not in question.phrases.templates)
@@ -237,7 +244,13 @@ def _read(
     rows = map(whitening, _at_labels(sampler.scorer, ffn, [*examples, *(e for some in near for e in some), *others]))
     own, missed = [next(rows) for _ in examples], [[next(rows) for _ in some] for some in near]
     early = [_at_labels(sampler.scorer, ffn, examples, call) for call in range(1, calls_of(sampler.scorer, ffn))]
-    return _States(answers, examples, own, missed, torch.cat([own[0][:0], *rows, *map(whitening, chain(*early))]))
+    negatives, valued = [own[0][:0], *rows, *map(whitening, chain(*early))], torch.cat(own)
+    mendable = torch.ones(len(valued), dtype=torch.bool)
+    if unvalued is not None:
+        mendable = ((bare := whitening(unvalued)) - valued).norm(dim=1) > config.least_change * valued.norm(dim=1)
+        negatives.append(bare[mendable])
+        mendable[: sum(map(len, own[: answers.promised]))] = True
+    return _States(answers, examples, own, missed, torch.cat(negatives), mendable.split(list(map(len, own))))
 
 
 def _only(example: Example, place: int) -> Example:

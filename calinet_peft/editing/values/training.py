@@ -20,7 +20,6 @@ from calinet_peft.runtime.hardware import unrounded
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
-HEIGHTS = (0.8, 1.15)  # a step's height varies with the state and with rounding, so values practise at many
 MOMENTUM, SQUARE_MOMENTUM = 0.6, 0.95
 AVERAGING = 0.25
 CONTEXTS = 4  # in which the states around a finished value are read
@@ -52,40 +51,66 @@ class Values:
     steps: int
 
 
-def fit_values(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], config: EditingConfig) -> Values:
-    """A value in each of these FFNs. Answers of like length go together, since a batch takes as long as its longest."""
-    vectors, learned, steps = torch.zeros(len(targets), len(ffns), ffns[0].width), [False] * len(targets), 0
+def fit_values(
+    scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], config: EditingConfig, apart: bool = False
+) -> Values:
+    """A value in each of these FFNs. Answers of like length go together, since a batch takes as long as its longest.
+
+    Args:
+        apart: There is one FFN, and each of a target's positions gets a value of its own there.
+    """
+    counts = [max(map(len, target.places)) if apart else len(ffns) for target in targets]
+    vectors, learned, steps = torch.zeros(len(targets), max(counts), ffns[0].width), [False] * len(targets), 0
     lengths = [len(target.examples[0].labels) for target in targets]
     left = sorted(range(len(targets)), key=lengths.__getitem__)
     while left:
         rows = [row for row in left if lengths[row] <= 1.5 * lengths[left[0]] + 4]
-        values = _fit(scorer, ffns, [targets[row] for row in rows], config)
-        vectors[rows], steps, left = values.vectors, steps + values.steps, left[len(rows) :]
+        count = max(counts[row] for row in rows)
+        values = _fit(scorer, _Sites(ffns, count, apart), [targets[row] for row in rows], config)
+        vectors[rows, :count], steps, left = values.vectors, steps + values.steps, left[len(rows) :]
         for row, done in zip(rows, values.learned, strict=True):
             learned[row] = done
     return Values(vectors, learned, steps)
 
 
-def _fit(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], config: EditingConfig) -> Values:
+@dataclass(frozen=True)
+class _Sites:
+    """Where a target's `count` vectors go: one to each FFN, or with `apart` one to each of its positions."""
+
+    ffns: Sequence[FFN]
+    count: int
+    apart: bool
+
+    def logits(self, batch: Batch, values: Tensor, places: Places) -> Tensor:
+        """The labels' logits, with these values (examples, count, width) in place."""
+        sites = [
+            (self.ffns[0], [some[site : site + 1] for some in places]) if self.apart else (self.ffns[site], places)
+            for site in range(self.count)
+        ]
+        added = [(ffn, values[:, site], where) for site, (ffn, where) in enumerate(sites)]
+        with batch.adding_each(added), unrounded(batch.scorer.model.get_output_embeddings()):
+            return batch.run().float()
+
+
+def _fit(scorer: Scorer, sites: _Sites, targets: Sequence[Target], config: EditingConfig) -> Values:
     """Adam on each value's own normalised gradient. Each stops by its own streak, whatever the others do.
 
     Half of a streak counts as learned, and the rest makes the value hold in contexts that it has not met. One example
     makes a noisy step, so the result is a mean of the last few.
     """
-    device, contexts = scorer.device, dict[int, _Answers]()
-    scale = torch.tensor([_unit(scorer, ffn) for ffn in ffns], device=device)[:, None]
+    device, ffns, contexts = scorer.device, sites.ffns, dict[int, _Answers]()
+    scale = torch.tensor([unit_of(scorer, ffn) for ffn in ffns], device=device)[:, None]
     rngs = [random.Random(target.seed) for target in targets]
-    values, mean, square, result = torch.zeros(4, len(targets), len(ffns), ffns[0].width, device=device)
+    values, mean, square, result = torch.zeros(4, len(targets), sites.count, ffns[0].width, device=device)
     streaks, step = torch.zeros(len(targets), dtype=torch.long, device=device), 0
     longest = streaks.clone()
-    rates = [config.shared_value_rate if len(t.places[0]) > 1 else config.value_rate for t in targets]
 
     while step < config.value_steps and (training := (streaks < config.value_streak).nonzero()[:, 0].tolist()):
         turn = step % max(len(target.examples) for target in targets)
         if turn not in contexts or 3 * len(training) <= len(contexts[turn].rows):
-            contexts[turn] = _Answers(scorer, ffns, targets, training, turn)
+            contexts[turn] = _Answers(scorer, sites, targets, training, turn)
         rows, values = contexts[turn].rows, values.clone().requires_grad_()
-        heights = torch.tensor([rng.uniform(*HEIGHTS) for rng in rngs], device=device)
+        heights = torch.tensor([rng.uniform(*config.value_heights) for rng in rngs], device=device)
         visit, rest = divmod(step + 1, config.later_interval)
         going_on = [row for row in training if targets[row].later and not rest]
         with torch.enable_grad():
@@ -93,7 +118,7 @@ def _fit(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], config:
             losses = contexts[turn].losses((values * sizes)[rows])
             gradient = torch.autograd.grad(torch.cat([*losses]).sum(), values)[0]
             if later := [targets[row].later[visit % len(targets[row].later)] for row in going_on]:
-                divergence = _divergence(scorer, ffns, later, (values * sizes)[going_on])
+                divergence = _divergence(scorer, sites, later, (values * sizes)[going_on])
                 gradient += config.later_weight * torch.autograd.grad(divergence, values)[0]
         check_finite(gradient := functional.normalize(gradient, dim=2))
         sure = torch.stack([(-loss.detach().max()).exp() > config.value_confidence for loss in losses])
@@ -102,7 +127,7 @@ def _fit(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], config:
         step, longest = step + 1, longest.maximum(streaks)
         mean, square = mean.lerp(gradient, 1 - MOMENTUM), square.lerp(gradient**2, 1 - SQUARE_MOMENTUM)
         direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)
-        rate = values.new_tensor(rates)[:, None, None] / len(ffns) / (1 + step / 30)
+        rate = (config.mask_rate if sites.apart else config.value_rate) / len(ffns) / (1 + step / 30)
         values = values.detach() - rate * direction * moving
         result = result.lerp(values, max(AVERAGING, 1 / step) * moving.float())
     check_finite(result)
@@ -121,37 +146,30 @@ def mean_states(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], 
 class _Answers:
     """One example of each of the targets in `rows`. Only what follows the value, and lies above it, runs again."""
 
-    def __init__(
-        self, scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], rows: list[int], turn: int
-    ) -> None:
-        self.rows, self.ffns = rows, ffns
+    def __init__(self, scorer: Scorer, sites: _Sites, targets: Sequence[Target], rows: list[int], turn: int) -> None:
+        self.rows, self.sites = rows, sites
         self.examples, self.places = zip(*(targets[row].at(turn) for row in rows), strict=True)
-        self.batch = Batch(scorer, self.examples, list(map(min, self.places))).freeze(ffns[0])
+        self.batch = Batch(scorer, self.examples, list(map(min, self.places))).freeze(sites.ffns[0])
         self.labels = torch.tensor([label for e in self.examples for label in e.labels], device=scorer.device)
 
     def losses(self, values: Tensor) -> Sequence[Tensor]:
         """For each target, the loss of each of its labels."""
-        logits = _logits(self.batch, self.ffns, values, self.places)
+        logits = self.sites.logits(self.batch, values, self.places)
         losses = functional.cross_entropy(logits, self.labels, reduction="none")
         return losses.split([len(example.labels) for example in self.examples])
 
 
-def _divergence(scorer: Scorer, ffns: Sequence[FFN], later: Sequence[tuple[Example, int]], values: Tensor) -> Tensor:
+def _divergence(scorer: Scorer, sites: _Sites, later: Sequence[tuple[Example, int]], values: Tensor) -> Tensor:
     """The cross-entropy of later replies with these values in place, against the same replies without them."""
     examples, places = [example for example, _ in later], [[place] for _, place in later]
     with torch.no_grad():
-        batch = Batch(scorer, examples, list(map(min, places))).freeze(ffns[0])
-        wanted = _logits(batch, ffns, 0 * values, places).softmax(1)
-    return functional.cross_entropy(_logits(batch, ffns, values, places), wanted, reduction="sum")
-
-
-def _logits(batch: Batch, ffns: Sequence[FFN], values: Tensor, places: Places) -> Tensor:
-    with batch.adding_each(ffns, values, places), unrounded(batch.scorer.model.get_output_embeddings()):
-        return batch.run().float()
+        batch = Batch(scorer, examples, list(map(min, places))).freeze(sites.ffns[0])
+        wanted = sites.logits(batch, 0 * values, places).softmax(1)
+    return functional.cross_entropy(sites.logits(batch, values, places), wanted, reduction="sum")
 
 
 @torch.no_grad()
-def _unit(scorer: Scorer, ffn: FFN) -> float:
+def unit_of(scorer: Scorer, ffn: FFN) -> float:
     """The typical size of one coordinate of the stream after this FFN."""
     text = scorer.tokens.of(" ".join(short_sentences()[:6]))[: scorer.max_length // 2]
     streams: list[Tensor] = []

@@ -63,7 +63,7 @@ def test_a_value_learns_to_leave_the_next_reply_alone(sampler, targets):
     def divergence(weight):
         values = fit_values(scorer, ffns, targets[:1], replace(CONFIG, later_weight=weight)).vectors
         before = (batch := Batch(scorer, examples, [0] * len(examples))).run().float().log_softmax(1)
-        with batch.adding_each(ffns, values.expand(len(examples), -1, -1), places):
+        with batch.adding(ffns[0], values[0].expand(len(examples), -1), places):
             return (before.exp() * (before - batch.run().float().log_softmax(1))).sum()
 
     assert divergence(100.0) < divergence(0.0) / 2

@@ -1,0 +1,63 @@
+"""One run of the editing method: its model and settings, and how its work is divided and kept."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from calinet_peft.editing.checkpoint import checkpointed
+from calinet_peft.editing.config import EditingConfig
+from calinet_peft.editing.data import Sampler
+from calinet_peft.editing.profiling.ordinary import ordinary_states
+from calinet_peft.editing.requests import Edit
+from calinet_peft.editing.slots import Activation, Group, joined, running, select
+from calinet_peft.runtime.processes import moved, process_count, shared
+from calinet_peft.runtime.progress import progress_bar
+from calinet_peft.tuner.ffn import FFN, find_ffns
+
+T = TypeVar("T")
+
+
+class Run:
+    """What the stages share, and the slots that they have made so far."""
+
+    def __init__(
+        self, sampler: Sampler, activation: Activation, config: EditingConfig, seed: int, inherited: list[Group]
+    ) -> None:
+        self.sampler, self.activation, self.config, self.seed = sampler, activation, config, seed
+        self.ffns, self.inherited = find_ffns(sampler.scorer.model), inherited
+        self.groups, self.steps = list[Group](), 0
+        self._ordinary: dict[str, Tensor] = {}
+
+    def running(self, groups: Sequence[Group]) -> AbstractContextManager[None]:
+        return running(groups, self.ffns, self.activation)
+
+    def subject_slots(self, edits: Sequence[Edit]) -> list[Group]:
+        """Those of these edits' subjects, and of the names within them. No others fire on prompts about these."""
+        return select(self.groups, lambda kind, subject, edit: not edit and any(subject in e.subject for e in edits))
+
+    def ordinary(self, ffn: FFN) -> Tensor:
+        """What this FFN reads while no fact is being said."""
+        if ffn.name not in self._ordinary:
+            self._ordinary[ffn.name] = ordinary_states(self.sampler, [ffn], self.config)[0]
+        return self._ordinary[ffn.name]
+
+    def in_batches(
+        self, label: str, items: Sequence[T], teach: Callable[[Sequence[T]], tuple[list[Group], int]]
+    ) -> None:
+        """Each process takes a batch at a time. Finished batches are kept, for a run that is interrupted."""
+        size, count = self.config.subjects_per_batch, process_count()
+        size = max(1, min(size, -(-len(items) // count)))
+        batches = [items[start : start + size] for start in range(0, len(items), size)]
+        stage = f"{label.split()[-1]}-of-{count}"  # with another number of processes, a stage holds other items
+        with progress_bar(label, len(items)) as bar:
+            for start in range(0, len(batches), count):
+                work = partial(
+                    shared, lambda own: list(map(teach, own)), batches[start : start + count], torch.device("cpu")
+                )
+                for groups, steps in moved(checkpointed(stage, work, Group), "cpu"):
+                    self.groups, self.steps = joined([*self.groups, *groups]), self.steps + steps
+                bar.update(sum(map(len, batches[start : start + count])))
