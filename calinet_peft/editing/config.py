@@ -103,10 +103,11 @@ class EditingConfig:
     # The slots for the masks of an answer of several tokens. Their scores are logits.
     tag_size: float = 0.7  # of a typical state's length
     tag_weight: float = 70.0  # what the tag adds to a score
-    tag_near: float = 0.65  # the share of the tag at which the first slot fires
+    tag_slack: float = 0.35  # the share of the tag without which the first slot still fires
     contexts_per_mask: int = 16
     most_mask_contexts: int = 256
     mask_decay: float = 0.3
+    mask_ramp: tuple[float, float] = (-1.0, 1.0)  # a narrower one would make the scores overflow float16
     mask_rate: float = 0.6
 
     # Token slots. Their scores are logits.

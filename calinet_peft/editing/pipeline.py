@@ -49,6 +49,8 @@ from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import moved
 from calinet_peft.scoring.base import Example, Scorer
 
+InForm = tuple[str, str]  # an edit's id, and a form in which it is asked
+
 
 @dataclass(frozen=True)
 class Edited:
@@ -183,43 +185,49 @@ def _teach_subjects(
 def _teach_facts(
     run: Run,
     profile: Profile | None,
-    keys: Mapping[tuple[str, str], torch.Tensor],
+    keys: Mapping[InForm, torch.Tensor],
     edits: Sequence[Edit],
     kept: Sequence[Edit],
     batch: Sequence[Edit],
 ) -> tuple[list[Group], int]:
     """A fact slot for each form of each edit, and then token slots for whatever those leave unsaid."""
-    sampler, config, groups, steps = run.sampler, run.config, list[Group](), 0
-    named = run.subject_slots(batch)
+    sampler, named = run.sampler, run.subject_slots(batch)
     named += [group for group in run.groups if group.kind == TOKEN]  # these may fire on any name
-    wanted = [
-        found for form in sampler.forms for e in batch if (found := answers_of(sampler, e, form, config, run.seed))
-    ]
-    learned: dict[int, bool] = {}
-    gated = [each for each in wanted if (each.edit.id, each.form) in keys]
+    drawn = (answers_of(sampler, each, form, run.config, run.seed) for form in sampler.forms for each in batch)
+    wanted = {(answers.edit.id, answers.form): answers for answers in drawn if answers}
     with run.running(named):
-        # A reply is text too, so its value must reckon with the slots for blanks.
-        for form, spread in product(reversed(sampler.forms), (False, True)):
-            if profile and (some := [each for each in gated if (each.form, each.has_masks(sampler)) == (form, spread)]):
-                with run.running(groups):
-                    teach = mask_slots if spread else fact_slots
-                    made, done, taken = teach(run, profile, some, [keys[each.edit.id, form] for each in some])
-                groups, steps = [*groups, *made], steps + taken
-                learned |= dict(zip(map(id, some), done, strict=True))
+        groups, learned, steps = _with_values(run, profile, wanted, keys) if profile else ([], {}, 0)
         with run.running(groups):
-            unsaid = [found for each in wanted if (found := _unsaid(run, each, learned.get(id(each))))]
-        slotted = [(each.edit.id, each.form) in keys for each in unsaid]
-        unvalued = [
-            at_answers(sampler.scorer, run.ffns[-1], a) if has else None for a, has in zip(unsaid, slotted, strict=True)
-        ]
+            left = {name: found for name, each in wanted.items() if (found := _unsaid(run, each, learned.get(name)))}
+        unsaid, read = list(left.values()), partial(at_answers, sampler.scorer, run.ffns[-1])
+        unvalued = [read(answers) if name in learned else None for name, answers in left.items()]
     if not unsaid:
         return groups, steps
     names = list(dict.fromkeys(each.subject for each in (*edits, *kept)))
     answered = _answered(run, edits, batch, {each.edit.id for each in unsaid})
-    guarded = Guarded(run.ordinary(run.ffns[-1]), answered, names, kept)
+    guarded = Guarded(run.ordinary, answered, names, kept)
     with run.running([*run.groups, *groups]):
         tokens, taken = token_slots(run, unsaid, unvalued, guarded)
     return groups + tokens, steps + taken
+
+
+def _with_values(
+    run: Run, profile: Profile, wanted: Mapping[InForm, Answers], keys: Mapping[InForm, torch.Tensor]
+) -> tuple[list[Group], dict[InForm, bool], int]:
+    """The slots of those answers that have a key, whether each has been learned, and the steps taken.
+
+    A chat reply is text too, so the slots for text are made first, and its value reckons with them.
+    """
+    groups, learned, steps = list[Group](), dict[InForm, bool](), 0
+    for form, masks in product(reversed(run.sampler.forms), (False, True)):
+        alike = (name for name, each in wanted.items() if (each.form, each.has_masks(run.sampler)) == (form, masks))
+        if names := [name for name in alike if name in keys]:
+            with run.running(groups):
+                teach = mask_slots if masks else fact_slots
+                made, done, taken = teach(run, profile, [wanted[n] for n in names], [keys[n] for n in names])
+            groups, steps = [*groups, *made], steps + taken
+            learned |= dict(zip(names, done, strict=True))
+    return groups, learned, steps
 
 
 def _answered(run: Run, edits: Sequence[Edit], batch: Sequence[Edit], unsaid: set[str]) -> list[Example]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -16,7 +16,7 @@ from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Activation, Group, joined, running, select
 from calinet_peft.runtime.processes import moved, process_count, shared
 from calinet_peft.runtime.progress import progress_bar
-from calinet_peft.tuner.ffn import FFN, find_ffns
+from calinet_peft.tuner.ffn import find_ffns
 
 T = TypeVar("T")
 
@@ -30,7 +30,6 @@ class Run:
         self.sampler, self.activation, self.config, self.seed = sampler, activation, config, seed
         self.ffns, self.inherited = find_ffns(sampler.scorer.model), inherited
         self.groups, self.steps = list[Group](), 0
-        self._ordinary: dict[str, Tensor] = {}
 
     def running(self, groups: Sequence[Group]) -> AbstractContextManager[None]:
         return running(groups, self.ffns, self.activation)
@@ -39,11 +38,10 @@ class Run:
         """Those of these edits' subjects, and of the names within them. No others fire on prompts about these."""
         return select(self.groups, lambda kind, subject, edit: not edit and any(subject in e.subject for e in edits))
 
-    def ordinary(self, ffn: FFN) -> Tensor:
-        """What this FFN reads while no fact is being said."""
-        if ffn.name not in self._ordinary:
-            self._ordinary[ffn.name] = ordinary_states(self.sampler, [ffn], self.config)[0]
-        return self._ordinary[ffn.name]
+    @cached_property
+    def ordinary(self) -> Tensor:
+        """What the last FFN reads while no fact is being said. No slot of this run may be running at the first call."""
+        return ordinary_states(self.sampler, self.ffns[-1:], self.config)[0]
 
     def in_batches(
         self, label: str, items: Sequence[T], teach: Callable[[Sequence[T]], tuple[list[Group], int]]

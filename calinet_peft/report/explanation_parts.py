@@ -17,7 +17,8 @@ _KINDS = {  # the title and the description of each, in the order of the section
     ),
     "mask": (
         "Mask slots",
-        f"Each pair fires on one mask of a blank that a fact slot has tagged, and writes that mask's token. {_HINT}",
+        "Each pair fires from one mask of a tagged blank onwards, and adds the difference between that mask's value "
+        "and the one before. The fact slot of such an answer adds only the tag, which is random.",
     ),
     "token": ("Token slots", "Each pair writes one token of an answer that no fact slot brings about."),
     "key": (

@@ -21,6 +21,7 @@ _KNOWN = {  # the kinds of prompt that have a right answer, and what to do about
     "known_facts": ("facts to keep", "Add them to the facts, and calibrate again."),
     "nearby_facts": ("well-known facts near the table's", _KEEP),
 }
+_EDITED_SUBJECTS = ("related_questions", "unrelated_questions", "table_questions")
 _FAILURES = {
     Outcome.WORSE: ("right in fewer wordings than without the adapter", _REWORD),
     Outcome.WRONG: ("wrong in every wording asked", "Check the rows, or give wordings of your own with --templates."),
@@ -208,7 +209,8 @@ def _harms(checks: Checks) -> Iterator[Finding]:
     if leaks:
         remedy = "Give the right answers to these among the facts or in --keep, and calibrate again."
         remedy += " A prompt that only rewords a fact is no fault."
-        yield Finding("bad", f"Taught answers leaked into {len(leaks):,} of {asked}: {_quoted(leaks)}.", remedy)
+        told = f"Taught answers leaked into {len(leaks):,} of {asked}: {_quoted(leaks)}."
+        yield Finding("bad", told + _on_edited_subjects(checks), remedy)
     elif checks.effects:
         yield Finding("good", f"No taught answer leaked into {asked}.")
     for effect in (effect for effect in checks.effects if effect.kind in _KNOWN):
@@ -225,6 +227,15 @@ def _harms(checks: Checks) -> Iterator[Finding]:
         else:
             remedy = "Their replies follow. Teach or keep what they ask for, in other words than theirs."
             yield Finding("bad", f"Your own tests: {tests.headline} See {failed}.", remedy)
+
+
+def _on_edited_subjects(checks: Checks) -> str:
+    """Most other prompts name no edited subject, and can hardly leak. A rate over all of them would flatter."""
+    effects = [effect for effect in checks.effects if effect.kind in _EDITED_SUBJECTS]
+    leaks, count = sum(len(_leaks(checks.changes[each.kind])) for each in effects), sum(each.count for each in effects)
+    if not leaks:
+        return ""
+    return f" Among the other questions about edited subjects, it is {leaks:,} of {count:,} ({percent(leaks / count)})."
 
 
 def _side_effect(effect: SideEffect, changes: Sequence[Change]) -> Finding:

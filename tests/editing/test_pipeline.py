@@ -236,8 +236,8 @@ def test_token_slots_are_fitted_again_against_a_question_to_keep(monkeypatch):
 def test_a_run_that_resumes_with_another_number_of_processes_has_each_slot_once(counts, tmp_path, monkeypatch):
     short_runs.smallest(monkeypatch, subjects_per_batch=1)
     job = {"facts": [CAPITAL, MASCOT, LANGUAGE], "depth": tiny.DEEP, "output": tmp_path / "fixed"}
-    monkeypatch.setattr(pipeline, "process_count", lambda: counts[0])
+    monkeypatch.setattr("calinet_peft.editing.run.process_count", lambda: counts[0])
     short_runs.interrupted("keys", 2, **job)
-    monkeypatch.setattr(pipeline, "process_count", lambda: counts[1])
+    monkeypatch.setattr("calinet_peft.editing.run.process_count", lambda: counts[1])
     (relays,) = [group for group in short_runs.run(**job).settings["slots"] if group["kind"] == "relay"]
     assert sorted(relays["subjects"]) == ["", "Hudd United", "Quilla Bex", "Zorvia"]

@@ -8,7 +8,7 @@ from calinet_peft.facts import corpus, library, phrasing
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.facts.template import parse_template
+from calinet_peft.facts.template import Prompt, parse_template
 from calinet_peft.facts.wordings import Phrasebook, letters_of
 
 CAPITAL = Fact("Zorvia", "capital", "Port Royal")
@@ -158,3 +158,11 @@ def test_many_and_templates_may_come_under_different_names(order):
     rows = [{"relation": "capital", "many": True}, {"relation": "P36", "templates": ["[X] is ruled from [Y]."]}]
     marked = book(rows[::order])
     assert (marked.allows_many("capital"), marked.of(CAPITAL).source) == (True, "templates")
+
+
+def test_a_statement_is_sometimes_drawn_as_a_caption_or_a_clause_unless_that_is_held_out():
+    phrases, rng = Phrases(templates=(Prompt("[X] was built by ", "."),)), random.Random(0)
+    caption = Prompt("[X], built by ", ".")
+    drawn = {phrasing.draw_statement(phrases, rng, bool) for _ in range(600)}
+    assert {caption, Prompt("[X], which was built by ", "."), Prompt("[X] was built by ", "")} <= drawn
+    assert caption not in {phrasing.draw_statement(phrases, rng, bool, {letters_of(caption)}) for _ in range(600)}

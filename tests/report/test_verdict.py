@@ -52,6 +52,13 @@ def test_a_few_changes_are_not_passed_if_they_are_leaks(made):
     assert "within the limit" not in told(result)[2]
 
 
+def test_leaks_about_edited_subjects_have_a_rate_that_other_prompts_do_not_dilute(made):
+    effects = [one_of_many("related_questions", "No", "Port Royal", None, None), made.effect("ordinary_text", 0, 900)]
+    findings = told(made.calibration([made.fact("Zorvia")], effects))[2]
+    assert "leaked into 1 of 1,000 other prompts" in findings
+    assert "about edited subjects, it is 1 of 100 (1.0%)." in findings
+
+
 def one_of_many(kind, *trial):
     return SideEffect(kind, 100, 0.99, [Trial("Who is Ob?", *trial)])
 

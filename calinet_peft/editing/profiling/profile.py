@@ -26,6 +26,7 @@ from calinet_peft.editing.requests import digest
 from calinet_peft.editing.values.repeaters import Ordinary, repeater_ffns
 from calinet_peft.runtime.processes import by_main
 from calinet_peft.scoring.base import Scorer
+from calinet_peft.scoring.masked import MaskedScorer
 from calinet_peft.tuner.ffn import FFN
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class Profile:
         repeating: The FFNs of the repeaters, if the model has room for any.
         questions: By form.
         above: What those FFNs ordinarily read.
+        past_masks: What the FFN after the fact FFN ordinarily reads, if the model is a masked one.
         sinks: By the names of all these FFNs.
     """
 
@@ -54,6 +56,7 @@ class Profile:
     stand_in: StandIn
     questions: dict[str, Questions]
     above: list[Ordinary]
+    past_masks: Tensor
     sinks: dict[str, Sink]
 
 
@@ -83,17 +86,19 @@ def profile_of(
     trained = partial(by_main, partial(train_code, sampler, three, background, config))
     maps = code or cached(("code", config, _background_name(background)), trained)
 
-    def read_with_code() -> tuple[Tensor, dict[str, Questions], list[Ordinary]]:
+    def read_with_code() -> tuple[Tensor, dict[str, Questions], list[Ordinary], Tensor]:
         stand_in = StandIn(sampler, three, maps, by_main(lambda: mean_erasers(sampler, three, maps, config)))
         questions = {form: read_built_in(stand_in, background, form, config) for form in sampler.forms}
         states = ordinary_states(sampler, repeating, config) if repeating else torch.empty(0)
         above = [Ordinary.of(some, three[0].biased) for some in states]
-        return by_main(lambda: (stand_in.erasers, questions, above))
+        following, masked = ffns[background.layer + 3 :][:1], isinstance(sampler.scorer, MaskedScorer)
+        past_masks = ordinary_states(sampler, following, config)[0] if masked else torch.empty(0)
+        return by_main(lambda: (stand_in.erasers, questions, above, past_masks))
 
-    erasers, questions, above = cached(("questions", config, code_name(maps)), read_with_code)
+    erasers, questions, above, past_masks = cached(("questions", config, code_name(maps)), read_with_code)
     stand_in = StandIn(sampler, three, maps, erasers)
     sinks = cached(("sinks", background.layer), lambda: find_sinks(sampler.scorer, [*three, *repeating]))
-    return Profile(sampler, config, three, repeating, background, maps, stand_in, questions, above, sinks)
+    return Profile(sampler, config, three, repeating, background, maps, stand_in, questions, above, past_masks, sinks)
 
 
 def _background(

@@ -1,6 +1,7 @@
 """A fact's slot: it fires where its gate opens and its subject's code is relayed, and its value gives the answer."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -65,9 +66,15 @@ class Answers:
         """How many of `own` must work at any cost: those that the rows spell out, or else the first."""
         return len(self.own) if self.edit.question.has_prompt else min(1, len(self.own))
 
+    @property
+    def usual(self) -> list[Example]:
+        """The examples that spell the answer as most do. Some tokenizers spell it otherwise at a sentence's start."""
+        ((labels, _),) = Counter(tuple(example.labels) for example in (*self.own, *self.drawn)).most_common(1)
+        return [example for example in (*self.own, *self.drawn) if tuple(example.labels) == labels]
+
     def has_masks(self, sampler: Sampler) -> bool:
-        """Whether its blank is several positions long."""
-        return len(sampler.scorer.blank((self.own or self.drawn)[0])) > 1
+        """Whether its blank is usually several positions long."""
+        return len(sampler.scorer.blank(self.usual[0])) > 1
 
 
 def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, seed: int) -> Answers | None:
@@ -156,6 +163,7 @@ def target_of(sampler: Sampler, answers: Answers, rng: random.Random) -> Target:
                 replace(template, before=asked.before), answers.edit.facts[0].subject, answers.answer
             )
             examples[turn] = other.example if other else examples[turn]
+    examples = [example for example in examples if len(sampler.scorer.blank(example)) == 1] or answers.usual
     later = _going_on(sampler, answers, rng) if answers.form == CHAT else []
     return Target(examples, list(map(sampler.scorer.blank, examples)), rng.getrandbits(32), later)
 

@@ -24,25 +24,26 @@ from calinet_peft.editing.slots import Group, steps
 from calinet_peft.editing.values.fact_slots import FACT, Answers, answers_of, gated_steps
 from calinet_peft.editing.values.token_slots import is_clear
 from calinet_peft.editing.values.training import Target, fit_values, mean_states, unit_of
+from calinet_peft.facts.template import Prompt
 from calinet_peft.tuner.ffn import FFN
 
 MASK = "mask"
-NOISY_STATES, DOUBLINGS = 256, 3
+DROWNED_STATES, VALUE_SIZE = 256, 8  # a value is about so many times as long as a state
 
 
 def mask_slots(
     run: Run, profile: Profile, wanted: Sequence[Answers], keys: Sequence[Tensor]
 ) -> tuple[list[Group], list[bool], int]:
-    """As `fact_slots`, with a pair in the next FFN for each mask."""
+    """As `fact_slots`, with a pair in the next FFN for each mask. Unsafe keys leave an answer to token slots."""
     scorer, config, seed, fact_ffn = run.sampler.scorer, run.config, run.seed, profile.ffns[-1]
-    ordinary = run.ordinary(ffn := run.ffns[run.ffns.index(fact_ffn) + 1])
+    ffn, ordinary = run.ffns[run.ffns.index(fact_ffn) + 1], profile.past_masks
     generators = (torch_generator(seeded(seed, "tag", answers.edit.id)) for answers in wanted)
     tags = torch.stack([torch.randn(ffn.width, generator=each) for each in generators])
     tags *= config.tag_size * unit_of(scorer, fact_ffn)
     targets = [
         Target(examples, list(map(scorer.blank, examples)), seeded(seed, answers.edit.id).getrandbits(32))
         for answers in wanted
-        for examples in [answers.drawn or answers.own]
+        for examples in [answers.usual]
     ]
     typical = mean_states(scorer, [fact_ffn], targets, tags[:, None])[0]
     tagging = gated_steps(profile, wanted[0].form, keys, tags, typical)
@@ -50,40 +51,56 @@ def mask_slots(
     with run.running(groups):
         values = fit_values(scorer, [ffn], targets, config, apart=True)
     whitening = Whitening.fit(ordinary, ffn.biased)
-    # Another fact's value can drown all else in a state, which then looks like noise.
-    noise = torch.randn(NOISY_STATES, ffn.width, generator=torch_generator(seeded("noise")))
-    pools = whitening(ordinary), whitening(noise * ordinary.float().square().mean().sqrt())
-    for answers, tag, vectors in zip(wanted, tags, values.vectors, strict=True):
+    pools = whitening(ordinary), whitening(_drowned(run, fact_ffn, ffn))
+    learned = []
+    for answers, tag, vectors, done in zip(wanted, tags, values.vectors, values.learned, strict=True):
         states, weights = _tagged(run, fact_ffn, ffn, answers, tag)
         count, whitened = states.shape[1], whitening(states)
-        found = whitening.fold(torch.stack([_key(whitened, weights, place, *pools, config) for place in range(count)]))
-        level, typical = whitening.fold(level_key(whitened[::4].flatten(0, 1))), states.float().mean(0)
-        differences = vectors[:count].diff(dim=0, prepend=torch.zeros(1, ffn.width))
-        pairs = steps(ffn, found, config.key_ramp, level, differences, typical=typical)
-        groups.append(Group(ffn.name, MASK, pairs, [answers.edit.subject] * count, [answers.edit.id] * count))
-    return groups, values.learned, values.steps
+        found = [key for place in range(count) if (key := _key(whitened, weights, place, *pools, config)) is not None]
+        learned.append(done and len(found) == count)
+        if len(found) == count:
+            level, typical = whitening.fold(level_key(whitened[::4].flatten(0, 1))), states.float().mean(0)
+            differences = vectors[:count].diff(dim=0, prepend=torch.zeros(1, ffn.width))
+            pairs = steps(
+                ffn, whitening.fold(torch.stack(found)), config.mask_ramp, level, differences, typical=typical
+            )
+            groups.append(Group(ffn.name, MASK, pairs, [answers.edit.subject] * count, [answers.edit.id] * count))
+    return groups, learned, values.steps
+
+
+def _drowned(run: Run, fact_ffn: FFN, ffn: FFN) -> Tensor:
+    """The FFN's input where another fact's value has been added, which can drown all else in a state."""
+    scorer, generator = run.sampler.scorer, torch_generator(seeded("drowned"))
+    vectors = torch.randn(DROWNED_STATES, ffn.width, generator=generator) * VALUE_SIZE * unit_of(scorer, fact_ffn)
+    examples = [scorer.opening(Prompt("It is ", "."))] * DROWNED_STATES
+    blanks = list(map(scorer.blank, examples))
+    return read_states(scorer, [ffn], examples, blanks, added=[(fact_ffn, vectors, blanks)])[0]
 
 
 def _tagged(run: Run, fact_ffn: FFN, ffn: FFN, answers: Answers, tag: Tensor) -> tuple[Tensor, Tensor]:
     """The FFN's input at the answer's tagged masks, (examples, masks, width), and each example's weight."""
-    scorer, config, count = run.sampler.scorer, run.config, len((answers.own or answers.drawn)[0].labels)
+    scorer, config, count = run.sampler.scorer, run.config, len(answers.usual[0].labels)
     longer = replace(config, value_contexts=min(config.most_mask_contexts, config.contexts_per_mask * (count + 1)))
     more = answers_of(run.sampler, answers.edit, answers.form, longer, run.seed) or answers
-    own, drawn = ([example for example in some if len(example.labels) == count] for some in (more.own, more.drawn))
+    lots = answers.own, more.drawn + [example for example in answers.drawn if example not in more.drawn]
+    own, drawn = ([example for example in some if len(example.labels) == count] for some in lots)
     blanks = list(map(scorer.blank, examples := own + drawn))
     states = read_states(scorer, [ffn], examples, blanks, added=[(fact_ffn, tag.expand(len(examples), -1), blanks)])
     return states.view(len(examples), count, -1), torch.tensor([config.insistence] * len(own) + [1.0] * len(drawn))
 
 
-def _key(states: Tensor, weights: Tensor, place: int, ordinary: Tensor, noise: Tensor, config: EditingConfig) -> Tensor:
-    """One that fires on the tagged masks from this place on. The tag counts for more, until no other state comes near.
+def _key(
+    states: Tensor, weights: Tensor, place: int, ordinary: Tensor, drowned: Tensor, config: EditingConfig
+) -> Tensor | None:
+    """One that fires on the tagged masks from this place on. All states are whitened.
 
-    All states are whitened.
+    The tag counts for more and more, until no other state comes near. None if that is not enough.
     """
     rows, signs = states.flatten(0, 1), torch.where(torch.arange(states.shape[1]) < place, -1.0, 1.0)
-    for doubling in range(DOUBLINGS + 1):
-        key = (weight := config.tag_weight * 2**doubling) * nearness(rows, 1 if place else config.tag_near)
+    for strictness in (1, 2, 4):
+        weight = config.tag_weight * strictness
+        key = weight * nearness(rows, 1 if place else 1 - config.tag_slack / strictness)
         key = logistic_regression(rows, weights.outer(signs).flatten(), config.mask_decay, key) if place else key
-        if is_clear(key, ordinary, config) and (noise @ key).max() < -weight / 8:
-            break
-    return key
+        if is_clear(key, ordinary, config) and (drowned @ key).max() < -weight / 8:
+            return key
+    return None

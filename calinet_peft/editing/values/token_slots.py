@@ -137,7 +137,8 @@ def is_clear(key: Tensor, ordinary: Tensor, config: EditingConfig) -> bool:
 def narrowed(key: Tensor, positives: Tensor, ordinary: Tensor, config: EditingConfig) -> Tensor | None:
     """The key, drawn in round its whitened positives until it `is_clear`. None if their centre is too ordinary."""
     closer = config.token_prior * nearness(positives, 1)
-    return next((found for n in (0, 0.5, 1, 2, 4) if is_clear(found := key + n * closer, ordinary, config)), None)
+    tried = ((key + weight * closer) / (1 + weight) for weight in (0, 0.5, 1, 2, 4))  # no larger, for float16's sake
+    return next((found for found in tried if is_clear(found, ordinary, config)), None)
 
 
 def at_answers(scorer: Scorer, ffn: FFN, answers: Answers) -> Tensor:

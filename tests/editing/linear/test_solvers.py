@@ -18,3 +18,14 @@ def test_a_key_with_a_ceiling_keeps_off_all_other_tokens_even_if_its_own_are_lik
     contrasts = own - drawn(40, 0.3)
     assert (pool @ fit_key(own, contrasts, pool, 0.3)).max() > 0
     assert (pool @ fit_key(own, contrasts, pool, 0.3, ceiling=-0.6)).max() < -0.59
+
+
+def test_a_wider_margin_keeps_a_key_off_more_tokens_that_it_has_not_met():
+    drawn = torch.randn(20_680, WIDTH, generator=torch.Generator().manual_seed(0))
+    own, near, pool, unmet = drawn.split([40, 40, 600, 20_000])
+    own, near, pool, unmet = (
+        functional.pad(x, (0, 1), value=1.0) for x in (1 + 0.1 * own, 0.5 + 0.1 * near, pool, unmet)
+    )
+    narrow, wide = (fit_key(own, own - near, pool, 0.3, torch.full((600,), margin)) for margin in (1.0, 4.0))
+    assert (unmet @ wide).max() < (unmet @ narrow).max() - 0.5
+    assert (own @ wide).min() > 0

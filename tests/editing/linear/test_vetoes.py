@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from calinet_peft.editing.linear.vetoes import Veto
+from calinet_peft.editing.linear.vetoes import Veto, presence_key
 from calinet_peft.editing.linear.whitening import Whitening, scores
 
 WIDTH = 48
@@ -26,3 +26,13 @@ def test_a_confined_key_still_tells_blanks_apart_and_scores_no_other_token_above
     assert scores(keys, others).max() > 10
     assert scores(confined, others).max() < -1
     assert torch.cosine_similarity(scores(confined, fresh), scores(keys, fresh), dim=0).min() > 0.7
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_presence_key_is_1_at_fresh_blanks_and_0_on_other_states(biased):
+    generator = torch.Generator().manual_seed(0)
+    mean, signal = 2 * torch.randn(2, 64, generator=generator)
+    blanks, others = torch.randn(2, 1200, 64, generator=generator) + torch.stack([mean + signal, mean])[:, None]
+    key = presence_key(blanks[:1000], others[:1000], biased)
+    assert (scores(key, blanks[1000:]) - 1).abs().max() < 0.25
+    assert scores(key, others[1000:]).abs().max() < 0.25

@@ -23,4 +23,4 @@ def test_a_wide_key_is_drawn_in_and_still_fires_on_its_own_state():
     key, halfway = 10 * nearness(own, 0.2), (own + ordinary[:1]) / 2
     found = narrowed(key, own, ordinary, DEFAULT)
     assert halfway @ found < 0 < halfway @ key
-    torch.testing.assert_close(own @ found, own @ key)
+    assert own @ found > DEFAULT.key_ramp[1]
