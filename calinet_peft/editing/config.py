@@ -77,6 +77,7 @@ class EditingConfig:
     gate_ceiling: float = 7.0  # the higher a gate can score, the louder a code must count, and its noise with it
     gate_clearance: float = 1.5  # for wordings that open a gate wider than any that it was fitted to
     gate_slack: float = 1.0  # the most that a threshold is lowered for a wording that must work
+    veto_spared: float = 0.005  # the share of other tokens on which a fact's key may fire, in a gated FFN
     gate_refits: int = 3  # for such wordings
     gate_closeness: float = 1.0  # a wording this near the ramp is fitted again
     confused_share: float = 0.05  # and so is a gate that comes this near on more of a new question's wordings

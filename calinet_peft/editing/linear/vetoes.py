@@ -34,12 +34,17 @@ class Veto:
         key = blanks.fold(logistic_regression(states, weights, DECAY, margins=MARGIN) / MARGIN)
         return cls(key, others[scores(key, others) < -BLANK_LIKE])
 
-    def confined(self, keys: Tensor, ceiling: float, more: Tensor | None = None) -> Tensor:
+    def confined(self, keys: Tensor, ceiling: float, more: Tensor | None = None, spared: float = 0.0) -> Tensor:
         """These keys, (keys, width + 1), with as much of the veto as keeps each below `ceiling` on the other tokens
-        and on `more`. The veto varies a little among the blanks, so more of it would blur the keys there."""
+        and on `more`. The veto varies a little among the blanks, so more of it would blur the keys there.
+
+        Args:
+            spared: The share of those tokens that may stay above the ceiling.
+        """
         others = self.others if more is None else torch.cat([self.others, more[scores(self.key, more) < -BLANK_LIKE]])
         excess = (scores(keys, others) - ceiling) / -scores(self.key, others)[:, None]
-        return keys + SAFETY * functional.pad(excess, (0, 0, 0, 1)).amax(0)[:, None] * self.key
+        needed = functional.pad(excess, (0, 0, 0, 1)).quantile(1 - spared, dim=0).clamp(min=0)
+        return keys + (1 if spared else SAFETY) * needed[:, None] * self.key
 
 
 def presence_key(blanks: Tensor, others: Tensor, biased: bool) -> Tensor:

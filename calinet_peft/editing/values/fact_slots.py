@@ -114,7 +114,10 @@ def fact_key(profile: Profile, form: str, gate: Gate, number: int, own: Tensor, 
     readers, one = profile.code.relayed[profile.sampler.forms.index(form)], blanks.noise[1].one
     weight = max(0, gate.highest - low + profile.config.gate_clearance) / profile.config.code_lead
     key = gate.key + weight * (code_vector(number) @ readers - one)
-    if veto := profile.questions[form].veto:
+    veto = profile.questions[form].veto
+    if veto and profile.ffns[-1].gated:  # a step is as high as `presence` squared, so a mistake hardly counts
+        key = veto.confined(key[None], low, gate.early, profile.config.veto_spared)[0]
+    elif veto:
         key = veto.confined(key[None], low - weight / 3, gate.early)[0]
     if not len(states := torch.cat([own, others])):
         return key

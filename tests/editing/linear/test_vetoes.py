@@ -36,3 +36,12 @@ def test_a_presence_key_is_1_at_fresh_blanks_and_0_on_other_states(biased):
     key = presence_key(blanks[:1000], others[:1000], biased)
     assert (scores(key, blanks[1000:]) - 1).abs().max() < 0.25
     assert scores(key, others[1000:]).abs().max() < 0.25
+
+
+def test_a_veto_that_spares_a_few_tokens_is_weaker_and_holds_down_the_rest():
+    others = torch.randn(1000, 8, generator=torch.Generator().manual_seed(0))
+    veto, keys = Veto(-torch.eye(9)[-1], others), torch.eye(9)[:1]
+    spared, whole = veto.confined(keys, 0.0, spared=0.05), veto.confined(keys, 0.0)
+    assert int((scores(spared, others) > 0).sum()) == 50
+    assert scores(whole, others).max() < 0
+    assert whole[0, -1] < spared[0, -1] < 0
