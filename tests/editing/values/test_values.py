@@ -1,6 +1,5 @@
 """Values and their repeaters, on a tiny chat model that is deep enough for them."""
 
-from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -84,9 +83,11 @@ def test_a_repeater_fires_on_its_own_facts_value_and_on_nothing_else(sampler, ta
     ffns = [every[0], *repeater_ffns(every, every[0])]
     values = fit_values(scorer, ffns, targets, replace(CONFIG, later_interval=100)).vectors
     values *= 4  # as large beside its states as a trained model needs them
-    sampler = copy(sampler)
-    sampler.random_texts = lambda *_: []  # in so narrow a model, some random tokens look like any value
-    ordinary = ordinary_states(sampler, ffns[1:], CONFIG)
+    # In a trained model, the key that stands in for a bias scores about 1 everywhere, but not in a random one.
+    ordinary = [
+        states[scores(Ordinary.of(states, False).one, states) > 0.75]
+        for states in ordinary_states(sampler, ffns[1:], CONFIG)
+    ]
     slots = repeater_slots(
         ffns,
         [Ordinary.of(states, False) for states in ordinary],
