@@ -56,6 +56,11 @@ class Code:
         return cls(stored["layer"], *(maps[name] for name in names)) if set(names) <= set(maps) else None
 
 
+def overlaps(number: int) -> bool:
+    """Whether this code is past the orthogonal ones, and so a little like many others."""
+    return number >= SIZE
+
+
 def code_vector(number: int) -> Tensor:
     """A word of the dual of a BCH code, with a norm of 1.
 

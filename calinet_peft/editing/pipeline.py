@@ -24,7 +24,7 @@ import torch
 
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import Stage, checkpointed
-from calinet_peft.editing.codes import Code
+from calinet_peft.editing.codes import Code, overlaps
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.gates.fact_gates import Gates
@@ -125,7 +125,7 @@ def edit(
         keys = moved(checkpointed("refitted", partial(gates.keys, run, pending, numbers)), "cpu") if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
-        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, edits, kept))
+        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, numbers, edits, kept))
     topics = [each.topic for each in (*edits, *kept)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = [silenced(group, profile.sinks) for group in groups] if profile else groups
@@ -186,6 +186,7 @@ def _teach_facts(
     run: Run,
     profile: Profile | None,
     keys: Mapping[InForm, torch.Tensor],
+    numbers: Mapping[str, int],
     edits: Sequence[Edit],
     kept: Sequence[Edit],
     batch: Sequence[Edit],
@@ -194,7 +195,9 @@ def _teach_facts(
     sampler, named = run.sampler, run.subject_slots(batch)
     named += [group for group in run.groups if group.kind == TOKEN]  # these may fire on any name
     drawn = (answers_of(sampler, each, form, run.config, run.seed) for form in sampler.forms for each in batch)
-    wanted = {(answers.edit.id, answers.form): answers for answers in drawn if answers}
+    # Token slots that stand in for a fact's slot can leak, and their mistakes add up, so later subjects get none.
+    limited = (replace(a, promised=0) if overlaps(numbers.get(a.edit.subject, 0)) else a for a in drawn if a)
+    wanted = {(answers.edit.id, answers.form): answers for answers in limited}
     with run.running(named):
         groups, learned, steps = _with_values(run, profile, wanted, keys) if profile else ([], {}, 0)
         with run.running(groups):

@@ -78,7 +78,8 @@ def failed_test():
         (
             {"effects": [one_of_many("related_questions", "Nobody.", "He is in Port Royal.", None, None)]},
             "taught answers leaked into 1 other prompt",
-            '(95% interval: 0.2% to 5.4%): "Who is Ob?" gets "He is in Port Royal.". Give the right answers',
+            '(95% interval: 0.2% to 5.4%): "Who is Ob?" gets "He is in Port Royal.". Among the other questions about '
+            "edited subjects, it is 1 of 100 (1.0%). Give the right answers",
         ),
         (
             {"effects": [one_of_many("known_facts", "A king.", "A cat.", True, False)]},

@@ -52,6 +52,7 @@ class Answers:
         own: In the wordings that must work.
         drawn: In others, and in other contexts.
         templates: Those of `own` and of `drawn`.
+        promised: How many of `own` get token slots if the fact's slot misses them: the rows' prompts, or the first.
     """
 
     edit: Edit
@@ -60,11 +61,7 @@ class Answers:
     own: list[Example]
     drawn: list[Example]
     templates: list[Prompt]
-
-    @property
-    def promised(self) -> int:
-        """How many of `own` must work at any cost: those that the rows spell out, or else the first."""
-        return len(self.own) if self.edit.question.has_prompt else min(1, len(self.own))
+    promised: int
 
     @property
     def usual(self) -> list[Example]:
@@ -95,7 +92,8 @@ def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, s
             if mention := sampler.mention(template, spelled, answer):
                 drawn.append(mention.example)
                 templates.append(template)
-    return Answers(edit, form, answer, own, drawn, templates) if own or drawn else None
+    promised = len(own if question.has_prompt else own[:1])
+    return Answers(edit, form, answer, own, drawn, templates, promised) if own or drawn else None
 
 
 def reached(profile: Profile, form: str, number: int, states: Tensor) -> Tensor:

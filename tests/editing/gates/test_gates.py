@@ -20,6 +20,7 @@ from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.hop import carries
 from calinet_peft.editing.profiling.profile import profile_of
 from calinet_peft.editing.requests import edits_of
+from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import heights, running
 from calinet_peft.editing.subjects.keys import Names, fit_keys, subject_slots
 from calinet_peft.editing.subjects.longer_names import cancelling_key
@@ -76,7 +77,8 @@ def key_of(family, found, edit):
     with named(family), pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(gates, "reached", lambda *args: args[-1])
         monkeypatch.setattr(gates, "fact_key", lambda profile, form, gate, *_: gate.key)
-        return found.keys([edit], {FACT.subject: 1})[edit.id, "blanks"]
+        run = Run(found.profile.sampler, partial(slot_activation, config=CaliNetConfig()), CONFIG, 0, [])
+        return found.keys(run, [edit], {FACT.subject: 1})[edit.id, "blanks"]
 
 
 def at_blanks(family, examples):
