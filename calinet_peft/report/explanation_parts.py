@@ -30,6 +30,10 @@ _KINDS = {  # the title and the description of each, in the order of the section
         "Each pair withdraws its subject's code where the name goes on as another, such as “Acme Bank”. "
         "The facts' own prompts should not fire it.",
     ),
+    "steering": (
+        "Steering slots",
+        "This pair fires at a blank wherever an edited subject has been named, and makes it attend to the question.",
+    ),
     "relay": (
         "Relay slots",
         "Each pair fires where attention has brought its subject's code, and swaps that for a steady copy.",

@@ -241,12 +241,3 @@ def test_a_run_that_resumes_with_another_number_of_processes_has_each_slot_once(
     monkeypatch.setattr("calinet_peft.editing.run.process_count", lambda: counts[1])
     (relays,) = [group for group in short_runs.run(**job).settings["slots"] if group["kind"] == "relay"]
     assert sorted(relays["subjects"]) == ["", "Hudd United", "Quilla Bex", "Zorvia"]
-
-
-def test_a_subject_whose_code_overlaps_others_gets_no_token_slots_in_place_of_its_fact_slot(monkeypatch):
-    short_runs.smallest(monkeypatch)
-    promised, original = [], pipeline._unsaid
-    monkeypatch.setattr(pipeline, "_numbered", lambda *_: {"Zorvia": 31, "Hudd United": 32})
-    monkeypatch.setattr(pipeline, "_unsaid", lambda run, a, learned: promised.append(a) or original(run, a, learned))
-    short_runs.run(facts=[CAPITAL, MASCOT], depth=tiny.DEEP)
-    assert {each.edit.subject: each.promised for each in promised} == {"Zorvia": 1, "Hudd United": 0}

@@ -23,7 +23,7 @@ from calinet_peft.runtime.processes import moved, shared
 from calinet_peft.runtime.progress import progress_bar
 
 ANSWERS_READ = 4  # wordings of each fact, for the states inside its answer
-WILDEST = 64  # of the states away from its blanks, on which a fact's key is held down
+WILDEST = 256  # of the states away from its blanks, on which a fact's key is held down
 QUESTIONS_PER_BATCH = 24
 
 
@@ -178,10 +178,10 @@ class Gates:
                 break
             missed = torch.cat([missed, asked.own[own < high + config.gate_closeness]])
             opened = torch.cat([opened, asked.shut[shut > low - config.gate_closeness]])
-        unvetoed = [] if profile.questions[form].veto else [profile.background.blanks[form].unsteered]
+        unvetoed = [] if profile.sampler.has_own_token(form) else [profile.background.blanks[form].unsteered]
         blanks = torch.cat([readings.asked, asked.right, asked.own, *unvetoed])
         early = readings.early[scores(gate, readings.early).argsort(descending=True)[:WILDEST]]
-        opening = Gate(gate, float(scores(gate, blanks).max()), early)
+        opening = Gate(gate, blanks, early)
         return fact_key(profile, form, opening, asked.number, asked.own, asked.right)
 
     def _fit_of(self, edit: Edit, form: str) -> tuple[Readings, Tensor] | None:

@@ -27,7 +27,7 @@ from calinet_peft.tuner.ffn import FFN
 
 ROWS, BATCHES_PER_STEP, FISHER_BATCHES = 50, 9, 3
 RIDGE = 0.3
-HEIGHTS = (0.94, 0.97, 1.0, 1.03, 1.06)  # a relay's varies with the state
+HEIGHTS = (0.96, 0.98, 1.0, 1.02, 1.04)  # a relay's varies with the state
 
 
 def height_in(example: Example) -> float:

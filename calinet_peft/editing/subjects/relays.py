@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers, overlaps
+from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers
 from calinet_peft.editing.data import Mention, seeded
 from calinet_peft.editing.intervention import Intervention
 from calinet_peft.editing.linear.whitening import scores
@@ -92,8 +92,6 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
         readers = _at_blanks(profile, codes, place - 1, RELAY if place == 1 else ERASER)
         if place == 1:
             readers = _with_names(profile, codes, readers, mean_change(states, own)[0])
-            cautions = profile.config.overlap_caution * torch.tensor([[overlaps(s.number)] for s in subjects])
-            readers[:-1] = [replace(relay, keys=relay.keys - cautions * relay.one) for relay in readers[:-1]]
         parts = [[each.keys, each.one.expand_as(each.keys), each.level.expand_as(each.keys)] for each in readers]
         keys = torch.stack([torch.stack(part) for part in parts])[:, :, owners]  # (readers, 3, rows, width + 1)
         matches, ones, levels = functional.pad(states, (0, 1), value=1.0) @ keys.permute(1, 2, 3, 0)
@@ -114,9 +112,10 @@ def _at_blanks(profile: Profile, codes: Tensor, hop: int, kind: str) -> list[_Re
     maps, readers = profile.code.relayed if hop else profile.code.arrived, list[_Reader]()
     for (form, blanks), own in zip(profile.background.blanks.items(), maps, strict=True):
         one, veto = blanks.noise[hop].one, profile.questions[form].veto if hop else blanks.veto
-        confined = veto.confined(codes @ own, profile.config.relay_ceiling) if veto else codes @ own
+        own_token = profile.sampler.has_own_token(form)
+        confined = veto.confined(codes @ own, profile.config.relay_ceiling) if veto and own_token else codes @ own
         caution = profile.config.eraser_caution if hop else profile.config.relay_text_caution * bool(readers)
-        readers.append(_Reader(kind, confined - caution * one, one, one))
+        readers.append(_Reader(kind, confined - caution * one, one, one if hop else profile.questions[form].level))
     return readers
 
 
