@@ -21,7 +21,7 @@ from calinet_peft.facts.relation import Phrases
 
 RELAY, ERASER = "relay", "eraser"
 FAINTEST = 0.7  # a subject's codes are taken to be written at least this loud
-SAME_CODE = 0.75  # a cosine. No two codes have one beyond 0.5
+SAME_KEY = 0.98  # a cosine, which allows for rounding
 
 
 @dataclass(frozen=True)
@@ -151,8 +151,9 @@ def numbers_in_use(profile: Profile, inherited: Sequence[Group]) -> set[int]:
     keys = [group.weights["calinet_key.weight"] for group in inherited if group.module == profile.ffns[1].name]
     if not keys:
         return set()
-    readers = torch.cat([profile.code.written, profile.background.whitenings[1].one[None]])[:, :-1]
-    read = functional.normalize((torch.cat(keys) @ torch.linalg.pinv(readers))[:, :SIZE], dim=1)
+    one = functional.normalize(profile.background.whitenings[1].one[:-1], dim=0)  # thresholds are multiples of it
+    found, readers = (rows - (rows @ one).outer(one) for rows in (torch.cat(keys), profile.code.written[:, :-1]))
     codes = torch.stack([code_vector(number) for number in range(MOST_SUBJECTS)])
-    matches = [(rows @ codes.T).max(1) for rows in read.split(1024)]
-    return {number for cosines, numbers in matches for number in numbers[cosines > SAME_CODE].tolist()}
+    codes /= (codes @ (readers @ readers.T) * codes).sum(1, keepdim=True).sqrt()
+    matches = [(rows @ readers.T @ codes.T).max(1) for rows in functional.normalize(found, dim=1).split(1024)]
+    return {number for cosines, numbers in matches for number in numbers[cosines > SAME_KEY].tolist()}

@@ -163,11 +163,11 @@ class _Answers:
         self.labels = torch.tensor([label for e in self.examples for label in e.labels], device=scorer.device)
 
     def losses(self, values: Tensor) -> tuple[Sequence[Tensor], Tensor | float]:
-        """For each target, the loss of each of its labels. And how far the keys that stand in for biases have drifted."""
+        """For each target, the loss of each of its labels. And how far the `ones` are from their level."""
         with watching(self.sites.ffns[1:], len(values)) as states:
             logits = self.sites.logits(self.batch, values, self.places)
         index = self.batch.index(self.places)
-        levels = (scores(one, some[index]) for one, some in zip(self.sites.ones, states, strict=True))
+        levels = (scores(one, some[index]) for one, some in zip(self.sites.ones, states, strict=False))
         losses = functional.cross_entropy(logits, self.labels, reduction="none")
         drift = sum((level - HELD).square().sum() for level in levels)
         return losses.split([len(example.labels) for example in self.examples]), drift
