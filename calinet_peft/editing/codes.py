@@ -33,7 +33,7 @@ class Code:
         written: In the relay FFN, reads the code on the token that it was added to, and nowhere else.
         flagged: In the relay FFN, reads 1 at a blank of the first form, if attention has carried a flag there.
         arrived: In the relay FFN, reads the code that has come with it.
-        steering: What is added to the relay FFN's output at such a blank (steering.py).
+        steering: For the relay FFN's output at such a blank (steering.py). It is 0 for running text.
         relay: From a code to the relay FFN's output.
         relayed: In the fact FFN, reads that copy.
     """

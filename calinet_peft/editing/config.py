@@ -38,11 +38,11 @@ class EditingConfig:
     relay_misread_weight: float = 0.05  # against reading a relayed code on tokens that have none
 
     # The slots that read a code.
-    code_ramp: tuple[float, float] = (0.33, 0.43)
+    code_ramp: tuple[float, float] = (0.36, 0.46)
     flag_ramp: tuple[float, float] = (0.25, 0.45)
-    eraser_caution: float = 0.14  # the ramp is this much higher for erasers, whose codes are always equally loud
+    eraser_caution: float = 0.12  # the ramp is this much higher for erasers, whose codes are always equally loud
     eraser_contexts: int = 8  # of each form
-    relay_text_caution: float = 0.14  # and this much for a chat model's relays in running text
+    relay_text_caution: float = 0.11  # and this much for a chat model's relays in running text
     relay_name_veto: float = 2.0  # by which a relay's score is lowered on a flag, where it would read anything
     code_lead: float = 0.75  # by which a subject's own relayed code is sure to outscore any other's
     relay_ceiling: float = -0.3  # the most that a relay may score away from its blanks, before any code arrives there

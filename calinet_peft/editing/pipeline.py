@@ -4,6 +4,7 @@ Three FFNs in a row take part. The attention between the first two carries the s
 
 1. In the key FFN, a subject's key fires on the last token of its name, and writes the subject's code (subjects/).
 2. In the relay FFN, the subject's relay fires where that code has arrived, and swaps it for a steady copy.
+   One slot that all subjects share steers the blank's attention to the question.
 3. In the fact FFN, a fact's slot fires where that copy is and its relation's gate opens (gates/).
    It adds a value, which the layers above turn into the answer (values/).
 
@@ -42,7 +43,7 @@ from calinet_peft.editing.subjects.keys import (
     subject_slots,
 )
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
-from calinet_peft.editing.subjects.steering_slots import steering_slots
+from calinet_peft.editing.subjects.steering_slots import check_unsteered, steering_slots
 from calinet_peft.editing.values.fact_slots import Answers, answers_of, fact_slots
 from calinet_peft.editing.values.mask_slots import mask_slots
 from calinet_peft.editing.values.token_slots import TOKEN, Guarded, at_answers, edits_firing, token_slots, unsaid_labels
@@ -126,7 +127,7 @@ def edit(
         keys = moved(checkpointed("refitted", partial(gates.keys, run, pending, numbers)), "cpu") if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
-        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, numbers, edits, kept))
+        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, edits, kept))
     topics = [each.topic for each in (*edits, *kept)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = [silenced(group, profile.sinks) for group in groups] if profile else groups
@@ -178,6 +179,8 @@ def _teach_subjects(
     common = select(previous.groups, lambda kind, subject, edit: subject == NOBODY.name)
     if not (common or NOBODY.number in in_use or profile.sampler.scorer.reads_ahead):
         subjects.append(NOBODY)
+    if not (common or in_use):
+        by_main(partial(check_unsteered, profile, run.inherited, run.activation))
     run.groups += common if common or in_use else moved(by_main(partial(steering_slots, profile)), "cpu")
 
     def teach(batch: Sequence[Subject]) -> tuple[list[Group], int]:
@@ -193,7 +196,6 @@ def _teach_facts(
     run: Run,
     profile: Profile | None,
     keys: Mapping[InForm, torch.Tensor],
-    numbers: Mapping[str, int],
     edits: Sequence[Edit],
     kept: Sequence[Edit],
     batch: Sequence[Edit],

@@ -40,7 +40,7 @@ _KINDS = {  # the title and the description of each, in the order of the section
     ),
     "eraser": (
         "Eraser slots",
-        "Each pair removes its subject's code once that has been read, so that later layers do not see it.",
+        "Each pair removes a code or the steering once that has been read, so that later layers do not see it.",
     ),
     "subject": ("Subject slots", f"Each pair adds one value wherever its subject is named. {_HINT}"),
     "pair": ("Paired slots", "Each pair adds one value or nothing. No report says what it is for."),
@@ -153,7 +153,9 @@ def label_of(value: Value) -> str:
 
 def no_tokens(value: Value) -> str:
     """What stands in for the top tokens of a value that has none."""
-    return "a subject's code" if value.kind in CODE_KINDS else "zero"
+    if value.kind in CODE_KINDS:
+        return "a subject's code" if value.subject else "a signal for other slots"
+    return "zero"
 
 
 def chance(probability: float) -> str:

@@ -1,8 +1,8 @@
 """A stand-in for any subject's slots, with which the fact FFN's input is read for the gates.
 
-A gate only ever meets states that a subject's slots have changed: the flag has drawn attention to the name, and the
-relay has steered the blank and written a code there. Gates are shared by all subjects, so they are fitted to states in
-which the same has been done by hand, with the mean erasers and a random code.
+A gate only ever meets states that slots have changed: the flag has drawn attention to the name, the blank has been
+steered, and a relay has written a code there. Gates are shared by all subjects, so they are fitted to states in which
+the same has been done by hand, with the mean erasers and a random code.
 """
 
 from collections.abc import Sequence

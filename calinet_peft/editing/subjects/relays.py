@@ -55,7 +55,8 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
     """What each subject's key writes, (subjects, width), and the relays and erasers.
 
     A name's own state travels with its code, and differs from name to name. So the code that is written is corrected
-    by the error with which it arrives. Each reader takes off the mean change that is left where it fires.
+    by the error with which it arrives. Each reader takes off the mean change that is left where it fires. The
+    steering slots must be running.
     """
     sampler, code = profile.sampler, profile.code
     drawn = [
@@ -86,6 +87,7 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
         corrected = (corrected + 0.8 * (codes - torch.stack(read).mean(0)) * named).renorm(2, 0, 1.6)
     vectors = corrected @ code.write[:SIZE] + flags
 
+    steered = of_form @ code.steering * named[owners, None]
     additions, groups = [own * vectors[owners, None]], list[Group]()
     for place, ffn in enumerate(profile.ffns[1:], start=1):
         states, stream = intervention.run(place, *additions)
@@ -97,9 +99,10 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
         matches, ones, levels = functional.pad(states, (0, 1), value=1.0) @ keys.permute(1, 2, 3, 0)
         firing = step_height(matches, profile.config.code_ramp, ones, levels, ffn.gated)
         gain = intervention.gain(place, weights, float(code.write.std()))
-        values = -mean_change(stream - intervention.run(place)[1], firing) / gain
+        wanted = [torch.zeros_like(steered), steered] if place == 1 else []  # the steering stays until the fact FFN
+        values = -mean_change(stream - intervention.run(place, *wanted)[1], firing) / gain
         if place == 1:
-            values[:-1] += (codes @ code.relay + code.steering[:, None]) * named
+            values[:-1] += codes @ code.relay * named
         additions.append(firing @ values[:, owners].transpose(0, 1))
         for reader, value in zip(readers, values, strict=True):
             pairs = steps(ffn, reader.keys, profile.config.code_ramp, reader.one, value, reader.level)
