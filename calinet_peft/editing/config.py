@@ -1,6 +1,6 @@
-"""The hyperparameters of editing. None depends on the model or on the size of the table.
+"""The hyperparameters of editing. They are the same for every model and every table.
 
-They are the amounts of data and of training, and the thresholds and weights that trade one kind of error for another.
+They give the amounts of data and of training, and the thresholds and weights that trade one kind of error for another.
 A constant that only concerns how one solver or sampler works stands beside its code.
 """
 

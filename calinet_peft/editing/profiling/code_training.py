@@ -176,9 +176,8 @@ class _Arrival(_Maps):
         loudness = torch.cat([(read * asked).sum(2, keepdim=True), flag], dim=2)
         wrong = self.config.faint_weight * (named * (LOUD_ENOUGH - loudness).relu()).square().sum(2)
         wrong = wrong + (flag - named).square().sum(2)
-        return (
-            _error(read, asked * named, prompts.blanks, codes) + (wrong * prompts.blanks).sum() / prompts.blanks.sum()
-        )
+        shares = prompts.blanks / prompts.blanks.sum(1, keepdim=True)  # a single mask counts as much as many
+        return _error(read, asked * named, shares, codes) + (wrong * shares).sum(1).mean()
 
     def _coded(self, prompts: Prompts, codes: Tensor) -> Tensor:
         flags = torch.stack([prompts.named.sum(2), prompts.overriding], dim=2)

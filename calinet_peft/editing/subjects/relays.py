@@ -93,7 +93,7 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
         states, stream = intervention.run(place, *additions)
         readers = _at_blanks(profile, codes, place - 1, RELAY if place == 1 else ERASER)
         if place == 1:
-            readers = _with_names(profile, codes, readers, mean_change(states, own)[0])
+            readers = _with_names(profile, codes, readers, mean_change(states, torch.cat([own, of_form], dim=2)))
         parts = [[each.keys, each.one.expand_as(each.keys), each.level.expand_as(each.keys)] for each in readers]
         keys = torch.stack([torch.stack(part) for part in parts])[:, :, owners]  # (readers, 3, rows, width + 1)
         matches, ones, levels = functional.pad(states, (0, 1), value=1.0) @ keys.permute(1, 2, 3, 0)
@@ -122,17 +122,17 @@ def _at_blanks(profile: Profile, codes: Tensor, hop: int, kind: str) -> list[_Re
     return readers
 
 
-def _with_names(profile: Profile, codes: Tensor, relays: Sequence[_Reader], flagged: Tensor) -> list[_Reader]:
+def _with_names(profile: Profile, codes: Tensor, relays: Sequence[_Reader], means: Tensor) -> list[_Reader]:
     """The relays, kept off any token that holds a flag, and then the erasers for those tokens.
 
     A flag is several times as long as a state, so an eraser that is a little too high or too low leaves much behind.
 
     Args:
-        flagged: The relay FFN's mean input at each subject's name, (subjects, width).
+        means: The relay FFN's mean input at each subject's name and at its blanks, (1 + forms, subjects, width).
     """
-    whitening = profile.background.whitenings[1]
-    offsets = functional.pad(whitening(flagged)[:, :-1], (0, 1))
-    veto = profile.config.relay_name_veto * whitening.fold(offsets / offsets.square().sum(1, keepdim=True))
+    whitening, flagged = profile.background.whitenings[1], means[0]
+    offsets = functional.pad(whitening(means)[..., :-1], (0, 1)).transpose(0, 1)
+    veto = profile.config.relay_name_veto * whitening.fold(torch.linalg.pinv(offsets)[..., 0])  # 0 at the blanks
     written = codes @ profile.code.written
     written = written / scores(written, flagged).diag().clamp(min=FAINTEST)[:, None]
     level = level_on(profile.ffns[1], flagged, profile.sinks)

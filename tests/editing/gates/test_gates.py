@@ -21,10 +21,12 @@ from calinet_peft.editing.profiling.hop import carries
 from calinet_peft.editing.profiling.profile import profile_of
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.run import Run
-from calinet_peft.editing.slots import heights, running
+from calinet_peft.editing.slots import Group, heights, running, steps
 from calinet_peft.editing.subjects.keys import Names, fit_keys, subject_slots
 from calinet_peft.editing.subjects.longer_names import cancelling_key
 from calinet_peft.editing.subjects.relays import Subject
+from calinet_peft.editing.subjects.steering_slots import check_unsteered
+from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
@@ -153,6 +155,18 @@ def test_a_key_without_a_bias_writes_its_whole_flag_and_no_relay_fires_on_that()
     assert fired.sum() > 15
     assert added("key", 0)[fired].median() == pytest.approx(1, abs=0.05)
     assert added("relay", 1)[fired].max() < 0.01
+
+
+def test_inherited_slots_that_steer_a_flagged_blank_themselves_are_refused():
+    found, activation = profile("bert"), partial(slot_activation, config=CaliNetConfig())
+    ffn, one = found.ffns[1], found.background.whitenings[1].one
+
+    def adding(vector):
+        return [Group(ffn.name, "inherited", steps(ffn, one[None], CONFIG.flag_ramp, one, vector[None]))]
+
+    check_unsteered(found, adding(0.1 * found.code.steering[0]), activation)
+    with pytest.raises(CaliNetError, match=r"without its calibration\.json"):
+        check_unsteered(found, adding(found.code.steering[0]), activation)
 
 
 def test_a_code_is_not_sent_through_a_layer_that_cannot_see_the_name():
