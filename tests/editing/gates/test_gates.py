@@ -13,7 +13,7 @@ import tiny
 from calinet_peft import CaliNetConfig, Fact
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
-from calinet_peft.editing.data import Sampler, seeded
+from calinet_peft.editing.data import CHAT, Sampler, seeded
 from calinet_peft.editing.gates import fact_gates as gates
 from calinet_peft.editing.gates.probe import fresh_wordings, hunt
 from calinet_peft.editing.linear.whitening import scores
@@ -27,6 +27,7 @@ from calinet_peft.editing.subjects.longer_names import cancelling_key
 from calinet_peft.editing.subjects.relays import Subject
 from calinet_peft.editing.subjects.steering_slots import check_unsteered
 from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
@@ -186,3 +187,16 @@ def test_a_cancel_slot_keeps_off_prompts_in_which_the_name_is_whole(family):
     states = read_states(sampler.scorer, found.ffns[:1], examples, places)[0]
     assert (scores(key, states) > CONFIG.key_ramp[0]).float().mean() < 0.03  # a random model tells little apart
     assert (scores(key, states) - scores(later, states)).median() > 1  # in a large table, mistakes would add up
+
+
+def test_a_chat_models_cancel_slot_scores_lower_in_running_text_than_in_a_chat():
+    found, rng = profile(tiny.CHAT), seeded("cancel")
+    sampler, ffns, no_names = found.sampler, found.ffns[:1], Names.empty(found).states
+    templates = [sampler.draw_any(rng, CHAT) for _ in range(20)]
+    configured = (replace(found, config=replace(CONFIG, cancel_text_margin=margin)) for margin in (0.0, 7.0))
+    free, kept = (cancelling_key(each, "Quilla Bex", 1, templates, [], no_names, seeded("key")) for each in configured)
+    passages = [sampler.scorer.passage(sampler.tokens.of(text)[:40], rng) for text in paragraphs()[-6:]]
+    text = read_states(sampler.scorer, ffns, passages, [range(1, len(each.input_ids)) for each in passages])[0]
+    asked = [sampler.mention(sampler.draw_any(rng, CHAT), "Quilla Bex Bank") for _ in range(20)]
+    chat = read_states(sampler.scorer, ffns, [m.example for m in asked], [[m.place] for m in asked])[0]
+    assert scores(kept - free, chat).mean() - scores(kept - free, text).mean() > 1
