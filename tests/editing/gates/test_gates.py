@@ -23,7 +23,7 @@ from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import Group, heights, running, steps
 from calinet_peft.editing.subjects.keys import Names, fit_keys, subject_slots
-from calinet_peft.editing.subjects.longer_names import cancelling_key
+from calinet_peft.editing.subjects.longer_names import _in_chats, cancelling_key
 from calinet_peft.editing.subjects.relays import Subject
 from calinet_peft.editing.subjects.steering_slots import check_unsteered
 from calinet_peft.errors import CaliNetError
@@ -189,14 +189,13 @@ def test_a_cancel_slot_keeps_off_prompts_in_which_the_name_is_whole(family):
     assert (scores(key, states) - scores(later, states)).median() > 1  # in a large table, mistakes would add up
 
 
-def test_a_chat_models_cancel_slot_scores_lower_in_running_text_than_in_a_chat():
+def test_what_keeps_a_cancel_slot_to_chats_leaves_it_alone_there_and_lowers_it_in_fresh_text():
     found, rng = profile(tiny.CHAT), seeded("cancel")
-    sampler, ffns, no_names = found.sampler, found.ffns[:1], Names.empty(found).states
-    templates = [sampler.draw_any(rng, CHAT) for _ in range(20)]
-    configured = (replace(found, config=replace(CONFIG, cancel_text_margin=margin)) for margin in (0.0, 7.0))
-    free, kept = (cancelling_key(each, "Quilla Bex", 1, templates, [], no_names, seeded("key")) for each in configured)
-    passages = [sampler.scorer.passage(sampler.tokens.of(text)[:40], rng) for text in paragraphs()[-6:]]
-    text = read_states(sampler.scorer, ffns, passages, [range(1, len(each.input_ids)) for each in passages])[0]
-    asked = [sampler.mention(sampler.draw_any(rng, CHAT), "Quilla Bex Bank") for _ in range(20)]
+    sampler, ffns = found.sampler, found.ffns[:1]
+    asked = [sampler.mention(sampler.draw_any(rng, CHAT), "Quilla Bex Bank") for _ in range(60)]
     chat = read_states(sampler.scorer, ffns, [m.example for m in asked], [[m.place] for m in asked])[0]
-    assert scores(kept - free, chat).mean() - scores(kept - free, text).mean() > 1
+    passages = [sampler.scorer.passage(sampler.tokens.of(text)[40:100], rng) for text in paragraphs()[-6:]]
+    text = read_states(sampler.scorer, ffns, passages, [range(1, len(each.input_ids)) for each in passages])[0]
+    key = _in_chats(found, chat[:20], chat[20:40])
+    assert scores(key, chat[40:]).mean().abs() < 1
+    assert scores(key, text).mean() < -CONFIG.cancel_text_margin / 2
