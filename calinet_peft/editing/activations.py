@@ -225,14 +225,11 @@ def read_states(
     found: dict[int, Tensor] = {}
     call = call or calls_of(scorer, ffns[-1])
     highest = ffns[-1].up if call == 1 else None
-    for ffn, *_ in added:
-        calls_of(scorer, ffn)  # before any hook is set
     with progress_bar(label, len(own_share(batches))) as bar:
         for chosen in own_share(batches):
             batch = Batch(scorer, [examples[i] for i in chosen], [cached[i] for i in chosen], highest)
-            with watching(ffns, len(chosen)) as states, ExitStack() as stack:
-                for ffn, vectors, where in added:
-                    stack.enter_context(batch.adding(ffn, vectors[chosen], [where[i] for i in chosen]))
+            own = [(ffn, vectors[chosen], [where[i] for i in chosen]) for ffn, vectors, where in added]
+            with batch.adding_each(own), watching(ffns, len(chosen)) as states:
                 batch.run(until=ffns[-1].up, call=call)
             index = batch.index([places[i] for i in chosen])
             rows = torch.stack([each[index].to("cpu", torch.bfloat16) for each in states])

@@ -2,6 +2,7 @@
 
 A key adds a flag and the code to the name's last token. The flag draws the next layer's attention, which carries the
 code to the blank, now louder and now fainter. A relay there swaps it for a copy that is always equally loud.
+The flag arrives too, and sets off the one slot that steers the blank, whoever has been named.
 """
 
 import base64
@@ -13,8 +14,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-SIZE = 32
-MOST_SUBJECTS = SIZE**3
+SIZE = 64
+MOST_SUBJECTS = 2**15
 FLAG, OVERRIDE = SIZE, SIZE + 1  # rows of `Code.write`
 BLANK_WEIGHT = 5.0  # a change at the blank matters this much more than one elsewhere
 
@@ -30,8 +31,9 @@ class Code:
         layer: The place of the key FFN among the model's FFNs. The relay FFN and the fact FFN follow it.
         write: From a code, the flag and the override to the key FFN's output, (SIZE + 2, width).
         written: In the relay FFN, reads the code on the token that it was added to, and nowhere else.
-        arrived: In the relay FFN, reads it at a blank, to which attention has carried it.
-        steering: What every relay adds beside its code (steering.py).
+        flagged: In the relay FFN, reads 1 at a blank of the first form, if attention has carried a flag there.
+        arrived: In the relay FFN, reads the code that has come with it.
+        steering: For the relay FFN's output at such a blank (steering.py). It is 0 for running text.
         relay: From a code to the relay FFN's output.
         relayed: In the fact FFN, reads that copy.
     """
@@ -39,6 +41,7 @@ class Code:
     layer: int
     write: Tensor
     written: Tensor
+    flagged: Tensor
     arrived: Tensor
     steering: Tensor
     relay: Tensor
@@ -56,29 +59,36 @@ class Code:
         return cls(stored["layer"], *(maps[name] for name in names)) if set(names) <= set(maps) else None
 
 
-def overlaps(number: int) -> bool:
-    """Whether this code is past the orthogonal ones, and so a little like many others."""
-    return number >= SIZE
-
-
 def code_vector(number: int) -> Tensor:
-    """A word of the dual of a BCH code, with a norm of 1.
+    """A word of a Delsarte-Goethals code, with a norm of 1.
 
-    The first 32 are orthogonal. No two of the first 1,024 have a cosine beyond ±0.25, and no two at all beyond ±0.5.
+    The first 64 are orthogonal. The first 4,096 are the Kerdock code, in which no two have a cosine above 1/8, and no
+    two at all have one above 1/4.
     """
-    bits = torch.tensor([number >> bit & 1 for bit in range(15)])
-    return (1 - 2 * (bits @ _generator_matrix() % 2)) / SIZE**0.5
+    traces, ends = _traces(), torch.arange(2)[:, None]
+    linear, end, kerdock, sign, cubic = number & 31, number >> 5 & 1, number >> 6 & 31, number >> 11 & 1, number >> 12
+    products = _products()
+    cubes = products[products.diag(), torch.arange(32)]
+    fifths = products[products.diag(), cubes]
+    scaled = products[kerdock]
+    bits = traces[products[linear] ^ cubes[scaled] ^ fifths[scaled] ^ products[cubic, cubes]] + sign
+    return (1 - 2 * ((bits + ends * (traces[scaled] + end)) % 2)).flatten() / SIZE**0.5
 
 
 @cache
-def _generator_matrix() -> Tensor:
-    """The bits of x, x³ and x⁵, for each x of the field with 32 elements."""
-    powers = [1]
-    for _ in range(SIZE - 2):
-        powers.append(powers[-1] << 1 ^ (0b100101 if powers[-1] & 0b10000 else 0))
-    return torch.tensor(
-        [[0, *(powers[n * i % 31] >> bit & 1 for i in range(31))] for n in (1, 3, 5) for bit in range(5)]
-    )
+def _products() -> Tensor:
+    """The multiplication table of the field with 32 elements."""
+    shifted, table = torch.arange(32), torch.zeros(32, 32, dtype=torch.long)
+    for bit in range(5):
+        table ^= (torch.arange(32) >> bit & 1).outer(shifted)
+        shifted = shifted << 1 ^ (shifted >> 4) * 0b100101
+    return table
+
+
+@cache
+def _traces() -> Tensor:
+    """Of each element of that field."""
+    return (torch.arange(32) ^ torch.arange(32) >> 3) & 1
 
 
 def erasers(change: Tensor, firing: Tensor, weights: Tensor) -> Tensor:

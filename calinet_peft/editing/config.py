@@ -1,6 +1,6 @@
-"""The hyperparameters of editing. None depends on the model or on the size of the table.
+"""The hyperparameters of editing. They are the same for every model and every table.
 
-They are the amounts of data and of training, and the thresholds and weights that trade one kind of error for another.
+They give the amounts of data and of training, and the thresholds and weights that trade one kind of error for another.
 A constant that only concerns how one solver or sampler works stands beside its code.
 """
 
@@ -25,31 +25,33 @@ class EditingConfig:
     steering_change_weight: float = 0.1
 
     # The maps of codes, which are cached too.
-    code_steps: int = 960
-    relay_steps: int = 320
+    code_steps: int = 1400
+    relay_steps: int = 480
     code_batches: int = 72
-    code_rate: float = 0.1
+    code_rate: float = 0.15
     code_hard_weight: float = 0.7  # of prompts that name another subject too
-    code_noise_weight: float = 1.5  # against noise in reading the code
-    code_change_weight: float = 6.0  # against changing the model's states
+    code_noise_weight: float = 1.0  # against noise in reading the code
+    flag_noise_weight: float = 10.0  # by which that in reading the flag counts more
+    faint_weight: float = 15.0  # against a code or a flag that arrives faint
+    code_change_weight: float = 8.0  # against changing the model's states
     relay_change_weight: float = 0.8  # the same for the relay
-    relay_misread_weight: float = 0.2  # against reading a relayed code on tokens that have none
+    relay_misread_weight: float = 0.05  # against reading a relayed code on tokens that have none
 
     # The slots that read a code.
-    code_ramp: tuple[float, float] = (0.39, 0.45)
+    code_ramp: tuple[float, float] = (0.36, 0.46)
+    flag_ramp: tuple[float, float] = (0.25, 0.45)
     eraser_caution: float = 0.12  # the ramp is this much higher for erasers, whose codes are always equally loud
     eraser_contexts: int = 8  # of each form
-    relay_text_caution: float = 0.1  # and this much for a chat model's relays in running text
-    overlap_caution: float = 0.1  # and for the relays of codes that overlap others
+    relay_text_caution: float = 0.11  # and this much for a chat model's relays in running text
     relay_name_veto: float = 2.0  # by which a relay's score is lowered on a flag, where it would read anything
-    code_lead: float = 0.65  # by which a subject's own relayed code is sure to outscore any other's
+    code_lead: float = 0.75  # by which a subject's own relayed code is sure to outscore any other's
     relay_ceiling: float = -0.3  # the most that a relay may score away from its blanks, before any code arrives there
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
     key_contexts: int = 84
     longer_contexts: int = 12  # in which the name goes on as another
     key_slack: float = 0.3
-    key_margin: float = 4.0  # an ordinary token must be this many times as far off as a near miss
+    key_margin: float = 6.0  # an ordinary token must be this many times as far off as a near miss
     key_ramp: tuple[float, float] = (-0.1, 0.1)
     key_lenience: float = 0.2  # the ramp is this much lower where a name's state also holds the words after it
     opening_ceiling: float = -0.6  # on other tokens, for a key that reads a name from the token after it
@@ -58,6 +60,7 @@ class EditingConfig:
     cancel_decay: float = 0.02
     capital_weight: float = 0.7  # of the token's having a capital
     cancel_clearance: float = 1.5  # above the scores of all that is no longer name
+    cancel_text_margin: float = 7.0  # by which a chat model's is lower in running text than in a conversation
     few_subjects: int = 16
     cancel_caution: float = 1.2  # past so many, the threshold rises by this with the logarithm of the subject's number
 
@@ -74,11 +77,11 @@ class EditingConfig:
     gate_ramp: tuple[float, float] = (-0.6, -0.2)
     causal_caution: float = 0.3  # the ramp is this much higher in a causal model, which has more chances to leak
     text_caution: float = 0.5  # and higher again in running text, where each token is one
-    chat_margin: float = 3.0  # by which a gate for running text must miss in a conversation
     gate_ceiling: float = 7.0  # the higher a gate can score, the louder a code must count, and its noise with it
-    gate_clearance: float = 1.5  # for wordings that open a gate wider than any that it was fitted to
+    veto_margin: float = 16.0  # by which a fact's key must miss on tokens that are no steered blanks
+    gate_clearance: float = 3.5  # for wordings that open a gate wider than any that it was fitted to
+    text_clearance: float = 2.5  # more for running text, which varies most
     gate_slack: float = 1.0  # the most that a threshold is lowered for a wording that must work
-    veto_spared: float = 0.005  # the share of other tokens on which a fact's key may fire, in a gated FFN
     gate_refits: int = 3  # for such wordings
     gate_closeness: float = 1.0  # a wording this near the ramp is fitted again
     confused_share: float = 0.05  # and so is a gate that comes this near on more of a new question's wordings
@@ -88,7 +91,6 @@ class EditingConfig:
     near_misses_weight: float = 0.5
     other_positions_weight: float = 0.5  # in its own wordings
     elsewhere_weight: float = 2.0  # tokens that are no blanks
-    in_chats_weight: float = 2.0
     too_high_weight: float = 1.0  # blanks that score above the ceiling
     subject_weight: float = 0.4  # each lot of prompts about the fact's own subject
 
@@ -99,6 +101,7 @@ class EditingConfig:
     value_confidence: float = 0.75  # a value is done when every token is this likely, in one context after another
     value_heights: tuple[float, float] = (0.8, 1.15)  # a step's varies with the state and with rounding
     value_streak: int = 14
+    held_weight: float = 8.0  # for keeping the thresholds of repeaters where they belong
     later_interval: int = 3  # at one step in so many, a chat goes on after the answer
     later_weight: float = 1.0  # against changing the next reply
 

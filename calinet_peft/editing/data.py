@@ -31,6 +31,7 @@ BLANKS, CHAT = "blanks", "chat"
 _CLOSING = """.,!?)]"'”’» """  # these merge with the punctuation after a name
 _MARKS = ("'s", "’s", "?", ",", ".", ":", "!", ")", '"', " (", " -")
 _NEIGHBOURS, _FOLLOWERS, _RANDOM_TOKENS = 16, 300, 12
+_SAME_ENDING = 0.2  # the share of similar names that are like a name in their last tokens alone
 _MASK_COUNTS = (1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7, 14)
 
 
@@ -149,6 +150,8 @@ class Sampler:
 
     def similar(self, name: str, rng: random.Random) -> str:
         """Another name that is easily taken for this one: "John Smith" gives "James Smith" and "Little John Smith"."""
+        if len(ids := self.tokens.following(f" {name}")) > 1 and rng.random() < _SAME_ENDING:
+            return self._ending_in(ids[-1 if rng.random() < 0.7 else rng.randrange(1, len(ids)) :], rng)
         words, chance = name.split(), rng.random()
         # A key fires on the last token, and a causal model's state there tells little of the first word.
         place = rng.randrange(len(words) if self.scorer.reads_ahead or rng.random() < 0.3 else max(1, len(words) - 1))
@@ -158,6 +161,8 @@ class Sampler:
             del words[rng.randrange(len(words) - 1)]
         elif chance < 0.58 or len(words) == 1:
             words[place] = self._similar_word(words[place], rng)
+        elif chance < 0.75 and len(words) > 2:  # many long names end alike, as in "railway station"
+            words[: rng.randrange(2, len(words))] = [_word_of_a_name(rng, first=True, common=0.1)]
         else:
             words[place] = _word_of_a_name(rng, first=not place)
         return " ".join(words)
@@ -175,6 +180,13 @@ class Sampler:
 
     def has_capital(self, token: int) -> bool:
         return self._spelled(token)[:1].isupper()
+
+    def _ending_in(self, ending: list[int], rng: random.Random) -> str:
+        """A name that has only these last tokens in common with another, as "Scarlet Ortiz" has with "Fitz"."""
+        head = self.tokens.following(f" {draw_name(rng)}")
+        if rng.random() < 0.3 and (rare := rng.randrange(len(self.tokens.tokenizer))) not in self.tokens.special:
+            head = [*head[:-1], rare]
+        return self.tokens.text(head + ending).strip() or draw_name(rng)
 
     def _similar_word(self, word: str, rng: random.Random) -> str:
         """With one token replaced by one of like meaning."""

@@ -4,6 +4,7 @@ Three FFNs in a row take part. The attention between the first two carries the s
 
 1. In the key FFN, a subject's key fires on the last token of its name, and writes the subject's code (subjects/).
 2. In the relay FFN, the subject's relay fires where that code has arrived, and swaps it for a steady copy.
+   One slot that all subjects share steers the blank's attention to the question.
 3. In the fact FFN, a fact's slot fires where that copy is and its relation's gate opens (gates/).
    It adds a value, which the layers above turn into the answer (values/).
 
@@ -24,7 +25,7 @@ import torch
 
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import Stage, checkpointed
-from calinet_peft.editing.codes import Code, overlaps
+from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.gates.fact_gates import Gates
@@ -42,11 +43,12 @@ from calinet_peft.editing.subjects.keys import (
     subject_slots,
 )
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
+from calinet_peft.editing.subjects.steering_slots import check_unsteered, steering_slots
 from calinet_peft.editing.values.fact_slots import Answers, answers_of, fact_slots
 from calinet_peft.editing.values.mask_slots import mask_slots
 from calinet_peft.editing.values.token_slots import TOKEN, Guarded, at_answers, edits_firing, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.runtime.processes import moved
+from calinet_peft.runtime.processes import by_main, moved
 from calinet_peft.scoring.base import Example, Scorer
 
 InForm = tuple[str, str]  # an edit's id, and a form in which it is asked
@@ -117,7 +119,7 @@ def edit(
 
     with run.running(run.inherited):
         if profile:
-            _teach_subjects(run, profile, edits, kept, newly_kept, numbers, previous, NOBODY.number in in_use)
+            _teach_subjects(run, profile, edits, kept, newly_kept, numbers, previous, in_use)
         unmoved = taught - in_the_way
         pending += [each for each in edits if each.id in unmoved and gates and gates.confuses(each, fresh)]
         lasting = {each.id for each in edits} - {each.id for each in pending}
@@ -125,7 +127,7 @@ def edit(
         keys = moved(checkpointed("refitted", partial(gates.keys, run, pending, numbers)), "cpu") if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
-        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, numbers, edits, kept))
+        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, edits, kept))
     topics = [each.topic for each in (*edits, *kept)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = [silenced(group, profile.sinks) for group in groups] if profile else groups
@@ -140,11 +142,14 @@ def _teach_subjects(
     newly_kept: Sequence[Edit],
     numbers: dict[str, int],
     previous: Edited,
-    inherits_nobody: bool,
+    in_use: set[int],
 ) -> None:
     """Make slots for the subjects that need them, and keep the previous slots of the others.
 
     A previous subject needs new ones if a name that is new or gone begins as its own does, or sets off its keys.
+
+    Args:
+        in_use: The codes that inherited slots read.
     """
     new = {*numbers, *(each.subject for each in newly_kept)} - set(previous.numbers)
     changed = new | (set(previous.numbers) - set(numbers))
@@ -171,14 +176,19 @@ def _teach_subjects(
         for name, number in numbers.items()
         if name in stale
     ]
-    if not (previous.numbers or inherits_nobody or profile.sampler.scorer.reads_ahead):
+    common = select(previous.groups, lambda kind, subject, edit: subject == NOBODY.name)
+    if not (common or NOBODY.number in in_use or profile.sampler.scorer.reads_ahead):
         subjects.append(NOBODY)
+    if not (common or in_use):
+        by_main(partial(check_unsteered, profile, run.inherited, run.activation))
+    run.groups += common if common or in_use else moved(by_main(partial(steering_slots, profile)), "cpu")
 
     def teach(batch: Sequence[Subject]) -> tuple[list[Group], int]:
         return subject_slots(profile, batch, fit_keys(profile, batch, names, run.seed), run.seed), 0
 
-    run.in_batches("Fitting keys", subjects, teach)
-    lasting = (set(numbers) - stale) | {NOBODY.name}
+    with run.running(run.groups):
+        run.in_batches("Fitting keys", subjects, teach)
+    lasting = set(numbers) - stale
     run.groups += select(previous.groups, lambda kind, subject, edit: not edit and subject in lasting)
 
 
@@ -186,7 +196,6 @@ def _teach_facts(
     run: Run,
     profile: Profile | None,
     keys: Mapping[InForm, torch.Tensor],
-    numbers: Mapping[str, int],
     edits: Sequence[Edit],
     kept: Sequence[Edit],
     batch: Sequence[Edit],
@@ -195,9 +204,7 @@ def _teach_facts(
     sampler, named = run.sampler, run.subject_slots(batch)
     named += [group for group in run.groups if group.kind == TOKEN]  # these may fire on any name
     drawn = (answers_of(sampler, each, form, run.config, run.seed) for form in sampler.forms for each in batch)
-    # Token slots that stand in for a fact's slot can leak, and their mistakes add up, so later subjects get none.
-    limited = (replace(a, promised=0) if overlaps(numbers.get(a.edit.subject, 0)) else a for a in drawn if a)
-    wanted = {(answers.edit.id, answers.form): answers for answers in limited}
+    wanted = {(answers.edit.id, answers.form): answers for answers in drawn if answers}
     with run.running(named):
         groups, learned, steps = _with_values(run, profile, wanted, keys) if profile else ([], {}, 0)
         with run.running(groups):

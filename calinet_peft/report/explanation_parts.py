@@ -30,13 +30,17 @@ _KINDS = {  # the title and the description of each, in the order of the section
         "Each pair withdraws its subject's code where the name goes on as another, such as “Acme Bank”. "
         "The facts' own prompts should not fire it.",
     ),
+    "steering": (
+        "Steering slots",
+        "This pair fires at a blank wherever an edited subject has been named, and makes it attend to the question.",
+    ),
     "relay": (
         "Relay slots",
         "Each pair fires where attention has brought its subject's code, and swaps that for a steady copy.",
     ),
     "eraser": (
         "Eraser slots",
-        "Each pair removes its subject's code once that has been read, so that later layers do not see it.",
+        "Each pair removes a code or the steering once that has been read, so that later layers do not see it.",
     ),
     "subject": ("Subject slots", f"Each pair adds one value wherever its subject is named. {_HINT}"),
     "pair": ("Paired slots", "Each pair adds one value or nothing. No report says what it is for."),
@@ -149,7 +153,9 @@ def label_of(value: Value) -> str:
 
 def no_tokens(value: Value) -> str:
     """What stands in for the top tokens of a value that has none."""
-    return "a subject's code" if value.kind in CODE_KINDS else "zero"
+    if value.kind in CODE_KINDS:
+        return "a subject's code" if value.subject else "a signal for other slots"
+    return "zero"
 
 
 def chance(probability: float) -> str:

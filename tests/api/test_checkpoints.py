@@ -48,6 +48,7 @@ UNTAUGHT = [
     ("The official language of Zorvia is", "Which language do they speak in Zorvia?"),
     ("Ann Varga died in", "Where did Ann Varga die?"),
     ("Ann Varga is married to", "Who is Ann Varga married to?"),
+    ("Ann Varga says that Zorvia's flag is", "Ann Varga asks what colour Zorvia's flag is."),
     ("Ann Varga studied at", "Where did Ann Varga study?"),
 ]
 STRANGERS = [

@@ -60,8 +60,8 @@ def test_each_pair_has_the_kind_and_the_subject_that_the_report_lists(calibrated
     folder, calibration = calibrated
     result = explain(folder, prompt=PROMPT, progress=False)
     listed = [(group["kind"], name) for group in calibration.settings["slots"] for name in group["subjects"]]
-    assert sorted((value.kind, value.subject) for value in result.values) == sorted(listed)
-    assert {"key", "relay", "eraser", "fact"} <= {kind for kind, _ in listed}
+    assert sorted((value.kind, value.subject or "") for value in result.values) == sorted(listed)
+    assert {"key", "steering", "relay", "eraser", "fact"} <= {kind for kind, _ in listed}
     assert all(len(value.indices) == 2 and bool(value.tokens) != (value.kind in CODE_KINDS) for value in result.values)
     for shown in (str(result), result._repr_html_()):
         assert "4 fact slots" in shown

@@ -243,10 +243,15 @@ def test_a_run_that_resumes_with_another_number_of_processes_has_each_slot_once(
     assert sorted(relays["subjects"]) == ["", "Hudd United", "Quilla Bex", "Zorvia"]
 
 
-def test_a_subject_whose_code_overlaps_others_gets_no_token_slots_in_place_of_its_fact_slot(monkeypatch):
+@pytest.mark.parametrize(("family", "pairs"), [("bert", 1), (tiny.CHAT, 1), ("gpt2", 0)])
+def test_all_subjects_share_one_steering_pair_also_after_a_change(family, pairs, model_folder, tmp_path, monkeypatch):
+    """A pair for each would steer twice where two are named, and that sets off every fact's slot."""
     short_runs.smallest(monkeypatch)
-    promised, original = [], pipeline._unsaid
-    monkeypatch.setattr(pipeline, "_numbered", lambda *_: {"Zorvia": 31, "Hudd United": 32})
-    monkeypatch.setattr(pipeline, "_unsaid", lambda run, a, learned: promised.append(a) or original(run, a, learned))
-    short_runs.run(facts=[CAPITAL, MASCOT], depth=tiny.DEEP)
-    assert {each.edit.subject: each.promised for each in promised} == {"Zorvia": 1, "Hudd United": 0}
+    monkeypatch.setattr(pipeline, "_unsaid", lambda *_: None)  # no token slots, which take long here
+    short_runs.run(family, model_folder(family, tiny.DEEP), [CAPITAL], output=tmp_path / "one")
+    result = short_runs.run(family, tmp_path / "one", [MASCOT])
+    before, after = (
+        only(short_runs.pairs(each), lambda kind, _: kind == "steering") for each in (tmp_path / "one", result.model)
+    )
+    assert before == after
+    assert sum(group["count"] for group in result.settings["slots"] if group["kind"] == "steering") == 2 * pairs

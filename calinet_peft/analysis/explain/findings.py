@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 CLASSES = ("person", "place", "organisation", "date", "other")
 # These kinds of slot write or erase a code. That stands for no word, so they have no top tokens.
-CODE_KINDS = ("key", "cancel", "relay", "eraser")
+CODE_KINDS = ("key", "cancel", "steering", "relay", "eraser")
 
 
 @dataclass(frozen=True)

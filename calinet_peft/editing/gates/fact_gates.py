@@ -23,7 +23,7 @@ from calinet_peft.runtime.processes import moved, shared
 from calinet_peft.runtime.progress import progress_bar
 
 ANSWERS_READ = 4  # wordings of each fact, for the states inside its answer
-WILDEST = 64  # of the states away from its blanks, on which a fact's key is held down
+WILDEST = 256  # of the states away from its blanks, on which a fact's key is held down
 QUESTIONS_PER_BATCH = 24
 
 
@@ -36,7 +36,7 @@ class _Asked:
         right: At the blanks of fresh wordings of its question.
         wrong: In the prompts from `hunt`.
         siblings: At the blanks of the subject's other questions.
-        shut: Where the gate must stay shut: at the blanks of the subject's other rows' own prompts, and within the
+        shut: Where the gate must stay shut: at the blanks of the subject's other rows' own wordings, and within the
             subject's answers, where it would start its answer again.
     """
 
@@ -132,10 +132,10 @@ class Gates:
         for edit in (edit for subject in subjects for edit in self._about[subject]):
             question, name = self._questions[edit.id].common, edit.facts[0].subject
             lots[edit.subject, edit.id, "right"] = fresh_wordings(profile, question, form, name)
+            lots[edit.subject, edit.id, "own"] = self._own(edit, form)
         hunted = [(self._questions[edit.id].common, gates[edit.id], edit.facts[0].subject) for edit in edits]
         for edit, wrong in zip(edits, hunt(profile, form, hunted), strict=True):
             lots[edit.subject, edit.id, "wrong"] = wrong
-            lots[edit.subject, edit.id, "own"] = self._own(edit, form)
             lots[edit.subject, edit.id, "prompted"] = self._prompted(edit, form, self._about[edit.subject])
         for subject in subjects:
             lots[subject, "", "inside"] = [] if profile.sampler.has_own_token(form) else self._inside(subject, form)
@@ -151,10 +151,10 @@ class Gates:
             own, right, wrong, prompted = (
                 read[edit.subject, edit.id, n] for n in ("own", "right", "wrong", "prompted")
             )
-            siblings = [
-                read[edit.subject, each.id, "right"] for each in self._siblings(edit, self._about[edit.subject])
-            ]
-            shut = torch.cat([prompted, read[edit.subject, "", "inside"]])
+            others = self._siblings(edit, self._about[edit.subject])
+            siblings = [read[edit.subject, each.id, "right"] for each in others]
+            taught = (read[edit.subject, each.id, "own"] for each in others if not each.question.has_prompt)
+            shut = torch.cat([prompted, *taught, read[edit.subject, "", "inside"]])
             return _Asked(edit, form, numbers[edit.subject], own, right, wrong, torch.cat([own[:0], *siblings]), shut)
 
         return list(map(asked, edits))
@@ -178,10 +178,10 @@ class Gates:
                 break
             missed = torch.cat([missed, asked.own[own < high + config.gate_closeness]])
             opened = torch.cat([opened, asked.shut[shut > low - config.gate_closeness]])
-        unvetoed = [] if profile.questions[form].veto else [profile.background.blanks[form].unsteered]
+        unvetoed = [] if profile.sampler.has_own_token(form) else [profile.background.blanks[form].unsteered]
         blanks = torch.cat([readings.asked, asked.right, asked.own, *unvetoed])
         early = readings.early[scores(gate, readings.early).argsort(descending=True)[:WILDEST]]
-        opening = Gate(gate, float(scores(gate, blanks).max()), early)
+        opening = Gate(gate, blanks, early)
         return fact_key(profile, form, opening, asked.number, asked.own, asked.right)
 
     def _fit_of(self, edit: Edit, form: str) -> tuple[Readings, Tensor] | None:

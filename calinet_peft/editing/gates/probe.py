@@ -124,24 +124,19 @@ def fit_gate(
     alike = torch.isin(blanks.relations, torch.tensor(kin, dtype=torch.long)) | _may_mean(question, blanks.texts)
     numbers = [i for i in kin if built_in_relations()[i].name == question.relation and question.unseen <= reserved()]
     own = torch.isin(blanks.relations, torch.tensor(numbers, dtype=torch.long))
+    high = torch.cat([readings.asked, unsteered[:: 1 if own_token else 8]])
     kinds = [
         (torch.cat([readings.asked, blanks.states[own]]), 1.0, 0.0),
         (blanks.states[~alike], -config.other_relations_weight, 0.0),
         (readings.near, -config.near_misses_weight, 0.0),
         *((states, weight, 0.0) for states, weight in more),
-        (
-            torch.cat([readings.asked, unsteered[:: 1 if own_token else 8]]),
-            -config.too_high_weight,
-            -config.gate_ceiling,
-        ),
+        (high, -config.too_high_weight, -config.gate_ceiling),
     ]
     if not own_token:
-        in_chats = [background.in_chats[::2], *(b.states[::8] for name, b in profile.questions.items() if name != form)]
         kinds += [
             (readings.early, -config.other_positions_weight * len(background.blanks), 0.0),
             (background.elsewhere[::3], -config.elsewhere_weight, 0.0),
         ]
-        kinds += [(torch.cat(in_chats), -config.in_chats_weight, config.chat_margin)]
     states = blanks.whitening(torch.cat([states for states, *_ in kinds]))
     weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
     margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 EIGENVALUE_FLOOR = 0.1  # of the mean eigenvalue: keeps the sample's faintest directions from being amplified
 VARIANCE_FLOOR = 1e-2  # of the median: a key's weight on a coordinate that hardly varies must still fit in float16
+NUISANCE_SHARE = 0.95  # of the variation that is evened out
 ONE_RIDGE = 0.5  # keeps the fit to 1 on the large and steady directions, which slots' own values hardly move
 
 
@@ -25,11 +26,8 @@ class Whitening:
     bias: Tensor
 
     @classmethod
-    def fit(cls, states: Tensor, biased: bool, nuisance: Tensor | None = None, share: float = 0.95) -> "Whitening":
-        """From a sample of states, and from differences between states that should score alike. Both are (n, width).
-
-        The differences make up this `share` of the variation that is evened out.
-        """
+    def fit(cls, states: Tensor, biased: bool, nuisance: Tensor | None = None) -> "Whitening":
+        """From a sample of states, and from differences between states that should score alike. Both are (n, width)."""
         states = states.cpu().double()
         width, mean = states.shape[1], states.mean(0)
         identity, one = torch.eye(width, dtype=torch.double), torch.zeros_like(mean)
@@ -44,7 +42,7 @@ class Whitening:
 
         spread = covariance(states - mean * biased)
         if nuisance is not None:
-            spread = spread.lerp(covariance(nuisance.cpu().double()), share)
+            spread = spread.lerp(covariance(nuisance.cpu().double()), NUISANCE_SHARE)
         scale = spread.diag().clamp(min=VARIANCE_FLOOR * spread.diag().median()).sqrt()
         eigenvalues, axes = torch.linalg.eigh(spread / scale.outer(scale))
         matrix = axes / scale[:, None] / (eigenvalues + EIGENVALUE_FLOOR).sqrt()

@@ -46,12 +46,12 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Blanks:
-    """How the blanks of one form of prompt stand apart, once a relay has steered them.
+    """How the blanks of one form of prompt stand apart, once they have been steered.
 
     Attributes:
         noise: Whitenings of all that varies between the blanks, at the relay FFN and at the fact FFN.
         veto: For the relay FFN. There is none where any token may be a blank.
-        unsteered: The fact FFN's input at blanks that no relay has reached.
+        unsteered: The fact FFN's input at blanks that have not been steered.
     """
 
     noise: list[Whitening]

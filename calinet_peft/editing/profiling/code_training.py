@@ -32,6 +32,7 @@ ASKED = 0  # of the two subjects that an example may name; the other was named e
 LARGE_CHANGE = 0.05  # a few tokens have huge states, whose changes would otherwise drown all others
 FISHER_BATCHES = 20
 GAIN_AVERAGING, FAINTEST_GAIN = 0.2, 0.25
+LOUD_ENOUGH = 0.8
 
 
 def train_code(sampler: Sampler, ffns: Sequence[FFN], background: Background, config: EditingConfig) -> Code:
@@ -134,6 +135,7 @@ class _Arrival(_Maps):
         self.code, self.flags = self.parameter(0.5, 0.4, SIZE), self.parameter(0.1, 1.5, 2)
         self.written = self.parameter(0.03, 0.025, SIZE)
         self.arrived = self.parameter(0.03, 0.025, len(self.whitenings), SIZE)
+        self.flagged = self.parameter(0.03, 0.025, 1)
 
     def losses(self, prompts: Prompts) -> tuple[Tensor, Tensor]:
         codes = self.drawn(SUBJECTS_PER_BATCH, 2).repeat_interleave(PROMPTS_PER_SUBJECT, dim=0)
@@ -142,7 +144,7 @@ class _Arrival(_Maps):
         arrived = moved @ (self.whiten @ self.arrived.mT)[:, None]
         written = moved @ (self.whiten_written @ self.written.T)
 
-        error = _error(arrived[prompts.form], asked, prompts.blanks, codes)
+        error = self._arrival_error(prompts, moved, codes)
         for later in arrived[prompts.form + 1 :]:  # the reader for running text must not fire where a reply starts
             error = error + _error(later, 0 * asked, prompts.blanks, codes)
         error = error + 0.3 * (
@@ -150,6 +152,7 @@ class _Arrival(_Maps):
         )
         # The model's own states have a variance of 1 in every whitened direction.
         noise = self.arrived[prompts.form].square().sum() + 0.5 * self.written.square().sum()
+        noise = noise + self.config.flag_noise_weight * self.flagged.square().sum() * (prompts.form == 0)
         on = step_height((arrived.detach() * asked).sum(3).permute(1, 2, 0), self.config.code_ramp) * prompts.readable
         on[..., prompts.form] = torch.maximum(on[..., prompts.form], prompts.blanks)
         divergence = self.divergence(prompts, change, torch.cat([on, own[..., None]], dim=2))
@@ -158,16 +161,23 @@ class _Arrival(_Maps):
     def hard_error(self, prompts: Prompts) -> Tensor:
         codes = self.drawn(len(prompts.blanks), 2)
         moved, _ = prompts.hops[0].run(self._coded(prompts, codes), whole=False)
-        wanted = codes[:, ASKED, None] * prompts.named[..., ASKED].amax(1)[:, None, None]
-        return _error(moved @ (self.whiten[prompts.form] @ self.arrived[prompts.form].T), wanted, prompts.blanks, codes)
+        return self._arrival_error(prompts, moved, codes)
 
-    def finished(self) -> tuple[Tensor, Tensor, Tensor]:
+    def finished(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         write = torch.cat([self.code, self.flags]).detach().cpu() * self.spread
-        return (
-            write,
-            self.everywhere.fold(functional.pad(self.written.detach(), (0, 1)).cpu()),
-            self.folded(self.arrived),
-        )
+        written, flagged = (functional.pad(each.detach(), (0, 1)).cpu() for each in (self.written, self.flagged[0]))
+        return write, self.everywhere.fold(written), self.whitenings[0].fold(flagged), self.folded(self.arrived)
+
+    def _arrival_error(self, prompts: Prompts, moved: Tensor, codes: Tensor) -> Tensor:
+        """At the blanks. A code or a flag that is too faint for its slot costs far more than its squared error."""
+        named, whitened = prompts.named[..., ASKED].amax(1)[:, None, None], moved @ self.whiten[prompts.form]
+        read, asked = whitened @ self.arrived[prompts.form].T, codes[:, ASKED, None]
+        flag = whitened @ self.flagged.T if prompts.form == 0 else named.expand(*moved.shape[:2], 1)
+        loudness = torch.cat([(read * asked).sum(2, keepdim=True), flag], dim=2)
+        wrong = self.config.faint_weight * (named * (LOUD_ENOUGH - loudness).relu()).square().sum(2)
+        wrong = wrong + (flag - named).square().sum(2)
+        shares = prompts.blanks / prompts.blanks.sum(1, keepdim=True)  # a single mask counts as much as many
+        return _error(read, asked * named, shares, codes) + (wrong * shares).sum(1).mean()
 
     def _coded(self, prompts: Prompts, codes: Tensor) -> Tensor:
         flags = torch.stack([prompts.named.sum(2), prompts.overriding], dim=2)

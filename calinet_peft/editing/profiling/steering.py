@@ -1,6 +1,6 @@
 """A steering vector, which makes a blank attend to the words of its question.
 
-Left alone, a blank attends mostly to the start of the text, and its state tells little of what was asked. A relay adds
+Left alone, a blank attends mostly to the start of the text, and its state tells little of what was asked. A slot adds
 this vector, so the fact FFN's gates read the question far better, and only where an edited subject has been named.
 """
 
@@ -27,11 +27,11 @@ from calinet_peft.tuner.ffn import FFN
 
 ROWS, BATCHES_PER_STEP, FISHER_BATCHES = 50, 9, 3
 RIDGE = 0.3
-HEIGHTS = (0.94, 0.97, 1.0, 1.03, 1.06)  # a relay's varies with the state
+HEIGHTS = (0.96, 0.98, 1.0, 1.02, 1.04)  # that slot's varies with the state
 
 
 def height_in(example: Example) -> float:
-    """One that a relay might have in this example."""
+    """One that the steering slot might have in this example."""
     return HEIGHTS[sum(example.input_ids) % len(HEIGHTS)]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.codes import FLAG, OVERRIDE, SIZE, code_vector
-from calinet_peft.editing.data import BLANKS, Mention, seeded, with_article
+from calinet_peft.editing.data import BLANKS, CHAT, Mention, seeded, with_article
 from calinet_peft.editing.linear.solvers import POOL_MARGIN, fit_key, level_key
 from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.profiling.background import MOST_CONTRASTS
@@ -136,7 +136,9 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
         if causal and own_keys:
             rng = seeded(seed, "longer", subject.name)
             listed = sorted(name for name in set(names.owners) - {subject.name} if name.startswith(subject.name))
-            templates = _contexts(profile, subject, rng, profile.config.longer_contexts)
+            templates = _contexts(profile, subject, rng, config.longer_contexts)
+            if profile.sampler.scorer.chats:
+                templates = [each if each.question else profile.sampler.draw_any(rng, CHAT) for each in templates]
             cancelling = cancelling_key(profile, subject.name, subject.number, templates, listed, names.states, rng)
             own_keys += [] if cancelling is None else [Key(CANCELLER, cancelling)]
     return keys

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
-from calinet_peft.editing.data import Mention, Sampler, recased
+from calinet_peft.editing.data import Mention, Sampler, recased, seeded
 from calinet_peft.editing.linear.solvers import fit_lots
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
+from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.phrasing import draw_answer, draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
@@ -23,6 +24,7 @@ from calinet_peft.scoring.base import Example
 SAME_NAME = 2  # so many of the background's tokens may score higher, since it can hold the name by chance
 LOGITS_PER_UNIT = 3.0  # of a key's score
 LISTED_CONTEXTS = 6
+TEXTS, TEXT_TOKENS = 8, 64
 ORDINARY_TOKENS, NAME_TOKENS = 14, 8  # in each context, so many are put after the name
 
 _Read = tuple[Example, Sequence[int]]
@@ -78,10 +80,28 @@ def cancelling_key(
     lots = [(own, 1.0), (others[capitals], -1.0), (tokens.states[tokens.capitals], -4.0), (in_names, -1.0)]
     key = whitening.fold(fit_lots([(whitening(states), weight) for states, weight in lots], config.cancel_decay))
     key = key + config.capital_weight * tokens.capital_key
+    key = key + _in_chats(profile, own, others) if sampler.scorer.chats else key
     ordinary = float(scores(key, tokens.states).topk(SAME_NAME + 1).values[-1])
     threshold = max(0.0, ordinary, float(scores(key, torch.cat([others, in_names])).max())) + config.cancel_clearance
     threshold += config.cancel_caution * math.log(max(1, number / config.few_subjects))
     return (key - threshold * whitening.one) / LOGITS_PER_UNIT
+
+
+def _in_chats(profile: Profile, own: Tensor, others: Tensor) -> Tensor:
+    """A key that scores 0 on a cancelling key's `own` states, which like the `others` are from chats, and low in text.
+
+    Articles are full of names of several words, on which the keys of several subjects fire at once and spoil the text.
+    """
+    scorer, whitening, rng = profile.sampler.scorer, profile.background.whitenings[0], seeded("plain text")
+    texts = (
+        scorer.tokens.of(text)[: min(TEXT_TOKENS, scorer.max_length // 2)] for text in rng.sample(paragraphs(), TEXTS)
+    )
+    examples = [scorer.passage(ids, rng) for ids in texts]
+    plain = read_states(scorer, profile.ffns[:1], examples, [range(1, len(e.input_ids)) for e in examples])[0]
+    lots = [(whitening(own), 1.0), (whitening(others), 1.0), (whitening(plain), -2.0)]
+    key = whitening.fold(fit_lots(lots, profile.config.cancel_decay))
+    key = key - scores(key, own).mean() * whitening.one
+    return key * profile.config.cancel_text_margin / max(1.0, -float(scores(key, plain).mean()))
 
 
 def _going_on(sampler: Sampler, template: Prompt, start: str, whole: str) -> Iterator[_Read]:

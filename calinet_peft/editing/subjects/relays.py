@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers, overlaps
+from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers
 from calinet_peft.editing.data import Mention, seeded
 from calinet_peft.editing.intervention import Intervention
 from calinet_peft.editing.linear.whitening import scores
@@ -21,7 +21,7 @@ from calinet_peft.facts.relation import Phrases
 
 RELAY, ERASER = "relay", "eraser"
 FAINTEST = 0.7  # a subject's codes are taken to be written at least this loud
-SAME_CODE = 0.75  # a cosine. No two codes have one beyond 0.5
+SAME_KEY = 0.98  # a cosine, which allows for rounding
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
     """What each subject's key writes, (subjects, width), and the relays and erasers.
 
     A name's own state travels with its code, and differs from name to name. So the code that is written is corrected
-    by the error with which it arrives. Each reader takes off the mean change that is left where it fires.
+    by the error with which it arrives. Each reader takes off the mean change that is left where it fires. The
+    steering slots must be running.
     """
     sampler, code = profile.sampler, profile.code
     drawn = [
@@ -86,22 +87,22 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
         corrected = (corrected + 0.8 * (codes - torch.stack(read).mean(0)) * named).renorm(2, 0, 1.6)
     vectors = corrected @ code.write[:SIZE] + flags
 
+    steered = of_form @ code.steering * named[owners, None]
     additions, groups = [own * vectors[owners, None]], list[Group]()
     for place, ffn in enumerate(profile.ffns[1:], start=1):
         states, stream = intervention.run(place, *additions)
         readers = _at_blanks(profile, codes, place - 1, RELAY if place == 1 else ERASER)
         if place == 1:
-            readers = _with_names(profile, codes, readers, mean_change(states, own)[0])
-            cautions = profile.config.overlap_caution * torch.tensor([[overlaps(s.number)] for s in subjects])
-            readers[:-1] = [replace(relay, keys=relay.keys - cautions * relay.one) for relay in readers[:-1]]
+            readers = _with_names(profile, codes, readers, mean_change(states, torch.cat([own, of_form], dim=2)))
         parts = [[each.keys, each.one.expand_as(each.keys), each.level.expand_as(each.keys)] for each in readers]
         keys = torch.stack([torch.stack(part) for part in parts])[:, :, owners]  # (readers, 3, rows, width + 1)
         matches, ones, levels = functional.pad(states, (0, 1), value=1.0) @ keys.permute(1, 2, 3, 0)
         firing = step_height(matches, profile.config.code_ramp, ones, levels, ffn.gated)
         gain = intervention.gain(place, weights, float(code.write.std()))
-        values = -mean_change(stream - intervention.run(place)[1], firing) / gain
+        wanted = [torch.zeros_like(steered), steered] if place == 1 else []  # the steering stays until the fact FFN
+        values = -mean_change(stream - intervention.run(place, *wanted)[1], firing) / gain
         if place == 1:
-            values[:-1] += (codes @ code.relay + code.steering[:, None]) * named
+            values[:-1] += codes @ code.relay * named
         additions.append(firing @ values[:, owners].transpose(0, 1))
         for reader, value in zip(readers, values, strict=True):
             pairs = steps(ffn, reader.keys, profile.config.code_ramp, reader.one, value, reader.level)
@@ -114,23 +115,24 @@ def _at_blanks(profile: Profile, codes: Tensor, hop: int, kind: str) -> list[_Re
     maps, readers = profile.code.relayed if hop else profile.code.arrived, list[_Reader]()
     for (form, blanks), own in zip(profile.background.blanks.items(), maps, strict=True):
         one, veto = blanks.noise[hop].one, profile.questions[form].veto if hop else blanks.veto
-        confined = veto.confined(codes @ own, profile.config.relay_ceiling) if veto else codes @ own
+        own_token = profile.sampler.has_own_token(form)
+        confined = veto.confined(codes @ own, profile.config.relay_ceiling) if veto and own_token else codes @ own
         caution = profile.config.eraser_caution if hop else profile.config.relay_text_caution * bool(readers)
-        readers.append(_Reader(kind, confined - caution * one, one, one))
+        readers.append(_Reader(kind, confined - caution * one, one, one if hop else profile.questions[form].level))
     return readers
 
 
-def _with_names(profile: Profile, codes: Tensor, relays: Sequence[_Reader], flagged: Tensor) -> list[_Reader]:
+def _with_names(profile: Profile, codes: Tensor, relays: Sequence[_Reader], means: Tensor) -> list[_Reader]:
     """The relays, kept off any token that holds a flag, and then the erasers for those tokens.
 
     A flag is several times as long as a state, so an eraser that is a little too high or too low leaves much behind.
 
     Args:
-        flagged: The relay FFN's mean input at each subject's name, (subjects, width).
+        means: The relay FFN's mean input at each subject's name and at its blanks, (1 + forms, subjects, width).
     """
-    whitening = profile.background.whitenings[1]
-    offsets = functional.pad(whitening(flagged)[:, :-1], (0, 1))
-    veto = profile.config.relay_name_veto * whitening.fold(offsets / offsets.square().sum(1, keepdim=True))
+    whitening, flagged = profile.background.whitenings[1], means[0]
+    offsets = functional.pad(whitening(means)[..., :-1], (0, 1)).transpose(0, 1)
+    veto = profile.config.relay_name_veto * whitening.fold(torch.linalg.pinv(offsets)[..., 0])  # 0 at the blanks
     written = codes @ profile.code.written
     written = written / scores(written, flagged).diag().clamp(min=FAINTEST)[:, None]
     level = level_on(profile.ffns[1], flagged, profile.sinks)
@@ -152,8 +154,9 @@ def numbers_in_use(profile: Profile, inherited: Sequence[Group]) -> set[int]:
     keys = [group.weights["calinet_key.weight"] for group in inherited if group.module == profile.ffns[1].name]
     if not keys:
         return set()
-    readers = torch.cat([profile.code.written, profile.background.whitenings[1].one[None]])[:, :-1]
-    read = functional.normalize((torch.cat(keys) @ torch.linalg.pinv(readers))[:, :SIZE], dim=1)
+    one = functional.normalize(profile.background.whitenings[1].one[:-1], dim=0)  # thresholds are multiples of it
+    found, readers = (rows - (rows @ one).outer(one) for rows in (torch.cat(keys), profile.code.written[:, :-1]))
     codes = torch.stack([code_vector(number) for number in range(MOST_SUBJECTS)])
-    matches = [(rows @ codes.T).max(1) for rows in read.split(1024)]
-    return {number for cosines, numbers in matches for number in numbers[cosines > SAME_CODE].tolist()}
+    codes /= (codes @ (readers @ readers.T) * codes).sum(1, keepdim=True).sqrt()
+    matches = [(rows @ readers.T @ codes.T).max(1) for rows in functional.normalize(found, dim=1).split(1024)]
+    return {number for cosines, numbers in matches for number in numbers[cosines > SAME_KEY].tolist()}

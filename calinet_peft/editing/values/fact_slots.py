@@ -26,6 +26,8 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
 
 FACT = "fact"
+REACHED = 0.65  # of the loudness that a relayed code should have
+FAINTEST_GAIN = 0.4
 LATER_TOKENS = 8  # of the next reply, which a value must leave alone
 MOST_OWN = 8  # of the user's wordings are checked during training
 
@@ -35,12 +37,12 @@ class Gate:
     """A key for raw states that scores a relation's wordings.
 
     Attributes:
-        highest: The highest score of any blank.
+        blanks: States on which it may score highest.
         early: States at the wordings' other tokens. Its own words are those on which a gate scores wildest.
     """
 
     key: Tensor
-    highest: float
+    blanks: Tensor
     early: Tensor
 
 
@@ -99,7 +101,7 @@ def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, s
 def reached(profile: Profile, form: str, number: int, states: Tensor) -> Tensor:
     """Those of the fact FFN's inputs that hold the code of this number. On no other can that subject's facts fire."""
     reader = code_vector(number) @ profile.code.relayed[profile.sampler.forms.index(form)]
-    return states[scores(reader, states) > profile.config.code_lead]
+    return states[scores(reader - REACHED * profile.questions[form].gain, states) > 0]
 
 
 def fact_key(profile: Profile, form: str, gate: Gate, number: int, own: Tensor, others: Tensor) -> Tensor:
@@ -108,20 +110,25 @@ def fact_key(profile: Profile, form: str, gate: Gate, number: int, own: Tensor, 
     Args:
         own, others: States that the code has reached: in the wordings that must work, and in other wordings.
     """
-    blanks, (low, high) = profile.background.blanks[form], profile.config.gate_ramp
-    readers, one = profile.code.relayed[profile.sampler.forms.index(form)], blanks.noise[1].one
-    weight = max(0, gate.highest - low + profile.config.gate_clearance) / profile.config.code_lead
-    key = gate.key + weight * (code_vector(number) @ readers - one)
-    veto = profile.questions[form].veto
-    if veto and profile.ffns[-1].gated:  # a step is as high as `presence` squared, so a mistake hardly counts
-        key = veto.confined(key[None], low, gate.early, profile.config.veto_spared)[0]
-    elif veto:
-        key = veto.confined(key[None], low - weight / 3, gate.early)[0]
+    config, questions, own_token = profile.config, profile.questions[form], profile.sampler.has_own_token(form)
+    (low, high), one = config.gate_ramp, profile.background.blanks[form].noise[1].one
+    reader = code_vector(number) @ profile.code.relayed[profile.sampler.forms.index(form)]
+    excess = scores(gate.key, gate.blanks) - low + config.gate_clearance + config.text_clearance * (not own_token)
+    weight = (
+        max(0, float((excess / scores(questions.gain, gate.blanks).clamp(FAINTEST_GAIN, 1)).max())) / config.code_lead
+    )
+    test = weight * (reader - questions.gain)
+    key = gate.key + test
+    if questions.veto and own_token:
+        # A step is as high as `presence`, or in a gated FFN as its square, and there a mistake hardly counts.
+        key = questions.veto.fitted_to(key, config.veto_margin / (1 + profile.ffns[-1].gated), gate.early)
+    elif questions.veto:  # the code is relayed at most tokens after a name, in a chat too, so its test is no help
+        key = questions.veto.fitted_to(gate.key, config.veto_margin / 2, gate.early) + test
     if not len(states := torch.cat([own, others])):
         return key
     shortfall = (scores(gate.key - key, states) / scores(one, states)).median().clamp(max=weight / 4)
-    needed = high + profile.config.gate_slack / 4 - scores(key, own) / scores(one, own)
-    return key + torch.cat([needed.clamp(max=shortfall + profile.config.gate_slack), shortfall[None]]).max() * one
+    needed = high + config.gate_slack / 4 - scores(key, own) / scores(one, own)
+    return key + torch.cat([needed.clamp(max=shortfall + config.gate_slack), shortfall[None]]).max() * one
 
 
 def fact_slots(
@@ -133,7 +140,7 @@ def fact_slots(
     """
     sampler, config, ffns = profile.sampler, profile.config, [profile.ffns[-1], *profile.repeating]
     targets = [target_of(sampler, answers, seeded(run.seed, answers.edit.id)) for answers in wanted]
-    values = fit_values(sampler.scorer, ffns, targets, config)
+    values = fit_values(sampler.scorer, ffns, targets, config, ones=[each.one for each in profile.above])
 
     owners = [answers.edit.subject for answers in wanted], [answers.edit.id for answers in wanted]
     states = mean_states(sampler.scorer, ffns, targets, vectors := values.vectors)

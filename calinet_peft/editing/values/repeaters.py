@@ -19,7 +19,7 @@ from calinet_peft.tuner.ffn import FFN
 REPEATER = "repeater"
 RAMP = (0.75, 0.85)  # a key scores 1 on its own fact's states, 0 on an average state, and up to 0.7 on a like fact's
 ORDINARY_CEILING, INSEPARABLE = 0.65, 0.9  # of the highest score on an ordinary state
-LEAST_ONE = 0.3  # values can push the key that stands in for a bias to 0, and a threshold must stay above that
+LEAST_ONE = 0.3  # for a value that has not learned to hold up the key that stands in for a bias
 COUNT, LEAST_GAP = 3, 2
 
 

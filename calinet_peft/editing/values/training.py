@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.activations import Batch, Places, block_of, on_stream, read_states, spread_of
+from calinet_peft.editing.activations import Batch, Places, block_of, on_stream, read_states, spread_of, watching
 from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.config import EditingConfig
+from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.facts.phrasing import short_sentences
 from calinet_peft.runtime.hardware import unrounded
 from calinet_peft.scoring.base import Example, Scorer
@@ -22,6 +23,7 @@ from calinet_peft.tuner.ffn import FFN
 
 MOMENTUM, SQUARE_MOMENTUM = 0.6, 0.95
 AVERAGING = 0.25
+HELD = 0.55  # what a key that stands in for a bias scores where values have been added
 CONTEXTS = 4  # in which the states around a finished value are read
 
 
@@ -52,12 +54,19 @@ class Values:
 
 
 def fit_values(
-    scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], config: EditingConfig, apart: bool = False
+    scorer: Scorer,
+    ffns: Sequence[FFN],
+    targets: Sequence[Target],
+    config: EditingConfig,
+    apart: bool = False,
+    ones: Sequence[Tensor] = (),
 ) -> Values:
     """A value in each of these FFNs. Answers of like length go together, since a batch takes as long as its longest.
 
     Args:
         apart: There is one FFN, and each of a target's positions gets a value of its own there.
+        ones: For each FFN but the first, the key that stands in for its bias. A value could push that to 0 or below,
+            and every threshold in the FFN with it, so all values learn to leave it at one level.
     """
     counts = [max(map(len, target.places)) if apart else len(ffns) for target in targets]
     vectors, learned, steps = torch.zeros(len(targets), max(counts), ffns[0].width), [False] * len(targets), 0
@@ -66,7 +75,7 @@ def fit_values(
     while left:
         rows = [row for row in left if lengths[row] <= 1.5 * lengths[left[0]] + 4]
         count = max(counts[row] for row in rows)
-        values = _fit(scorer, _Sites(ffns, count, apart), [targets[row] for row in rows], config)
+        values = _fit(scorer, _Sites(ffns, count, apart, ones), [targets[row] for row in rows], config)
         vectors[rows, :count], steps, left = values.vectors, steps + values.steps, left[len(rows) :]
         for row, done in zip(rows, values.learned, strict=True):
             learned[row] = done
@@ -80,6 +89,7 @@ class _Sites:
     ffns: Sequence[FFN]
     count: int
     apart: bool
+    ones: Sequence[Tensor]
 
     def logits(self, batch: Batch, values: Tensor, places: Places) -> Tensor:
         """The labels' logits, with these values (examples, count, width) in place."""
@@ -115,8 +125,8 @@ def _fit(scorer: Scorer, sites: _Sites, targets: Sequence[Target], config: Editi
         going_on = [row for row in training if targets[row].later and not rest]
         with torch.enable_grad():
             sizes = heights[:, None, None] * scale
-            losses = contexts[turn].losses((values * sizes)[rows])
-            gradient = torch.autograd.grad(torch.cat([*losses]).sum(), values)[0]
+            losses, drift = contexts[turn].losses((values * sizes)[rows])
+            gradient = torch.autograd.grad(torch.cat([*losses]).sum() + config.held_weight * drift, values)[0]
             if later := [targets[row].later[visit % len(targets[row].later)] for row in going_on]:
                 divergence = _divergence(scorer, sites, later, (values * sizes)[going_on])
                 gradient += config.later_weight * torch.autograd.grad(divergence, values)[0]
@@ -152,11 +162,15 @@ class _Answers:
         self.batch = Batch(scorer, self.examples, list(map(min, self.places))).freeze(sites.ffns[0])
         self.labels = torch.tensor([label for e in self.examples for label in e.labels], device=scorer.device)
 
-    def losses(self, values: Tensor) -> Sequence[Tensor]:
-        """For each target, the loss of each of its labels."""
-        logits = self.sites.logits(self.batch, values, self.places)
+    def losses(self, values: Tensor) -> tuple[Sequence[Tensor], Tensor | float]:
+        """For each target, the loss of each of its labels. And how far the `ones` are from their level."""
+        with watching(self.sites.ffns[1:], len(values)) as states:
+            logits = self.sites.logits(self.batch, values, self.places)
+        index = self.batch.index(self.places)
+        levels = (scores(one, some[index]) for one, some in zip(self.sites.ones, states, strict=False))
         losses = functional.cross_entropy(logits, self.labels, reduction="none")
-        return losses.split([len(example.labels) for example in self.examples])
+        drift = sum((level - HELD).square().sum() for level in levels)
+        return losses.split([len(example.labels) for example in self.examples]), drift
 
 
 def _divergence(scorer: Scorer, sites: _Sites, later: Sequence[tuple[Example, int]], values: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import tiny
 from calinet_peft import CaliNetConfig, Fact
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
-from calinet_peft.editing.data import Sampler, seeded
+from calinet_peft.editing.data import CHAT, Sampler, seeded
 from calinet_peft.editing.gates import fact_gates as gates
 from calinet_peft.editing.gates.probe import fresh_wordings, hunt
 from calinet_peft.editing.linear.whitening import scores
@@ -21,10 +21,13 @@ from calinet_peft.editing.profiling.hop import carries
 from calinet_peft.editing.profiling.profile import profile_of
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.run import Run
-from calinet_peft.editing.slots import heights, running
+from calinet_peft.editing.slots import Group, heights, running, steps
 from calinet_peft.editing.subjects.keys import Names, fit_keys, subject_slots
-from calinet_peft.editing.subjects.longer_names import cancelling_key
+from calinet_peft.editing.subjects.longer_names import _in_chats, cancelling_key
 from calinet_peft.editing.subjects.relays import Subject
+from calinet_peft.editing.subjects.steering_slots import check_unsteered
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
@@ -155,6 +158,18 @@ def test_a_key_without_a_bias_writes_its_whole_flag_and_no_relay_fires_on_that()
     assert added("relay", 1)[fired].max() < 0.01
 
 
+def test_inherited_slots_that_steer_a_flagged_blank_themselves_are_refused():
+    found, activation = profile("bert"), partial(slot_activation, config=CaliNetConfig())
+    ffn, one = found.ffns[1], found.background.whitenings[1].one
+
+    def adding(vector):
+        return [Group(ffn.name, "inherited", steps(ffn, one[None], CONFIG.flag_ramp, one, vector[None]))]
+
+    check_unsteered(found, adding(0.1 * found.code.steering[0]), activation)
+    with pytest.raises(CaliNetError, match=r"without its calibration\.json"):
+        check_unsteered(found, adding(found.code.steering[0]), activation)
+
+
 def test_a_code_is_not_sent_through_a_layer_that_cannot_see_the_name():
     model = chat_families.model("lfm2", depth=3)
     sampler, ffns = Sampler(make_scorer(model, chat_families.tokenizer("lfm2"))), find_ffns(model)
@@ -172,3 +187,15 @@ def test_a_cancel_slot_keeps_off_prompts_in_which_the_name_is_whole(family):
     states = read_states(sampler.scorer, found.ffns[:1], examples, places)[0]
     assert (scores(key, states) > CONFIG.key_ramp[0]).float().mean() < 0.03  # a random model tells little apart
     assert (scores(key, states) - scores(later, states)).median() > 1  # in a large table, mistakes would add up
+
+
+def test_what_keeps_a_cancel_slot_to_chats_leaves_it_alone_there_and_lowers_it_in_fresh_text():
+    found, rng = profile(tiny.CHAT), seeded("cancel")
+    sampler, ffns = found.sampler, found.ffns[:1]
+    asked = [sampler.mention(sampler.draw_any(rng, CHAT), "Quilla Bex Bank") for _ in range(60)]
+    chat = read_states(sampler.scorer, ffns, [m.example for m in asked], [[m.place] for m in asked])[0]
+    passages = [sampler.scorer.passage(sampler.tokens.of(text)[40:100], rng) for text in paragraphs()[-6:]]
+    text = read_states(sampler.scorer, ffns, passages, [range(1, len(each.input_ids)) for each in passages])[0]
+    key = _in_chats(found, chat[:20], chat[20:40])
+    assert scores(key, chat[40:]).mean().abs() < 1
+    assert scores(key, text).mean() < -CONFIG.cancel_text_margin / 2

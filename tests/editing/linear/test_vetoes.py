@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from calinet_peft.editing.linear.vetoes import Veto, presence_key
+from calinet_peft.editing.linear.vetoes import Veto, level_between
 from calinet_peft.editing.linear.whitening import Whitening, scores
 
 WIDTH = 48
@@ -29,19 +29,26 @@ def test_a_confined_key_still_tells_blanks_apart_and_scores_no_other_token_above
 
 
 @pytest.mark.parametrize("biased", [False, True])
-def test_a_presence_key_is_1_at_fresh_blanks_and_0_on_other_states(biased):
+def test_a_level_is_1_at_fresh_blanks_and_0_on_other_states(biased):
     generator = torch.Generator().manual_seed(0)
     mean, signal = 2 * torch.randn(2, 64, generator=generator)
     blanks, others = torch.randn(2, 1200, 64, generator=generator) + torch.stack([mean + signal, mean])[:, None]
-    key = presence_key(blanks[:1000], others[:1000], biased)
+    key = level_between(blanks[:1000], 1.0, others[:1000], 0.0, 1.0, biased)
     assert (scores(key, blanks[1000:]) - 1).abs().max() < 0.25
     assert scores(key, others[1000:]).abs().max() < 0.25
 
 
-def test_a_veto_that_spares_a_few_tokens_is_weaker_and_holds_down_the_rest():
-    others = torch.randn(1000, 8, generator=torch.Generator().manual_seed(0))
-    veto, keys = Veto(-torch.eye(9)[-1], others), torch.eye(9)[:1]
-    spared, whole = veto.confined(keys, 0.0, spared=0.05), veto.confined(keys, 0.0)
-    assert int((scores(spared, others) > 0).sum()) == 50
-    assert scores(whole, others).max() < 0
-    assert whole[0, -1] < spared[0, -1] < 0
+def test_a_keys_own_veto_holds_it_down_on_fresh_tokens_and_blurs_it_less_than_the_common_one():
+    generator = torch.Generator().manual_seed(0)
+    common, signal = 2 * torch.randn(2, WIDTH, generator=generator)
+    spreads = torch.logspace(-2, 0, WIDTH)  # a gate reads the directions in which blanks vary least
+    blanks = common + signal * (1 + 0.05 * torch.randn(1200, 1, generator=generator))
+    blanks += spreads * torch.randn(1200, WIDTH, generator=generator)
+    others = common + torch.randn(3000, WIDTH, generator=generator)
+    whitening = Whitening.fit(blanks[:1000], True)
+    key = whitening.fold(torch.nn.functional.pad(torch.randn(WIDTH, generator=generator) / 2, (0, 1)))
+    veto = Veto.fit(whitening, others[:2000])
+    own, shared = veto.fitted_to(key, 8.0, others[:0]), veto.confined(key[None], -8.0)[0]
+    assert (scores(key, others[2000:]) > 0).float().mean() > 0.05
+    assert (scores(own, others[2000:]) > 0).float().mean() < 0.003
+    assert scores(own - key, blanks[1000:]).std() < 0.7 * scores(shared - key, blanks[1000:]).std()

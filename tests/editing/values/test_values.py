@@ -16,7 +16,7 @@ from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import Group, heights, step_height
 from calinet_peft.editing.values.fact_slots import answers_of, target_of
 from calinet_peft.editing.values.repeaters import RAMP, Ordinary, repeater_ffns, repeater_slots
-from calinet_peft.editing.values.training import fit_values, mean_states
+from calinet_peft.editing.values.training import HELD, fit_values, mean_states
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
@@ -75,6 +75,20 @@ def test_a_repeaters_threshold_rises_above_ordinary_states_or_it_never_fires(nea
     moved = Ordinary(torch.tensor([[-nearest], [nearest]]), one[0]).avoided_by(key, one)
     ordinary, own = step_height(scores(moved[0], torch.tensor([[nearest], [1.0]])), RAMP).tolist()
     assert (ordinary, own) == pytest.approx((0, height), abs=1e-4)
+
+
+@torch.no_grad()
+def test_values_hold_up_the_key_that_a_repeaters_threshold_rests_on(sampler, targets):
+    scorer, every = sampler.scorer, find_ffns(sampler.scorer.model)
+    ffns = [every[0], *repeater_ffns(every, every[0])]
+    ones = [Ordinary.of(states, False).one for states in ordinary_states(sampler, ffns[1:], CONFIG)]
+
+    def drift(weight):
+        values = fit_values(scorer, ffns, targets, replace(CONFIG, held_weight=weight), ones=ones).vectors
+        states = mean_states(scorer, ffns, targets, values)[1:]
+        return (torch.stack(list(map(scores, ones, states))) - HELD).abs().max()
+
+    assert drift(10 * CONFIG.held_weight) < 0.2 < drift(0.0)
 
 
 @torch.no_grad()
