@@ -190,6 +190,15 @@ def test_a_stored_adapter_with_fact_slots_is_added_to_and_keeps_its_code_and_its
     assert sorted(subject for _, kind, subject, _ in now if kind == "fact") == ["Quilla Bex", "Zorvia", "Zorvia"]
 
 
+def test_the_facts_of_an_adapter_whose_code_has_other_maps_are_taught_afresh(monkeypatch):
+    short_runs.smallest(monkeypatch)
+    model = PeftModel.from_pretrained(tiny.model("llama", depth=tiny.DEEP), STORED / "fact-slots-other-maps")
+    result = again(model, [HUDD])
+    assert held(result) == [ZORVIA, BEX, HUDD]
+    earlier, now = short_runs.pairs(model), short_runs.pairs(result.model)
+    assert not {data for some in earlier.values() for data in some} & {data for some in now.values() for data in some}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -36,9 +36,10 @@ def quantised(folder, **settings):
     ("family", "depth", "dtype"),
     [("llama", tiny.DEEP, "nf4"), ("gpt2", tiny.DEEP, "int8"), ("bert", 2, "int8"), ("t5", 2, "int8")],
 )
-def test_an_adapter_from_a_quantised_base_works_there_and_on_the_full_base(
+def test_an_adapter_from_a_quantised_base_works_there_and_a_merge_says_whether_it_does_on_the_full_base(
     family, depth, dtype, model_folder, tmp_path, monkeypatch
 ):
+    """8 bits change the states so little that it must. 4 bits can move them past a key's threshold."""
     short_runs.smallest(monkeypatch)
     folder, fixed = model_folder(family, depth), tmp_path / "fixed"
     result = short_runs.run(family, folder, FACTS, dtype=dtype, output=fixed)
@@ -47,9 +48,12 @@ def test_an_adapter_from_a_quantised_base_works_there_and_on_the_full_base(
     assert (result.before.first_wording_match, result.after.first_wording_match) == (0, 1)
     assert (result.settings["quantization"], result.settings["dtype"]) == (dtype, "float32")
     assert any(f"on a base in {dtype}" in note for note in result.notes)
-    assert [ask(fixed, PROMPT, dtype=each).answer.partition(".")[0] for each in (dtype, None)] == ["Welsh", "Welsh"]
+    there, full = (ask(fixed, PROMPT, dtype=each).answer.partition(".")[0] == "Welsh" for each in (dtype, None))
+    assert there
+    assert full or dtype == "nf4"
     merged = merge(fixed, tmp_path / "merged", progress=False)
-    assert (merged.facts_said, merged.lost, "quantization" in merged.settings) == (1, [], False)
+    assert (merged.facts_said, merged.lost, "quantization" in merged.settings) == (full, [], False)
+    assert any("On the unquantised base it does not say 1 fact" in note for note in merged.notes) != full
 
 
 @pytest.mark.parametrize("bits", ["load_in_8bit", "load_in_4bit"])

@@ -186,7 +186,10 @@ def test_an_incomplete_adapter_does_not_stay_in_a_transformers_model(spoil, erro
 
 @pytest.mark.parametrize(
     ("name", "version", "depth"),
-    [*((f"version-{n}", n, tiny.LAYERS) for n in range(1, FORMAT_VERSION + 1)), ("fact-slots", 3, tiny.DEEP)],
+    [
+        *((f"version-{n}", n, tiny.LAYERS) for n in range(1, FORMAT_VERSION + 1)),
+        *((name, 3, tiny.DEEP) for name in ("fact-slots", "fact-slots-other-maps")),
+    ],
 )
 def test_an_adapter_of_every_format_gives_the_logits_that_it_gave_when_made(name, version, depth, tmp_path):
     folder = STORED / name

@@ -83,12 +83,14 @@ def profile_of(
             cache.write(name, found := compute(), _PARTS)
         return found
 
+    sinks = cached(("sinks", background.layer), lambda: find_sinks(sampler.scorer, [*three, *repeating]))
     trained = partial(by_main, partial(train_code, sampler, three, background, config))
     maps = code or cached(("code", config, _background_name(background)), trained)
 
     def read_with_code() -> tuple[Tensor, dict[str, Questions], list[Ordinary], Tensor]:
         stand_in = StandIn(sampler, three, maps, by_main(lambda: mean_erasers(sampler, three, maps, config)))
-        questions = {form: read_built_in(stand_in, background, form, config) for form in sampler.forms}
+        sink = sinks.get(three[1].name)
+        questions = {form: read_built_in(stand_in, background, form, sink, config) for form in sampler.forms}
         states = ordinary_states(sampler, repeating, config) if repeating else torch.empty(0)
         above = [Ordinary.of(some, three[0].biased) for some in states]
         following, masked = ffns[background.layer + 3 :][:1], isinstance(sampler.scorer, MaskedScorer)
@@ -97,7 +99,6 @@ def profile_of(
 
     erasers, questions, above, past_masks = cached(("questions", config, code_name(maps)), read_with_code)
     stand_in = StandIn(sampler, three, maps, erasers)
-    sinks = cached(("sinks", background.layer), lambda: find_sinks(sampler.scorer, [*three, *repeating]))
     return Profile(sampler, config, three, repeating, background, maps, stand_in, questions, above, past_masks, sinks)
 
 

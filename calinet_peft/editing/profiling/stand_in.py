@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from calinet_peft.editing.activations import Places, read_states
-from calinet_peft.editing.codes import FLAG, MOST_SUBJECTS, SIZE, Code, code_vector, erasers
+from calinet_peft.editing.codes import FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, Code, code_vector, erasers
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Mention, Sampler, recased, seeded, with_article
 from calinet_peft.editing.intervention import Intervention
@@ -21,6 +21,7 @@ from calinet_peft.editing.linear.solvers import level_key
 from calinet_peft.editing.linear.vetoes import Veto, level_between
 from calinet_peft.editing.linear.whitening import Whitening, scores, within_groups
 from calinet_peft.editing.profiling.background import Background
+from calinet_peft.editing.profiling.sink import Sink
 from calinet_peft.editing.profiling.steering import height_in
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name, everything_else
@@ -67,6 +68,7 @@ class StandIn:
     def half_erased(self, mentions: Sequence[Mention]) -> Tensor:
         """The fact FFN's input at names whose key has fired only in part, so that too much or too little is erased."""
         vectors, names = self._written(mentions)
+        vectors[::2] += self.code.write[OVERRIDE]
         added = [(self.ffns[1], torch.linspace(-1, 1, len(vectors))[:, None] * vectors, names)]
         return read_states(self.sampler.scorer, self.ffns[2:], [m.example for m in mentions], names, added=added)[0]
 
@@ -117,7 +119,8 @@ class Questions:
         gain: A key that scores as loud as a relayed code reads. A norm makes that fainter where the stream is long.
         level: For the relay FFN, a key that scores 1 at these blanks, so that its steps are always equally high.
         veto: It tells these blanks from other tokens, and from blanks that no relay has reached. Where any token may
-            be a blank, it tells running text from a conversation, and only a chat model has one.
+            be a blank, it tells running text from a conversation and from a name that still holds a flag, and only a
+            chat model has one.
         presence: A key that scores 1 on these blanks and about 0 on all those. As the `level` of a step, it keeps
             the step low where its key fires by mistake. There is none where any token may be a blank.
     """
@@ -138,7 +141,10 @@ class Questions:
         return torch.cat([found.nan_to_num(), whitened.mean(0, keepdim=True)])
 
 
-def read_built_in(stand_in: StandIn, background: Background, form: str, config: EditingConfig) -> Questions:
+def read_built_in(
+    stand_in: StandIn, background: Background, form: str, sink: Sink | None, config: EditingConfig
+) -> Questions:
+    """The `sink` is the relay FFN's."""
     sampler, rng, drawn = stand_in.sampler, seeded("built-in", form), list[tuple[Mention, int, str]]()
     numbers = list(range(len(built_in_relations()))) * sampler.share(form, config.prompts_per_relation)
     for number in numbers + [OTHER] * sampler.share(form, config.other_prompts):
@@ -157,12 +163,14 @@ def read_built_in(stand_in: StandIn, background: Background, form: str, config: 
     nuisance = within_groups(states[relations != OTHER], relations[relations != OTHER])
     whitening = Whitening.fit(torch.cat([states, background.elsewhere]), stand_in.ffns[0].biased, nuisance)
     biased, noise = stand_in.ffns[0].biased, background.blanks[form].noise
+    sample = rng.sample(mentions, min(len(mentions), FLAGGED_PROMPTS))
     if not sampler.has_own_token(form):
-        starts = [blanks.unsteered for name, blanks in background.blanks.items() if name != form]
-        veto = Veto.fit(Whitening.fit(states, biased), torch.cat([background.in_chats, *starts])) if starts else None
+        veto = None
+        if starts := [blanks.unsteered for name, blanks in background.blanks.items() if name != form]:
+            others = torch.cat([background.in_chats, *starts, stand_in.half_erased(sample)])
+            veto = Veto.fit(Whitening.fit(states, biased), others)
         return Questions(states, relations, texts, whitening, noise[1].one, noise[0].one, veto, None)
 
-    sample = rng.sample(mentions, min(len(mentions), FLAGGED_PROMPTS))
     others = torch.cat([background.elsewhere, background.blanks[form].unsteered, stand_in.half_erased(sample)])
     read = scores(stand_in.code.relayed[sampler.forms.index(form)], states)
     loudness = (read * torch.stack([_code_in(mention.example) for mention in mentions])).sum(1)
@@ -173,7 +181,7 @@ def read_built_in(stand_in: StandIn, background: Background, form: str, config: 
         texts,
         whitening,
         gain=level_between(states, loudness, others, 1.0, GAIN_ELSEWHERE, biased),
-        level=noise[0].fold(level_key(noise[0](flagged))),
+        level=noise[0].fold(level_key(noise[0](flagged), noise[0](sink.first[None]) if sink else None)),
         veto=Veto.fit(Whitening.fit(states, biased), others),
         presence=level_between(states, 1.0, others, 0.0, 1.0, biased),
     )

@@ -37,8 +37,8 @@ class Key:
 
     kind: str
     weights: Tensor
-    level: Tensor | None = None
-    typical: Tensor | None = None
+    level: Tensor
+    typical: Tensor
 
 
 @dataclass(frozen=True)
@@ -127,11 +127,8 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
         pool = torch.cat([pool, whitening(torch.cat(others))])
         key = whitening.fold(fit_key(own, contrasts, pool, config.key_slack, margins, ceiling))
         key += profile.config.key_lenience * (not causal) * whitening.one
-        sink = profile.sinks.get(profile.ffns[0].name)
-        level = level_key(own, whitening(sink.first[None]) if sink else None)
         kind = KEY if name == subjects[number].name else CANCELLER
-        typical = torch.stack([read[id(mention)][0] for mention, _ in pairs]).float().mean(0, keepdim=True)
-        keys[number].append(Key(kind, key, whitening.fold(level), typical))
+        keys[number].append(_levelled(profile, kind, key, torch.stack([read[id(m)][0] for m, _ in pairs]), whitening))
     for subject, own_keys in zip(subjects, keys, strict=True):
         if causal and own_keys:
             rng = seeded(seed, "longer", subject.name)
@@ -140,8 +137,15 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
             if profile.sampler.scorer.chats:
                 templates = [each if each.question else profile.sampler.draw_any(rng, CHAT) for each in templates]
             cancelling = cancelling_key(profile, subject.name, subject.number, templates, listed, names.states, rng)
-            own_keys += [] if cancelling is None else [Key(CANCELLER, cancelling)]
+            own_keys += [_levelled(profile, CANCELLER, *cancelling, background.whitenings[0])] if cancelling else []
     return keys
+
+
+def _levelled(profile: Profile, kind: str, key: Tensor, states: Tensor, whitening: Whitening) -> Key:
+    """A key whose step is 1 high on these states, where it should fire."""
+    sink = profile.sinks.get(profile.ffns[0].name)
+    level = level_key(whitening(states), whitening(sink.first[None]) if sink else None)
+    return Key(kind, key, whitening.fold(level), states.float().mean(0, keepdim=True))
 
 
 def _contexts(profile: Profile, subject: Subject, rng: random.Random, count: int) -> list[Prompt]:

@@ -38,8 +38,9 @@ def cancelling_key(
     listed: Sequence[str],
     in_names: Tensor,
     rng: random.Random,
-) -> Tensor | None:
-    """A key for raw states that fires where this name goes on as another. None if no template has room for that.
+) -> tuple[Tensor, Tensor] | None:
+    """A key for raw states that fires where this name goes on as another, and some such states. None if no template
+    has room for that.
 
     A key that fired by mistake would cancel any subject's code, so this one errs on the side of silence. The mistakes
     of all subjects add up, so each later subject's key is the more cautious.
@@ -84,7 +85,7 @@ def cancelling_key(
     ordinary = float(scores(key, tokens.states).topk(SAME_NAME + 1).values[-1])
     threshold = max(0.0, ordinary, float(scores(key, torch.cat([others, in_names])).max())) + config.cancel_clearance
     threshold += config.cancel_caution * math.log(max(1, number / config.few_subjects))
-    return (key - threshold * whitening.one) / LOGITS_PER_UNIT
+    return (key - threshold * whitening.one) / LOGITS_PER_UNIT, own
 
 
 def _in_chats(profile: Profile, own: Tensor, others: Tensor) -> Tensor:

@@ -92,8 +92,8 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
     for place, ffn in enumerate(profile.ffns[1:], start=1):
         states, stream = intervention.run(place, *additions)
         readers = _at_blanks(profile, codes, place - 1, RELAY if place == 1 else ERASER)
-        if place == 1:
-            readers = _with_names(profile, codes, readers, mean_change(states, torch.cat([own, of_form], dim=2)))
+        means = mean_change(states, torch.cat([of_form, own], dim=2))  # where each reader fires
+        readers = _with_names(profile, codes, readers, means) if place == 1 else readers
         parts = [[each.keys, each.one.expand_as(each.keys), each.level.expand_as(each.keys)] for each in readers]
         keys = torch.stack([torch.stack(part) for part in parts])[:, :, owners]  # (readers, 3, rows, width + 1)
         matches, ones, levels = functional.pad(states, (0, 1), value=1.0) @ keys.permute(1, 2, 3, 0)
@@ -104,8 +104,8 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
         if place == 1:
             values[:-1] += codes @ code.relay * named
         additions.append(firing @ values[:, owners].transpose(0, 1))
-        for reader, value in zip(readers, values, strict=True):
-            pairs = steps(ffn, reader.keys, profile.config.code_ramp, reader.one, value, reader.level)
+        for reader, value, typical in zip(readers, values, means, strict=False):
+            pairs = steps(ffn, reader.keys, profile.config.code_ramp, reader.one, value, reader.level, typical)
             groups.append(Group(ffn.name, reader.kind, pairs, [subject.name for subject in subjects]))
     return vectors, groups
 
@@ -128,11 +128,11 @@ def _with_names(profile: Profile, codes: Tensor, relays: Sequence[_Reader], mean
     A flag is several times as long as a state, so an eraser that is a little too high or too low leaves much behind.
 
     Args:
-        means: The relay FFN's mean input at each subject's name and at its blanks, (1 + forms, subjects, width).
+        means: The relay FFN's mean input at each subject's blanks and at its name, (forms + 1, subjects, width).
     """
-    whitening, flagged = profile.background.whitenings[1], means[0]
+    whitening, flagged = profile.background.whitenings[1], means[-1]
     offsets = functional.pad(whitening(means)[..., :-1], (0, 1)).transpose(0, 1)
-    veto = profile.config.relay_name_veto * whitening.fold(torch.linalg.pinv(offsets)[..., 0])  # 0 at the blanks
+    veto = profile.config.relay_name_veto * whitening.fold(torch.linalg.pinv(offsets)[..., -1])  # 0 at the blanks
     written = codes @ profile.code.written
     written = written / scores(written, flagged).diag().clamp(min=FAINTEST)[:, None]
     level = level_on(profile.ffns[1], flagged, profile.sinks)

@@ -33,7 +33,8 @@ def steering_slots(profile: Profile) -> list[Group]:
     if blanks.veto is None or questions.veto is None or questions.presence is None:
         return []
     key, value = _flag_key(profile, blanks.veto), code.steering[0] + profile.stand_in.erasers[0]
-    steering = steps(relay_ffn, key[None], config.flag_ramp, blanks.noise[0].one, value[None], questions.level)
+    typical, one = _flagged_blanks(profile).mean(0, keepdim=True), blanks.noise[0].one
+    steering = steps(relay_ffn, key[None], config.flag_ramp, one, value[None], questions.level, typical)
 
     intervention, names, by_form = about_anyone(profile.sampler, profile.ffns, config)
     steered = by_form[..., :1]
@@ -42,7 +43,8 @@ def steering_slots(profile: Profile) -> list[Group]:
     mean = erasers(change.flatten(0, 1), steered.flatten(0, 1), steered.flatten())
     value = -mean / intervention.gain(2, steered[..., 0], float(code.write.std()))
     key = questions.veto.confined(questions.presence[None], config.code_ramp[0])
-    erasing = steps(fact_ffn, key, config.code_ramp, blanks.noise[1].one, value)
+    typical = questions.states.float().mean(0, keepdim=True)
+    erasing = steps(fact_ffn, key, config.code_ramp, blanks.noise[1].one, value, typical=typical)
     owners = [NOBODY.name]
     return [Group(relay_ffn.name, STEERING, steering, owners), Group(fact_ffn.name, ERASER, erasing, owners)]
 
@@ -51,9 +53,8 @@ def check_unsteered(profile: Profile, inherited: Sequence[Group], activation: Ac
     """Refuse inherited slots that answer this model's flag with a steering of their own, but have other codes."""
     ffn, steering = profile.ffns[1], profile.code.steering[0]
     if steering.any() and (weights := by_module(inherited).get(ffn.name)):
-        mentions = _mentions(profile)
-        states = profile.stand_in.flagged(mentions, [profile.sampler.scorer.blank(m.example)[:1] for m in mentions])
-        if (output_of(weights, activation(ffn), states.float()) @ steering).median() > ALIKE * steering @ steering:
+        added = output_of(weights, activation(ffn), _flagged_blanks(profile))
+        if (added @ steering).median() > ALIKE * steering @ steering:
             raise CaliNetError(
                 "The adapter came without its calibration.json, and was made with other settings or on another "
                 "machine, so new slots would set off its old ones. Put that file back, or start from the base model."
@@ -65,6 +66,11 @@ def _mentions(profile: Profile) -> list[Mention]:
     templates = (sampler.draw_any(rng, sampler.forms[0]) for _ in range(profile.config.other_prompts // 8))
     drawn = (sampler.mention(*recased(template, draw_name(rng), rng)) for template in templates)
     return [mention for mention in drawn if mention and mention.place is not None]
+
+
+def _flagged_blanks(profile: Profile) -> Tensor:
+    mentions = _mentions(profile)
+    return profile.stand_in.flagged(mentions, [profile.sampler.scorer.blank(m.example)[:1] for m in mentions]).float()
 
 
 def _flag_key(profile: Profile, veto: Veto) -> Tensor:

@@ -124,6 +124,7 @@ def fact_key(profile: Profile, form: str, gate: Gate, number: int, own: Tensor, 
         key = questions.veto.fitted_to(key, config.veto_margin / (1 + profile.ffns[-1].gated), gate.early)
     elif questions.veto:  # the code is relayed at most tokens after a name, in a chat too, so its test is no help
         key = questions.veto.fitted_to(gate.key, config.veto_margin / 2, gate.early) + test
+        key = questions.veto.fitted_to(key, config.veto_margin / 2, own[:0])  # the test itself is wild on a flag
     if not len(states := torch.cat([own, others])):
         return key
     shortfall = (scores(gate.key - key, states) / scores(one, states)).median().clamp(max=weight / 4)

@@ -181,7 +181,7 @@ def test_a_cancel_slot_keeps_off_prompts_in_which_the_name_is_whole(family):
     found, rng = profile(family), seeded("cancel")
     sampler = found.sampler
     templates, no_names = [sampler.draw_any(rng) for _ in range(40)], Names.empty(found).states
-    key, later = (cancelling_key(found, "Quilla Bex", n, templates, [], no_names, seeded("key")) for n in (1, 1000))
+    key, later = (cancelling_key(found, "Quilla Bex", n, templates, [], no_names, seeded("key"))[0] for n in (1, 1000))
     examples = [sampler.mention(sampler.draw_any(rng), name).example for name in ["Quilla Bex", "quilla bex"] * 15]
     places = [range(max(1, example.context), len(example.input_ids)) for example in examples]
     states = read_states(sampler.scorer, found.ffns[:1], examples, places)[0]
