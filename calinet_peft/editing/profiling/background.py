@@ -136,6 +136,7 @@ class _Survey:
         self.blanks: dict[str, list[int]] = {form: [] for form in forms}
         self.forms: list[int] = []  # of the first examples, which are steered
         self.unsteered: list[int] = []  # blanks of the first form, where no edited subject is named
+        self.later_sentinels: list[int] = []  # those among them that follow another in a passage
         self.named: list[tuple[int, int]] = []
         self.elsewhere: list[int] = []
         self.in_chats: list[int] = []
@@ -196,7 +197,11 @@ class _Survey:
         others = [row for row in others if self.bigrams[row] != self.bigrams[rows[0]]]  # as an earlier reply starts
         samples = self.states[RELAY, rows + self.unsteered], self.states[FACT, rows]
         noise = [Whitening.fit(states, self._biased) for states in samples]
-        return Blanks(noise, Veto.fit(noise[0], self.states[RELAY, others]), self.states[FACT, self.unsteered])
+        # No fact is taught at a later sentinel. Readers must be tame there, like at a blank, and are vetoed too.
+        blanks = sorted({*rows, *self.unsteered} - {*self.later_sentinels})
+        among = Whitening.fit(self.states[RELAY, blanks], self._biased) if self.later_sentinels else noise[0]
+        veto = Veto.fit(among, self.states[RELAY, others + self.later_sentinels])
+        return Blanks(noise, veto, self.states[FACT, self.unsteered])
 
     @property
     def _biased(self) -> bool:
@@ -279,11 +284,12 @@ class _Survey:
         contexts = [(), *rng.sample(conversations(), count // 50)] if scorer.chats else []
         templates = (replace(self.sampler.draw_any(rng, CHAT), earlier=earlier) for earlier in contexts)
         asked = (self.sampler.mention(template, draw_name(rng)) for template in templates)
-        masks = {self.bigrams[row][1] for row in self.blanks[BLANKS]} if scorer.reads_ahead else set()
-        masks |= tokens.special - {*tokens.opening, *tokens.closing} if scorer.reads_ahead else set()
+        blanks = {self.bigrams[row][1] for row in self.blanks[BLANKS]} if scorer.reads_ahead else set()
+        masks = blanks | (tokens.special - {*tokens.opening, *tokens.closing} if scorer.reads_ahead else set())
         for example in examples:
             rows = self._add(example, range(len(example.input_ids)))
             self.unsteered += [row for row in rows if self.bigrams[row][1] in masks]
+            self.later_sentinels += [row for row in rows if self.bigrams[row][1] in masks - blanks]
             self.elsewhere += [row for row in rows if self.bigrams[row][1] not in masks]
         seen: set[tuple[int, ...]] = set()  # most conversations open alike
         for example in (mention.example for mention in asked if mention):
