@@ -63,7 +63,7 @@ def code_vector(number: int) -> Tensor:
     """A word of a Delsarte-Goethals code, with a norm of 1.
 
     The first 64 are orthogonal. The first 4,096 are the Kerdock code, in which no two have a cosine above 1/8, and no
-    two at all have one above 1/4.
+    two at all have one above 1/4. Some are opposites, which no reader takes for each other.
     """
     traces, ends = _traces(), torch.arange(2)[:, None]
     linear, end, kerdock, sign, cubic = number & 31, number >> 5 & 1, number >> 6 & 31, number >> 11 & 1, number >> 12

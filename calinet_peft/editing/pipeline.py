@@ -113,6 +113,8 @@ def edit(
     gates, numbers, in_use = None, dict[str, int](), set[int]()
     if profile:
         in_use = numbers_in_use(profile, run.inherited)
+        if not (in_use or previous.numbers):
+            by_main(partial(check_unsteered, profile, run.inherited, activation))
         numbers = _numbered([each.subject for each in edits], previous.numbers, in_use)
         gates = Gates(profile, cache, [*edits, *kept])
         gates.prepare({each.subject for each in (*pending, *fresh)} & set(numbers))  # cached, so with no slots running
@@ -179,8 +181,6 @@ def _teach_subjects(
     common = select(previous.groups, lambda kind, subject, edit: subject == NOBODY.name)
     if not (common or NOBODY.number in in_use or profile.sampler.scorer.reads_ahead):
         subjects.append(NOBODY)
-    if not (common or in_use):
-        by_main(partial(check_unsteered, profile, run.inherited, run.activation))
     run.groups += common if common or in_use else moved(by_main(partial(steering_slots, profile)), "cpu")
 
     def teach(batch: Sequence[Subject]) -> tuple[list[Group], int]:

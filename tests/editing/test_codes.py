@@ -17,3 +17,4 @@ def test_codes_have_a_norm_of_one_and_the_first_differ_most(numbers, most):
     found = cosines(numbers)
     assert found.diag().abs().max() < 1e-5
     assert found.max() == pytest.approx(most, abs=1e-5)
+    assert most or found.min() == pytest.approx(0, abs=1e-5)

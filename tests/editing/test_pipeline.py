@@ -10,11 +10,12 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
-from calinet_peft import CaliNetConfig, assess
+from calinet_peft import CaliNetConfig, CaliNetError, assess
 from calinet_peft.adapters.previous import held_by
 from calinet_peft.editing import pipeline
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.slots import heights
+from calinet_peft.editing.subjects import steering_slots
 from calinet_peft.editing.values.fact_slots import fact_key
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.models.loading import load
@@ -214,6 +215,18 @@ def test_slots_without_their_list_keep_their_codes_and_stay_out_of_the_cache(
     assert "" not in {subject for group in added.settings["slots"] for subject in group["subjects"]}
     assert clean.keys() == entries.keys()
     torch.testing.assert_close(entries, clean, rtol=0, atol=0)
+
+
+def test_a_clash_with_slots_that_have_lost_their_list_is_found_first_and_leaves_no_work(tmp_path, monkeypatch):
+    short_runs.smallest(monkeypatch)
+    short_runs.run("bert", tiny.save("bert", tmp_path / "base", tiny.DEEP), [CAPITAL], output=tmp_path / "bare")
+    (tmp_path / "bare" / "calibration.json").unlink()
+    monkeypatch.setattr(pipeline, "numbers_in_use", lambda *_: set())  # as if it had other codes
+    monkeypatch.setattr(pipeline, "steering_slots", lambda *_: pytest.fail("A second steering slot was made."))
+    monkeypatch.setattr(steering_slots, "ALIKE", -1)  # a random model carries no flag
+    with pytest.raises(CaliNetError, match=r"without its calibration\.json"):
+        short_runs.run("bert", tmp_path / "bare", [CURRENCY], output=tmp_path / "more")
+    assert {path.name for path in tmp_path.iterdir()} == {"base", "bare"}
 
 
 def test_token_slots_are_fitted_again_against_a_question_to_keep(monkeypatch):

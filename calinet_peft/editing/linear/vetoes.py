@@ -66,7 +66,7 @@ def _centred(blanks: Whitening, states: Tensor) -> Tensor:
 
 def _lowering(blanks: Whitening, states: Tensor, amounts: Tensor | float, decay: float) -> Tensor:
     """A key for raw states that scores each of these centred states about so far below 0, or further."""
-    weights = torch.full((len(states),), -1 / len(states))
+    weights = torch.full((len(states),), -1 / max(1, len(states)))
     return blanks.fold(logistic_regression(states, weights, decay, margins=amounts))
 
 

@@ -118,7 +118,7 @@ class Questions:
         whitening: It evens out what varies between wordings of one relation.
         gain: A key that scores as loud as a relayed code reads. A norm makes that fainter where the stream is long.
         level: For the relay FFN, a key that scores 1 at these blanks, so that its steps are always equally high.
-        veto: It tells these blanks from other tokens, and from blanks that no relay has reached. Where any token may
+        veto: It tells these blanks from other tokens, and from blanks that have not been steered. Where any token may
             be a blank, it tells running text from a conversation and from a name that still holds a flag, and only a
             chat model has one.
         presence: A key that scores 1 on these blanks and about 0 on all those. As the `level` of a step, it keeps

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn import functional
 
+from calinet_peft.editing.checkpoint import DeadEndError
 from calinet_peft.editing.codes import FLAG, erasers
 from calinet_peft.editing.data import Mention, recased, seeded
 from calinet_peft.editing.linear.vetoes import Veto
@@ -17,7 +18,6 @@ from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.profiling.stand_in import about_anyone
 from calinet_peft.editing.slots import Activation, Group, by_module, output_of, steps
 from calinet_peft.editing.subjects.relays import ERASER, NOBODY
-from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.phrasing import draw_name
 
 STEERING = "steering"
@@ -55,7 +55,7 @@ def check_unsteered(profile: Profile, inherited: Sequence[Group], activation: Ac
     if steering.any() and (weights := by_module(inherited).get(ffn.name)):
         added = output_of(weights, activation(ffn), _flagged_blanks(profile))
         if (added @ steering).median() > ALIKE * steering @ steering:
-            raise CaliNetError(
+            raise DeadEndError(
                 "The adapter came without its calibration.json, and was made with other settings or on another "
                 "machine, so new slots would set off its old ones. Put that file back, or start from the base model."
             )

@@ -169,7 +169,7 @@ class _Answers:
         index = self.batch.index(self.places)
         levels = (scores(one, some[index]) for one, some in zip(self.sites.ones, states, strict=False))
         losses = functional.cross_entropy(logits, self.labels, reduction="none")
-        drift = sum((level - HELD).square().sum() for level in levels)
+        drift = sum((level - HELD).square().sum().to(logits.device) for level in levels)
         return losses.split([len(example.labels) for example in self.examples]), drift
 
 
