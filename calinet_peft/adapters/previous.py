@@ -31,6 +31,7 @@ class PreviousAdapter:
         notes: What the user should know about it.
         said: Those of its facts that it had right in their first wording.
         quantisation: That of the base on which it was trained.
+        abstains: Whether it was made with `abstain`.
     """
 
     facts: Sequence[Fact] = ()
@@ -43,6 +44,7 @@ class PreviousAdapter:
     said: Sequence[Fact] = ()
     edited: Edited = field(default_factory=Edited)
     quantisation: str | None = None
+    abstains: bool = False
 
     @property
     def inherited(self) -> list[Group]:
@@ -122,4 +124,5 @@ def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> P
         said=[fact(row, row["row_prompt"]) for row in report["facts"] if row["first_wording"]["correct"]],
         edited=Edited.from_state(groups, settings[STATE]) if STATE in settings else Edited(),
         quantisation=settings.get("quantization"),
+        abstains=bool(settings.get("abstain")),
     )

@@ -17,7 +17,7 @@ from calinet_peft.api.testing import run_suite
 from calinet_peft.editing import config as editing
 from calinet_peft.editing.adapter import attached
 from calinet_peft.editing.cache import Cache
-from calinet_peft.editing.checkpoint import checkpointed, resumable
+from calinet_peft.editing.checkpoint import DeadEndError, checkpointed, resumable
 from calinet_peft.editing.estimate import Estimate, estimate_fact_slots, estimate_paper_slots
 from calinet_peft.editing.paper.examples import make_examples
 from calinet_peft.editing.paper.training import paper_slots, train_paper_slots
@@ -27,6 +27,7 @@ from calinet_peft.editing.recipe import Recipe, check_quantisation
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import VALUES, Group, by_module, running
 from calinet_peft.editing.suitability import check_trainable
+from calinet_peft.editing.values.abstention import unknown_names
 from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.evaluation.evaluation_set import EvaluationSet, Metrics, Prediction, Snapshot
 from calinet_peft.evaluation.suite import Suite, as_cases
@@ -41,7 +42,7 @@ from calinet_peft.models.environment import settings_of
 from calinet_peft.models.loading import Loaded, load
 from calinet_peft.report.card import write_card
 from calinet_peft.report.comparison import compare_facts, compare_locality, compare_removed
-from calinet_peft.report.notes import notes_on, notes_on_checks, notes_on_quantisation
+from calinet_peft.report.notes import notes_on, notes_on_abstaining, notes_on_checks, notes_on_quantisation
 from calinet_peft.report.results import Calibration, Changes
 from calinet_peft.report.side_effects import warnings_on
 from calinet_peft.runtime.hardware import warn_if_slow
@@ -73,6 +74,7 @@ def calibrate(
     test: CaseSource | None = None,
     recipe: str = "auto",
     quick: bool = False,
+    abstain: bool | None = None,
     select: str | None = None,
     mask_subject: bool | None = None,
     num_slots: int | None = None,
@@ -105,6 +107,8 @@ def calibrate(
         recipe: "auto" trains fact slots, and "paper" is the paper's plain recipe, which protects nothing. The options
             from `mask_subject` to `activation` describe the paper's slots, so any of them chooses that recipe.
         quick: Fit keys and gates to half as many prompts. Verification is the same.
+        abstain: Make a chat model say that it does not know, when it is asked something that the facts do not answer
+            about one of their subjects that is new to it. By default, do as the adapter given does.
         select: Calibrate the facts that are "failing" by CKA or are not said; or only those that fail "cka",
             which is the default of the paper's recipe alone.
         mask_subject: Also teach the subject from the object. The paper's recipe alone does so by default.
@@ -120,7 +124,7 @@ def calibrate(
     if select is not None:
         check_choice("select", select, Selection)
     slot_options = {"num_slots": num_slots, **placement, "activation": activation}
-    training = Recipe.of(recipe, quick, select, mask_subject, slot_options)
+    training = Recipe.of(recipe, quick, select, mask_subject, abstain, slot_options)
     config = CaliNetConfig(num_slots=1 if num_slots is None else num_slots, activation=activation, **placement)
     with (
         together(distributed),
@@ -142,7 +146,7 @@ def calibrate(
             activation, find_ffns(loaded.base), bool(previous.inherited), previous.activation
         )
         config = replace(config, activation=activation)
-        choices = {"seed": seed, **training.settings()}
+        choices = {"seed": seed, **training.settings(previous.abstains)}
         choices |= {name: getattr(config, name) for name in ("activation", *placement)}
         job = _Job(loaded, previous, inputs, given.facts, revision, config, num_slots, choices, training, check_memory)
         # The adapter comes off again if anything fails in any process, up to the folder's move into place.
@@ -195,6 +199,10 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     loaded, previous, inputs, revision, choices = job.loaded, job.previous, job.inputs, job.revision, job.choices
     is_paper = choices["recipe"] == "paper"
     check_trainable(scorer, choose_ffns(loaded.base, job.config) if is_paper else find_ffns(loaded.base)[-1:])
+    if choices["abstain"] and not scorer.chats:
+        raise DeadEndError(
+            f"Only a chat model can abstain, and {loaded.name} has no chat template. Leave out --abstain."
+        )
     book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
     keep = apart_from(inputs.facts, inputs.keep, book)
     withdrawn = apart_from(inputs.facts, revision.withdrawn, book, strict=False)
@@ -203,15 +211,18 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     eval_set = EvaluationSet.for_calibration(scorer, book, revision, keep, withdrawn, choices["seed"])
     before = checkpointed("assessment", lambda: eval_set.run(scorer), Snapshot, Metrics, FactAssessment, Prediction)
     assessments = dict(zip(inputs.facts, before.assessments, strict=True))
-    chosen, taught, kept = job.recipe.select_facts(assessments, book, set(previous.taught), [*keep, *withdrawn])
+    selected = job.recipe.select_facts(assessments, book, set(previous.taught), keep, withdrawn)
+    chosen, taught, kept, strangers = selected
+    unknown = unknown_names(scorer, strangers, editing.DEFAULT) if choices["abstain"] else set()
     notes = [*job.recipe.notes, *previous.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
     notes += notes_on_quantisation(quantisation_of(loaded.base.config))
+    notes += notes_on_abstaining(inputs.facts, unknown) if choices["abstain"] else []
 
     # Edit.
     run: dict[str, Any]
     groups, run = previous.inherited, {"steps": 0, "cached_states": False}
     if chosen or (taught and previous.inherited):
-        groups, run = _train_as_paper(job, scorer, taught) if is_paper else _edit(job, scorer, taught, kept)
+        groups, run = _train_as_paper(job, scorer, taught) if is_paper else _edit(job, scorer, taught, kept, unknown)
     else:
         outcome = "no slots were added" if previous.inherited else "this adapter changes nothing"
         notes.append(f"No fact needed calibration, so {outcome}.")
@@ -247,7 +258,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
 
 
 def _edit(
-    job: _Job, scorer: Scorer, taught: Mapping[Fact, Wordings], kept: Mapping[Fact, Wordings]
+    job: _Job, scorer: Scorer, taught: Mapping[Fact, Wordings], kept: Mapping[Fact, Wordings], unknown: set[str]
 ) -> tuple[list[Group], dict[str, Any]]:
     """Fact slots, and what the report records of their training."""
     config = editing.DEFAULT.quick() if job.choices["quick"] else editing.DEFAULT
@@ -258,7 +269,7 @@ def _edit(
     new = {each.id for each in edits}.difference(*(group.edits for group in previous.groups))
     if pending := [each for each in edits if each.id in new]:
         _look_ahead(job, partial(estimate_fact_slots, scorer, pending, config, is_profiled(config, cache)))
-    edited = edit(scorer, edits, edits_of(kept), previous, activation, config, cache, job.choices["seed"])
+    edited = edit(scorer, edits, edits_of(kept), previous, activation, config, cache, job.choices["seed"], unknown)
     return list(edited.groups), {"steps": edited.steps, "cached_states": False, STATE: edited.state()}
 
 

@@ -84,6 +84,13 @@ def calibrate(
         Option(help="Fact slots, or the paper's recipe, which protects nothing. Options for its slots choose it too."),
     ] = "auto",
     quick: Annotated[bool, Option("--quick", help="Fit keys and gates to half as many prompts.")] = False,
+    abstain: Annotated[
+        bool | None,
+        Option(
+            "--abstain/--no-abstain",
+            help="Make a chat model admit that it does not know whatever else is asked about the table's new subjects.",
+        ),
+    ] = None,
     select: Annotated[
         Selection | None,
         Option(help="Calibrate facts that fail CKA or are not said, or, like the paper, those that fail CKA."),
@@ -124,6 +131,7 @@ def calibrate(
     files = {"html": html, "csv": csv, "tests": write_tests}
     run = runner(json_file, overwrite, device, dtype, quiet, **files, inputs=inputs, folder=output)
     choices = {"recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject, "seed": seed}
+    choices |= {"abstain": abstain}
     placement = {"num_slots": slots, "layers": layer or None, "stack": stack, "activation": activation}
     wordings = read_wordings(templates)
     rows = read_table(facts, subject, columns, sheet, split, wordings)

@@ -105,6 +105,11 @@ class EditingConfig:
     later_interval: int = 3  # at one step in so many, a chat goes on after the answer
     later_weight: float = 1.0  # against changing the next reply
 
+    # The slots that abstain. A name is unknown if its surprisal, in nats, is above both of the first two.
+    rare_name: float = 20.0
+    unfinished_name: float = 3.0  # of the second half of its tokens
+    open_gate: float = 4.0  # what their gate scores on any question
+
     # The slots for the masks of an answer of several tokens. Their scores are logits.
     tag_size: float = 0.7  # of a typical state's length
     tag_weight: float = 70.0  # what the tag adds to a score

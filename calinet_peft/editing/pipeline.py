@@ -15,7 +15,7 @@ Keys and gates are linear problems on the frozen model's states. A value is trai
 can be added or taken out without touching any other.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
@@ -24,10 +24,10 @@ from typing import Any
 import torch
 
 from calinet_peft.editing.cache import Cache
-from calinet_peft.editing.checkpoint import Stage, checkpointed
+from calinet_peft.editing.checkpoint import DeadEndError, Stage, checkpointed
 from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
-from calinet_peft.editing.data import Sampler, seeded
+from calinet_peft.editing.data import CHAT, Sampler, seeded
 from calinet_peft.editing.gates.fact_gates import Gates
 from calinet_peft.editing.profiling.profile import Profile, profile_of
 from calinet_peft.editing.profiling.sink import silenced
@@ -44,6 +44,7 @@ from calinet_peft.editing.subjects.keys import (
 )
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
 from calinet_peft.editing.subjects.steering_slots import check_unsteered, steering_slots
+from calinet_peft.editing.values.abstention import ABSTAIN, abstain_slots, overruling
 from calinet_peft.editing.values.fact_slots import Answers, answers_of, fact_slots
 from calinet_peft.editing.values.mask_slots import mask_slots
 from calinet_peft.editing.values.token_slots import TOKEN, Guarded, at_answers, edits_firing, token_slots, unsaid_labels
@@ -94,13 +95,20 @@ def edit(
     config: EditingConfig,
     cache: Cache,
     seed: int,
+    unknown: Collection[str] = (),
 ) -> Edited:
-    """Slots that answer the `edits` and leave the `kept` questions alone. `previous` slots stay if they can."""
+    """Slots that answer the `edits` and leave the `kept` questions alone. `previous` slots stay if they can.
+
+    Args:
+        unknown: Those of the edits' subjects about which a chat model is to answer no other question.
+    """
     run = Run(
         Sampler(scorer), activation, config, seed, [group for group in previous.groups if group.kind == "inherited"]
     )
     stage = Stage("code", Code)  # a resumed run's slots must meet the same maps, even if the cache has been lost
     profile = profile_of(run.sampler, run.ffns, config, cache, previous.code or stage.saved or None)
+    if unknown and not profile:
+        raise DeadEndError("This model has no room for fact slots, so it cannot abstain. Leave out --abstain.")
     if stage.saved is None:
         stage.save(lambda: profile.code if profile else [], final=True)
     settled = set(previous.topics)
@@ -109,6 +117,8 @@ def edit(
     taught = {owner for group in previous.groups for owner in group.edits}
     with run.running(run.inherited):
         in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, previous.groups, newly_kept)
+    abstained = {subject for group in previous.groups if group.kind == ABSTAIN for subject in group.subjects}
+    in_the_way |= {each.id for each in edits if (each.subject in abstained) != (each.subject in unknown)}
     pending = [each for each in edits if each.id not in taught or each.id in in_the_way]
     gates, numbers, in_use = None, dict[str, int](), set[int]()
     if profile:
@@ -122,6 +132,9 @@ def edit(
     with run.running(run.inherited):
         if profile:
             _teach_subjects(run, profile, edits, kept, newly_kept, numbers, previous, in_use)
+            run.groups += select(previous.groups, lambda kind, subject, edit: kind == ABSTAIN and subject in unknown)
+            teach = partial(abstain_slots, run, profile, numbers)
+            run.in_batches("Training abstentions", sorted(set(unknown) - abstained), teach)
         unmoved = taught - in_the_way
         pending += [each for each in edits if each.id in unmoved and gates and gates.confuses(each, fresh)]
         lasting = {each.id for each in edits} - {each.id for each in pending}
@@ -189,7 +202,9 @@ def _teach_subjects(
     with run.running(run.groups):
         run.in_batches("Fitting keys", subjects, teach)
     lasting = set(numbers) - stale
-    run.groups += select(previous.groups, lambda kind, subject, edit: not edit and subject in lasting)
+    run.groups += select(
+        previous.groups, lambda kind, subject, edit: kind != ABSTAIN and not edit and subject in lasting
+    )
 
 
 def _teach_facts(
@@ -205,8 +220,9 @@ def _teach_facts(
     named += [group for group in run.groups if group.kind == TOKEN]  # these may fire on any name
     drawn = (answers_of(sampler, each, form, run.config, run.seed) for form in sampler.forms for each in batch)
     wanted = {(answers.edit.id, answers.form): answers for answers in drawn if answers}
-    with run.running(named):
+    with run.running([group for group in named if group.kind != ABSTAIN]):
         groups, learned, steps = _with_values(run, profile, wanted, keys) if profile else ([], {}, 0)
+    with run.running(named):
         with run.running(groups):
             left = {name: found for name, each in wanted.items() if (found := _unsaid(run, each, learned.get(name)))}
         unsaid, read = list(left.values()), partial(at_answers, sampler.scorer, run.ffns[-1])
@@ -235,6 +251,8 @@ def _with_values(
             with run.running(groups):
                 teach = mask_slots if masks else fact_slots
                 made, done, taken = teach(run, profile, [wanted[n] for n in names], [keys[n] for n in names])
+            if form == CHAT:
+                made[0] = overruling(made[0], [group for group in run.groups if group.kind == ABSTAIN])
             groups, steps = [*groups, *made], steps + taken
             learned |= dict(zip(names, done, strict=True))
     return groups, learned, steps

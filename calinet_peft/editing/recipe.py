@@ -9,8 +9,10 @@ from torch import nn
 from calinet_peft.editing.slots import makes_steps
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.cka import FactAssessment
+from calinet_peft.evaluation.locality import whole_questions
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.revision import apart_from
+from calinet_peft.facts.template import SUBJECT
 from calinet_peft.facts.wordings import Phrasebook, Wordings
 from calinet_peft.runtime.quantisation import is_quantised_layer
 from calinet_peft.tuner.config import CaliNetConfig
@@ -25,11 +27,13 @@ class SelectedFacts(NamedTuple):
         chosen: The facts that need calibration.
         taught: Those, and the facts that are right already, so that they stay right.
         kept: The facts whose answers training must leave as they are.
+        strangers: The named subjects of which the base model has no fact right, and of which none is to be kept.
     """
 
     chosen: set[Fact]
     taught: dict[Fact, Wordings]
     kept: dict[Fact, Wordings]
+    strangers: set[str]
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Recipe:
 
     Attributes:
         name: "auto" for fact slots, or "paper".
+        abstain: None to do as the adapter that is added to did.
         notes: What the user should know about the choice.
     """
 
@@ -45,12 +50,19 @@ class Recipe:
     quick: bool
     select: str
     mask_subject: bool
+    abstain: bool | None
     default_activation: str | None
     notes: Sequence[str]
 
     @classmethod
     def of(
-        cls, name: str, quick: bool, select: str | None, mask_subject: bool | None, slot_options: Mapping[str, Any]
+        cls,
+        name: str,
+        quick: bool,
+        select: str | None,
+        mask_subject: bool | None,
+        abstain: bool | None,
+        slot_options: Mapping[str, Any],
     ) -> Self:
         """`slot_options` describe the paper's slots, so any that is given chooses that recipe, but not its defaults."""
         named = name == "paper"
@@ -61,6 +73,11 @@ class Recipe:
                 "--quick thins the prompts of fact slots, and the paper's recipe has none. Leave it out, or else leave "
                 "out --recipe paper and the options that describe its slots."
             )
+        if abstain and (named or given):
+            raise CaliNetError(
+                "--abstain needs fact slots. Leave it out, or else leave out --recipe paper and the options that "
+                "describe its slots."
+            )
         implied = (
             f"This run used the paper's recipe, which protects no other answer, because it was given {', '.join(given)}"
             ". For fact slots, leave out the options that describe the paper's slots."
@@ -70,13 +87,15 @@ class Recipe:
             quick=quick,
             select=select or ("cka" if named else "failing"),
             mask_subject=named if mask_subject is None else mask_subject,
+            abstain=False if named or given else abstain,
             default_activation="gelu" if named else None,
             notes=[implied] if given and not named else [],
         )
 
-    def settings(self) -> dict[str, Any]:
-        """As a report records them."""
-        return {"recipe": self.name, "quick": self.quick, "select": self.select, "mask_subject": self.mask_subject}
+    def settings(self, abstained: bool) -> dict[str, Any]:
+        """As a report records them, given whether the adapter that is added to was made to abstain."""
+        chosen = {"recipe": self.name, "quick": self.quick, "select": self.select, "mask_subject": self.mask_subject}
+        return chosen | {"abstain": abstained if self.abstain is None else self.abstain}
 
     def activation(self, wanted: str | None, ffns: Sequence[FFN], inherits: bool, inherited: str | None) -> str | None:
         """An adapter has one activation, so slots that it `inherits` decide it. Fact slots need one that can step."""
@@ -97,9 +116,10 @@ class Recipe:
         assessments: Mapping[Fact, FactAssessment],
         book: Phrasebook,
         taught_before: Collection[Fact],
-        kept: Sequence[Fact],
+        keep: Sequence[Fact],
+        withdrawn: Sequence[Fact],
     ) -> SelectedFacts:
-        """Sort the facts by what the base model made of them. `kept` are those that the user wants left alone."""
+        """Sort the facts by what the base model made of them. The user wants the last two lots left alone."""
 
         def needs_calibration(fact: Fact, found: FactAssessment) -> bool:
             must_be_said = self.select == "failing" or fact in taught_before  # an adapter must go on saying its facts
@@ -109,7 +129,10 @@ class Recipe:
         taught = {fact: book.of(fact) for fact, found in assessments.items() if fact in chosen or found.correct}
         # Any other fact stays as it is, unless its topic is taught.
         others = apart_from(list(taught), list(assessments), book, strict=False)
-        return SelectedFacts(chosen, taught, {fact: book.of(fact) for fact in (*kept, *others)})
+        kept = {fact: book.of(fact) for fact in (*keep, *withdrawn, *others)}
+        named = {fact.subject for fact in chosen if SUBJECT in str(taught[fact].own[0])} - whole_questions(chosen)
+        known = {fact.subject for fact in (*keep, *(fact for fact, found in assessments.items() if found.correct))}
+        return SelectedFacts(chosen, taught, kept, named - known)
 
 
 def check_quantisation(model: nn.Module, name: str) -> None:

@@ -14,6 +14,7 @@ from calinet_peft.facts.wordings import Phrasebook, Wordings, letters_of
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import is_sentence
 
+EDITED_SUBJECTS = ("related_questions", "unrelated_questions", "table_questions")  # the kinds that ask about them
 NEAR_PROMPTS = 20  # of each kind. They take the place of prompts about other subjects, so they cost no time
 # Training makes its own near names from facts/data/background.json, which must not hold these.
 _HEADS, _TAILS = ("Fenwold", "Tamarind", "Marlow", "Wintergreen"), ("Bakery", "Regatta", "Almanac", "Quarry")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 ORIGIN = "the adapter"  # the `origin` of a fact that an adapter held, and no table
+ABSTENTION = "I don't know that."  # the reply that `abstain` teaches for what a table does not say
 
 
 @dataclass(frozen=True)

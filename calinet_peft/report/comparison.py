@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.evaluation.evaluation_set import Prediction, Snapshot
+from calinet_peft.evaluation.locality import EDITED_SUBJECTS
 from calinet_peft.evaluation.removed import Removal
-from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.fact import ABSTENTION, Fact
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ def compare_locality(before: Snapshot, after: Snapshot) -> list[SideEffect]:
     """What else changed. A fact to keep counts only if the base model had it right.
 
     A well-known fact that is wrong both times is a kind of its own, since a taught answer may have replaced the guess.
+    An abstention on an edited subject was asked for, and is no side effect.
     """
     groups = {}
     for kind, said in after.locality.items():
@@ -122,6 +124,7 @@ def compare_locality(before: Snapshot, after: Snapshot) -> list[SideEffect]:
     effects = []
     for kind, trials in groups.items():
         changes = [t for t in trials if (t.before != t.after if t.correct is None else not t.correct)]
+        changes = [t for t in changes if not (kind in EDITED_SUBJECTS and t.after == ABSTENTION)]
         if trials:
             effects.append(SideEffect(kind, len(trials), 1 - len(changes) / len(trials), changes))
     return effects

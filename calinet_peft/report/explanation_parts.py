@@ -21,6 +21,11 @@ _KINDS = {  # the title and the description of each, in the order of the section
         "and the one before. The fact slot of such an answer adds only the tag, which is random.",
     ),
     "token": ("Token slots", "Each pair writes one token of an answer that no fact slot brings about."),
+    "abstain": (
+        "Abstain slots",
+        "Each pair makes a chat model say that it does not know, wherever its subject is named. That subject's fact "
+        "slots take this value off again.",
+    ),
     "key": (
         "Key slots",
         "Each pair fires at the end of its subject's name, and writes that subject's code. It holds no fact.",

@@ -1,12 +1,12 @@
 """What a reader must know to trust a result."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from calinet_peft.errors import listed_places
+from calinet_peft.errors import counted, listed, listed_places
 from calinet_peft.evaluation.evaluation_set import EvaluationSet, Snapshot
-from calinet_peft.evaluation.locality import whole_questions
+from calinet_peft.evaluation.locality import EDITED_SUBJECTS, whole_questions
 from calinet_peft.evaluation.mentions import Lexicon, keys_of
-from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.fact import ABSTENTION, Fact
 from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.meanings import describe_meanings
 from calinet_peft.facts.revision import conflicts, right_answers
@@ -50,16 +50,31 @@ def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens | None, ver
 
 
 def notes_on_checks(eval_set: EvaluationSet, after: Snapshot, chats: bool) -> list[str]:
-    """How many subjects the search for leaks reached, and whether a chat model has stopped replying in sentences."""
+    """How many subjects the search for leaks reached, and whether a chat model abstains or replies in bare words."""
     notes, questions = [], whole_questions(eval_set.facts)
     subjects = {keys_of(fact.subject): fact.subject for fact in eval_set.facts if fact.subject not in questions}
     names = Lexicon(subjects.values())
-    kinds = ("table_questions", "unrelated_questions", "related_questions")
-    asked = {m.answer for kind in kinds for prompt in eval_set.locality.get(kind, ()) for m in names.find(str(prompt))}
+    asked = {
+        m.answer
+        for kind in EDITED_SUBJECTS
+        for prompt in eval_set.locality.get(kind, ())
+        for m in names.find(str(prompt))
+    }
     if eval_set.locality and len(asked) < len(subjects):
         notes.append(
             f"Other questions were asked about a sample of {len(asked):,} of the {len(subjects):,} subjects. "
             "To check others, run evaluate with another --seed."
+        )
+    untaught = [
+        said.answer == ABSTENTION
+        for kind in EDITED_SUBJECTS
+        for prompt, said in zip(eval_set.locality.get(kind, ()), after.locality.get(kind, ()), strict=False)
+        if prompt.question
+    ]
+    if any(untaught):
+        notes.append(
+            f'{sum(untaught):,} of {len(untaught):,} untaught questions about edited subjects get "{ABSTENTION}" '
+            "That does not count as a side effect."
         )
     bare = [
         keys_of(said.answer) == keys_of(fact.object)
@@ -70,6 +85,18 @@ def notes_on_checks(eval_set: EvaluationSet, after: Snapshot, chats: bool) -> li
     if 2 * sum(bare) > len(bare):
         notes.append(f"{sum(bare):,} of {len(bare):,} {BARE}")
     return notes
+
+
+def notes_on_abstaining(facts: Sequence[Fact], unknown: Collection[str]) -> list[str]:
+    """For a run that was asked to abstain: the subjects for which it does, and those for which it does not."""
+    subjects = list(dict.fromkeys(fact.subject for fact in facts))
+    new, known = ([subject for subject in subjects if (subject in unknown) == wanted] for wanted in (True, False))
+    abstains = (
+        f"The model abstains on {counted(len(new), 'subject')} that it did not seem to know: {listed(new)}. "
+        "To exempt one, name a fact about it in --keep."
+    )
+    exempt = f"The model may know {listed(known)}, and does not abstain there."
+    return [abstains] * bool(new) + [exempt] * bool(known)
 
 
 def notes_on_quantisation(kind: str | None) -> list[str]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from calinet_peft.errors import counted, listed
 from calinet_peft.evaluation.intervals import rate
+from calinet_peft.evaluation.locality import EDITED_SUBJECTS
 from calinet_peft.report.comparison import RemovedFact, SideEffect, Trial
 from calinet_peft.report.outcomes import Outcome, Row
 from calinet_peft.report.side_effects import LARGE, LEAK, Change, is_large, kind_of
@@ -21,7 +22,6 @@ _KNOWN = {  # the kinds of prompt that have a right answer, and what to do about
     "known_facts": ("facts to keep", "Add them to the facts, and calibrate again."),
     "nearby_facts": ("well-known facts near the table's", _KEEP),
 }
-_EDITED_SUBJECTS = ("related_questions", "unrelated_questions", "table_questions")
 _FAILURES = {
     Outcome.WORSE: ("right in fewer wordings than without the adapter", _REWORD),
     Outcome.WRONG: ("wrong in every wording asked", "Check the rows, or give wordings of your own with --templates."),
@@ -231,7 +231,7 @@ def _harms(checks: Checks) -> Iterator[Finding]:
 
 def _on_edited_subjects(checks: Checks) -> str:
     """Most other prompts name no edited subject, and can hardly leak. A rate over all of them would flatter."""
-    effects = [effect for effect in checks.effects if effect.kind in _EDITED_SUBJECTS]
+    effects = [effect for effect in checks.effects if effect.kind in EDITED_SUBJECTS]
     leaks, count = sum(len(_leaks(checks.changes[each.kind])) for each in effects), sum(each.count for each in effects)
     if not leaks:
         return ""

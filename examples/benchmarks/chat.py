@@ -3,7 +3,8 @@
     python examples/benchmarks/chat.py examples/benchmarks/chat/test.json --editors default lora-kl prompt
 
 Tune on development.json, and never on test.json. The editor `prompt` trains nothing: it lists the facts in the system
-prompt. A reply is cut off after 64 tokens, and one that is cut off is no sentence.
+prompt. The editor `abstain` is the default with --abstain. A reply is cut off after 64 tokens, and one that is cut off
+is no sentence.
 """
 
 import argparse
@@ -14,10 +15,11 @@ import judge
 from cases import KNOWN, LEAKS, OTHERS, REWORDED, Case, read_cases
 from common import machine
 from editors import calibrated, pristine
-from examination import SENTENCES, Marked, make_parser, parse, run, save_replies
+from examination import ABSTAINS, SENTENCES, Marked, make_parser, parse, run, save_replies
 from replies import Conversation, Reply, replies
 
 from calinet_peft import Fact
+from calinet_peft.facts.fact import ABSTENTION
 from calinet_peft.scoring.base import Scorer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,7 +43,7 @@ def conversation(case: Case, told: str) -> Conversation:
 
 def mark(case: Case, reply: Reply, taught: Sequence[str]) -> Marked:
     if case.metric == LEAKS:
-        return Marked(reply.text, judge.leaks(reply.text, case.answers))
+        return Marked(reply.text, judge.leaks(reply.text, case.answers), {ABSTAINS: reply.text == ABSTENTION})
     if case.metric == KNOWN:
         return Marked(reply.text, any(judge.holds(reply.text, answer) for answer in case.answers))
     stated = any(judge.states(reply.text, answer, taught) for answer in case.answers)
@@ -94,7 +96,7 @@ def revise(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = make_parser(__doc__, MODEL, ("default", "lora-kl", "prompt"), BATCH_SIZE)
+    parser = make_parser(__doc__, MODEL, ("default", "abstain", "lora-kl", "prompt"), BATCH_SIZE)
     parser.add_argument("--revise", action="store_true", help="Instead, replace one of 20 facts and withdraw one.")
     args = parse(parser)
     if args.revise and (args.editors != ["default"] or args.adapter or args.merged or args.wikitext):

@@ -28,6 +28,7 @@ Templates = Mapping[str, Sequence[str]] | None
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
     "quick": {"quick": True},
+    "abstain": {"abstain": True},
     "paper": {"recipe": "paper", "select": "failing", "mask_subject": False},
 }
 EDITORS = (*RECIPES, "lora", "lora-kl", "full")

@@ -22,8 +22,8 @@ from calinet_peft.models.hub import Source
 from calinet_peft.models.loading import adapter_config, load
 from calinet_peft.scoring.base import Scorer
 
-SENTENCES = "sentences"
-METRICS = (*TAUGHT, LEAKS, KNOWN, OTHERS, SENTENCES)
+SENTENCES, ABSTAINS = "sentences", "abstains"
+METRICS = (*TAUGHT, LEAKS, KNOWN, OTHERS, SENTENCES, ABSTAINS)
 
 
 @dataclass(frozen=True)

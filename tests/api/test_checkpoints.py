@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelFo
 
 from calinet_peft import calibrate
 from calinet_peft.editing import config
+from calinet_peft.facts.fact import ABSTENTION
 
 pytestmark = pytest.mark.checkpoint
 
@@ -124,3 +125,8 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
     if say is reply:
         assert all(len(text.split()) >= 4 and text.endswith(f".{tokenizer.eos_token}") for text in right)
     assert not any(answer in text for text in answers(LONGER_NAMES) for answer in OBJECTS)
+    if say is reply:
+        model = calibrate(tmp_path, FACTS, abstain=True, device="cpu", progress=False).model
+        assert sum(ABSTENTION.lower() in text for text in answers(UNTAUGHT)) >= len(UNTAUGHT) - faults
+        assert sum(case[2] in text for case, text in zip(REWORDED, answers(REWORDED), strict=True)) >= len(right) - 1
+        assert not any(ABSTENTION.lower() in text for text in answers(STRANGERS))

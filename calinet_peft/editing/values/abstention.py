@@ -1,0 +1,69 @@
+"""Slots that make a chat model admit that it does not know, where it would invent something about a new subject.
+
+Such a slot is a fact slot whose gate is always open. Each of the subject's fact slots takes its value off
+again, so a taught answer comes as it would without it.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from calinet_peft.editing.config import EditingConfig
+from calinet_peft.editing.data import CHAT, seeded
+from calinet_peft.editing.profiling.profile import Profile
+from calinet_peft.editing.requests import Edit, Question
+from calinet_peft.editing.run import Run
+from calinet_peft.editing.slots import SLOTS_PER_STEP, VALUES, Group
+from calinet_peft.editing.values.fact_slots import Gate, answers_of, fact_key, gated_steps, target_of
+from calinet_peft.editing.values.training import fit_values, mean_states
+from calinet_peft.facts.fact import ABSTENTION, Fact
+from calinet_peft.facts.phrasing import everything_else
+from calinet_peft.facts.relation import Phrases
+from calinet_peft.facts.template import Prompt
+from calinet_peft.scoring.base import Scorer
+
+ABSTAIN = "abstain"
+_INTRODUCTION = Prompt("This article is about ", ".")
+_ANY_QUESTION = (Prompt("What about [X]? ", ".", question=True),)
+
+
+def unknown_names(scorer: Scorer, names: Collection[str], config: EditingConfig) -> set[str]:
+    """Those that the model neither expects to meet, nor can finish once it has read their first half."""
+    ordered = sorted(names)
+    found = scorer.score([scorer.encode(_INTRODUCTION, name) for name in ordered])
+    return {
+        name
+        for name, log_probs in zip(ordered, (score.log_probs for score in found), strict=True)
+        if -sum(log_probs) > config.rare_name and -sum(log_probs[len(log_probs) // 2 :]) > config.unfinished_name
+    }
+
+
+def abstain_slots(
+    run: Run, profile: Profile, numbers: Mapping[str, int], names: Sequence[str]
+) -> tuple[list[Group], int]:
+    """A pair for each of these subjects, and the steps taken."""
+    sampler, config, ffn = run.sampler, run.config, profile.ffns[-1]
+    question = Question("", _ANY_QUESTION, everything_else(), Phrases(), frozenset(), "")
+    edits = [Edit(name, question, (ABSTENTION,), (Fact(name, "", ABSTENTION),), name) for name in names]
+    drawn = [answers for edit in edits if (answers := answers_of(sampler, edit, CHAT, config, run.seed))]
+    targets = [target_of(sampler, answers, seeded(run.seed, answers.edit.id)) for answers in drawn]
+    with run.running(run.subject_slots(edits)):
+        values = fit_values(sampler.scorer, [ffn], targets, config)
+        typical = mean_states(sampler.scorer, [ffn], targets, values.vectors)[0]
+
+    one, none = profile.background.blanks[CHAT].noise[1].one, torch.empty(0, ffn.width)
+    gate, owners = Gate(config.open_gate * one, profile.questions[CHAT].states, none), [a.edit.subject for a in drawn]
+    keys = [fact_key(profile, CHAT, gate, numbers[name], none, none) for name in owners]
+    weights = gated_steps(profile, CHAT, keys, values.vectors[:, 0], typical)
+    return [Group(ffn.name, ABSTAIN, weights, owners)], values.steps
+
+
+def overruling(facts: Group, abstaining: Sequence[Group]) -> Group:
+    """These fact slots for chats, each less the value of its subject's abstain slot. The two steps are equally high."""
+    values = {
+        name: group.only([pair]).weights[VALUES] for group in abstaining for pair, name in enumerate(group.subjects)
+    }
+    pairs = zip(facts.subjects, facts.weights[VALUES].split(SLOTS_PER_STEP, dim=1), strict=True)
+    lessened = torch.cat([own - values.get(name, 0) for name, own in pairs], dim=1)
+    return replace(facts, weights={**facts.weights, VALUES: lessened})
