@@ -1,22 +1,24 @@
 """What a reader must know to trust a result."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from calinet_peft.errors import counted, listed, listed_places
-from calinet_peft.evaluation.evaluation_set import EvaluationSet, Snapshot
+from calinet_peft.evaluation.evaluation_set import EvaluationSet, Prediction, Snapshot
 from calinet_peft.evaluation.locality import EDITED_SUBJECTS, whole_questions
 from calinet_peft.evaluation.mentions import Lexicon, keys_of
 from calinet_peft.facts.fact import ABSTENTION, Fact
 from calinet_peft.facts.library import find_relation
 from calinet_peft.facts.meanings import describe_meanings
 from calinet_peft.facts.revision import conflicts, right_answers
-from calinet_peft.facts.template import SUBJECT
+from calinet_peft.facts.template import SUBJECT, Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring.tokens import Tokens
 
 LISTED = 8
 SENTENCE_WORDS = 5  # an object of this length may be a whole reply by itself
-BARE = "right replies are the bare answer, with no sentence around it."  # ends a note that the verdict repeats
+# The verdict repeats the notes that end so.
+BARE = "right replies are the bare answer, with no sentence around it."
+PLAIN_TEXT = "when the model continues plain text, without its chat template."
 
 
 def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens | None, verified: bool = False) -> list[str]:
@@ -50,41 +52,68 @@ def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens | None, ver
 
 
 def notes_on_checks(eval_set: EvaluationSet, after: Snapshot, chats: bool) -> list[str]:
-    """How many subjects the search for leaks reached, and whether a chat model abstains or replies in bare words."""
-    notes, questions = [], whole_questions(eval_set.facts)
+    """How many subjects the search for leaks reached, and how a chat model replied."""
+    notes = [*_on_sample(eval_set)]
+    if chats:
+        notes += [*_on_forms(eval_set, after), *_on_bare_replies(eval_set, after), *_on_abstentions(eval_set, after)]
+    return notes
+
+
+def _on_sample(eval_set: EvaluationSet) -> Iterator[str]:
+    questions = whole_questions(eval_set.facts)
     subjects = {keys_of(fact.subject): fact.subject for fact in eval_set.facts if fact.subject not in questions}
-    names = Lexicon(subjects.values())
-    asked = {
-        m.answer
-        for kind in EDITED_SUBJECTS
-        for prompt in eval_set.locality.get(kind, ())
-        for m in names.find(str(prompt))
-    }
+    names, prompts = (
+        Lexicon(subjects.values()),
+        (p for kind in EDITED_SUBJECTS for p in eval_set.locality.get(kind, ())),
+    )
+    asked = {mention.answer for prompt in prompts for mention in names.find(str(prompt))}
     if eval_set.locality and len(asked) < len(subjects):
-        notes.append(
+        yield (
             f"Other questions were asked about a sample of {len(asked):,} of the {len(subjects):,} subjects. "
             "To check others, run evaluate with another --seed."
         )
+
+
+def _answers(eval_set: EvaluationSet, after: Snapshot) -> Iterator[tuple[Fact, Prompt, Prediction]]:
+    for fact, prompts, answers in zip(eval_set.facts, eval_set.prompts, after.answers, strict=True):
+        yield from ((fact, prompt, said) for prompt, said in zip(prompts, answers, strict=True))
+
+
+def _on_forms(eval_set: EvaluationSet, after: Snapshot) -> Iterator[str]:
+    """A chat model has other slots for plain text than for a conversation. One figure for both describes neither."""
+    text, chat = (
+        [bool(said.correct) for _, prompt, said in _answers(eval_set, after) if prompt.question == question]
+        for question in (False, True)
+    )
+    if text and chat and not all(text + chat):
+        yield (
+            f"Of the test wordings, {sum(chat):,} of {len(chat):,} are right when they are asked in a conversation, "
+            f"and {sum(text):,} of {len(text):,} {PLAIN_TEXT}"
+        )
+
+
+def _on_bare_replies(eval_set: EvaluationSet, after: Snapshot) -> Iterator[str]:
+    bare = [
+        keys_of(said.answer) == keys_of(fact.object)
+        for fact, prompt, said in _answers(eval_set, after)
+        if prompt.question and said.correct and len(fact.object.split()) < SENTENCE_WORDS
+    ]
+    if 2 * sum(bare) > len(bare):
+        yield f"{sum(bare):,} of {len(bare):,} {BARE}"
+
+
+def _on_abstentions(eval_set: EvaluationSet, after: Snapshot) -> Iterator[str]:
     untaught = [
         said.answer == ABSTENTION
-        for kind in EDITED_SUBJECTS
-        for prompt, said in zip(eval_set.locality.get(kind, ()), after.locality.get(kind, ()), strict=False)
+        for kind in eval_set.locality.keys() & EDITED_SUBJECTS
+        for prompt, said in zip(eval_set.locality[kind], after.locality[kind], strict=True)
         if prompt.question
     ]
     if any(untaught):
-        notes.append(
+        yield (
             f'{sum(untaught):,} of {len(untaught):,} untaught questions about edited subjects get "{ABSTENTION}" '
             "That does not count as a side effect."
         )
-    bare = [
-        keys_of(said.answer) == keys_of(fact.object)
-        for fact, prompts, answers in zip(eval_set.facts, eval_set.prompts, after.answers, strict=True)
-        for prompt, said in zip(prompts, answers, strict=True)
-        if chats and prompt.question and said.correct and len(fact.object.split()) < SENTENCE_WORDS
-    ]
-    if 2 * sum(bare) > len(bare):
-        notes.append(f"{sum(bare):,} of {len(bare):,} {BARE}")
-    return notes
 
 
 def notes_on_abstaining(facts: Sequence[Fact], unknown: Collection[str]) -> list[str]:

@@ -14,7 +14,7 @@ from calinet_peft.facts.revision import Revision
 from calinet_peft.report.base import Loadable, Result, read_result
 from calinet_peft.report.comparison import FactResult, RemovedFact, SideEffect
 from calinet_peft.report.html import render
-from calinet_peft.report.notes import BARE
+from calinet_peft.report.notes import BARE, PLAIN_TEXT
 from calinet_peft.report.outcomes import Row
 from calinet_peft.report.page import Report
 from calinet_peft.report.sheet import as_csv
@@ -168,8 +168,10 @@ class Evaluation(_Reported):
         """`taught` are answers that must not leak, besides those of the facts."""
         answers = [*(answer for fact in self.facts for answer in (fact.object, *fact.aliases)), *taught]
         rows, changes = [Row.of(fact) for fact in self.facts], classified(self.side_effects, answers)
-        kept, warnings = len(self.settings.get("keep", ())), [note for note in self.notes if note.endswith(BARE)]
-        return Checks(rows, self.side_effects, changes, self.removed, None, kept, warnings)
+        warnings = [note for note in self.notes if note.endswith((BARE, PLAIN_TEXT))]
+        return Checks(
+            rows, self.side_effects, changes, self.removed, None, len(self.settings.get("keep", ())), warnings
+        )
 
     def _report(self) -> Report:
         checks = self._checks()

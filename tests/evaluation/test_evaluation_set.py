@@ -234,3 +234,12 @@ def test_a_chat_model_that_gives_bare_answers_is_noted():
     assert notes(replace(CAPITAL, object="Welsh"), replace(plain, earlier=(("system", talker.SYSTEM),))) == [
         "1 of 1 right replies are the bare answer, with no sentence around it."
     ]
+
+
+@pytest.mark.parametrize(("in_text", "noted"), [(True, False), (False, True)])
+def test_a_chat_models_figures_for_conversations_and_for_plain_text_are_given_apart(in_text, noted):
+    prompts = [Prompt.parse("The capital of Zorvia is [Y]."), *[Prompt.parse(talker.CAPITAL)] * 2]
+    answers = [Prediction("", "It is Port Royal.", correct) for correct in (in_text, True, True)]
+    eval_set = EvaluationSet([CAPITAL], book_of([CAPITAL]), [prompts])
+    notes = notes_on_checks(eval_set, SimpleNamespace(answers=[answers]), chats=True)
+    assert [re.findall(r"\d of \d", note) for note in notes] == [["2 of 2", "0 of 1"]] * noted
