@@ -28,7 +28,7 @@ def rehearse(monkeypatch):
     """Runs `calibrate` without training, and gives the result, the facts to teach and to spare, and the checks."""
     seen = {}
 
-    def edit(job, scorer, taught, kept):
+    def edit(job, scorer, taught, kept, unknown):
         seen["facts"] = SimpleNamespace(taught=taught, kept=kept)
         return [], {}
 

@@ -25,7 +25,8 @@ def run(cache, facts=FACTS):
         monkeypatch.setenv("CALINET_CACHE", str(cache))
         monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: False)
         short_runs.smallest(monkeypatch, recognition=2.0)  # a random model would take a prompt for any relation
-        return short_runs.run(model=model, facts=facts).settings["weights_sha256"], len(rows)
+        # The estimate of memory reads fewer rows if it sees an entry, even a damaged one.
+        return short_runs.run(model=model, facts=facts, check_memory=False).settings["weights_sha256"], len(rows)
 
 
 def entries(cache):
