@@ -106,7 +106,7 @@ def _on_abstentions(eval_set: EvaluationSet, after: Snapshot) -> Iterator[str]:
     untaught = [
         said.answer == ABSTENTION
         for kind in eval_set.locality.keys() & EDITED_SUBJECTS
-        for prompt, said in zip(eval_set.locality[kind], after.locality[kind], strict=True)
+        for prompt, said in zip(eval_set.locality[kind], after.locality.get(kind, ()), strict=False)
         if prompt.question
     ]
     if any(untaught):
