@@ -19,6 +19,8 @@ class Fact:
         origin: Where the row stood, such as "facts.csv, line 3". Messages quote it.
         aliases: Other answers that count as right, such as "NYC". Only the object is taught. Facts that differ
             only in these, or in their origin, are equal.
+        subject_aliases: Other names for the subject, such as "Big Blue". They hold for all its facts, and are not
+            compared either.
     """
 
     subject: str
@@ -27,11 +29,12 @@ class Fact:
     prompt: str | None = None
     origin: str = field(default="", compare=False, repr=False)
     aliases: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    subject_aliases: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        given: Any = self.aliases
-        if not isinstance(given, tuple):
-            object.__setattr__(self, "aliases", (given,) if isinstance(given, str) else tuple(given or ()))
+        for name in ("aliases", "subject_aliases"):
+            if not isinstance(given := getattr(self, name), tuple):
+                object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given or ()))
 
     def to_dict(self) -> dict[str, Any]:
         """The row as `calinet facts` prints it."""
@@ -40,6 +43,8 @@ class Fact:
             row["prompt"] = self.prompt
         if self.aliases:
             row["aliases"] = list(self.aliases)
+        if self.subject_aliases:
+            row["subject_aliases"] = list(self.subject_aliases)
         return row
 
     def __str__(self) -> str:
