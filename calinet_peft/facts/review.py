@@ -25,7 +25,11 @@ def folded(facts: Sequence[Fact]) -> list[Fact]:
         if (first := kept.get(key)) is None:
             kept[key] = fact
             continue
-        kept[key] = replace(first, aliases=tuple(dict.fromkeys(first.aliases + fact.aliases)))
+        kept[key] = replace(
+            first,
+            aliases=tuple(dict.fromkeys(first.aliases + fact.aliases)),
+            subject_aliases=tuple(dict.fromkeys(first.subject_aliases + fact.subject_aliases)),
+        )
         repeats.append(f"{fact.origin} repeats {first.origin}")
     if repeats:
         count = "a duplicate" if len(repeats) == 1 else f"{len(repeats):,} duplicates"

@@ -68,7 +68,8 @@ class Revision:
     """The outcome of changing an adapter's facts.
 
     Attributes:
-        facts: All that the adapter should now hold: the earlier facts that stay, then `added`.
+        facts: All that the adapter should now hold: the earlier facts that stay, then `added`. Each has all the
+            other names of its subject.
         added: The new rows, in input order, less those that repeat an earlier fact.
         replaced: The earlier facts that go because a new row gives another object.
         withdrawn: The earlier facts that go because they were withdrawn.
@@ -118,13 +119,57 @@ def check_conflicts(facts: Sequence[Fact], book: Phrasebook) -> None:
     )
 
 
+def other_names(facts: Sequence[Fact], keep: Sequence[Fact] = ()) -> dict[str, tuple[str, ...]]:
+    """For each subject that has any, the other names in all its rows, in input order and without the subject itself.
+
+    Raises:
+        CaliNetError: Apart from case, a name is given to two subjects, or is another subject of `facts` or `keep`.
+    """
+    names = _names(facts)
+    if not names:
+        return names
+    subjects = {fact.subject.casefold(): fact for fact in reversed([*facts, *keep])}
+    owners: dict[str, Fact] = {}
+    clashes: dict[tuple[str, str], str] = {}
+    for fact in facts:
+        for name in fact.subject_aliases:
+            if (key := name.casefold()) == fact.subject.casefold():
+                continue
+            other = subjects.get(key) or owners.setdefault(key, fact)
+            if other.subject != fact.subject:
+                clashes.setdefault((key, fact.subject), f"{name!r} means both {_placed(other)} and {_placed(fact)}")
+    if clashes:
+        held = ORIGIN in {fact.origin for fact in facts if fact.subject_aliases}
+        raise CaliNetError(
+            f"A name can stand for only one subject, but {listed(list(clashes.values()), _MOST_LISTED)}. "
+            "Remove the name from subject_aliases, or spell the subject alike in all its rows if the two are one."
+            + " To change the adapter's names for a subject, give one of its facts again with the new ones."
+            * held
+        )
+    return names
+
+
+def _names(facts: Iterable[Fact]) -> dict[str, tuple[str, ...]]:
+    names: dict[str, dict[str, None]] = {}
+    for fact in facts:
+        for name in fact.subject_aliases:
+            if name.casefold() != fact.subject.casefold():
+                names.setdefault(fact.subject, {})[name] = None
+    return {subject: tuple(found) for subject, found in names.items()}
+
+
+def _placed(fact: Fact) -> str:
+    return f"{fact.subject!r} ({fact.origin})" if fact.origin else repr(fact.subject)
+
+
 def revise(earlier: Sequence[Fact], new: Sequence[Fact], withdraw: Sequence[Fact], book: Phrasebook) -> Revision:
     """Apply new rows and withdrawals to an adapter's facts. Conflicts within `new` are left to `check_conflicts`.
 
     Args:
         earlier: What the adapter holds.
         new: Each replaces the earlier facts that it conflicts with. One that repeats an earlier fact replaces its
-            aliases, if it has any.
+            aliases, if it has any, and likewise the other names that were held for its subject. Any other row adds to
+            those names, which stay for as long as the subject has a fact.
         withdraw: Each removes the earlier facts with its subject, relation (or prompt) and object.
         book: Says which relations allow many objects.
 
@@ -149,6 +194,10 @@ def revise(earlier: Sequence[Fact], new: Sequence[Fact], withdraw: Sequence[Fact
         kept = [replace(fact, aliases=aliases.get(_identity(fact, topics), fact.aliases)) for fact in kept]
     held = {_identity(fact, topics) for fact in kept}
     added = [fact for fact in new if not held or _identity(fact, topics) not in held]
+    renamed = {fact.subject for fact in new if fact.subject_aliases and _identity(fact, topics) in held}
+    names = _names([*(fact for fact in earlier if fact.subject not in renamed), *new])
+    if names or renamed:
+        kept, added = ([replace(f, subject_aliases=names.get(f.subject, ())) for f in rows] for rows in (kept, added))
     return Revision(kept + added, added, replaced, withdrawn)
 
 

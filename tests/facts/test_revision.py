@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from calinet_peft import CaliNetError, Fact, read_facts
 from calinet_peft.facts.readers.template_files import read_templates
-from calinet_peft.facts.revision import Revision, check_conflicts, conflicts, revise, right_answers
+from calinet_peft.facts.revision import Revision, check_conflicts, conflicts, other_names, revise, right_answers
 from calinet_peft.facts.wordings import Phrasebook
 
 
@@ -176,3 +176,43 @@ def test_a_revision_loses_nothing_in_silence_and_can_be_repeated(earlier, new):
 @given(tables)
 def test_everything_can_be_withdrawn(earlier):
     assert revise(earlier, [], earlier, BOOK) == Revision([], [], [], earlier)
+
+
+def named(fact, *names, origin=""):
+    return Fact(fact.subject, fact.relation, fact.object, origin=origin, subject_aliases=names)
+
+
+def test_a_subject_has_the_names_of_all_its_rows():
+    rows = [named(OLD, "Zor", "ZORVIA"), named(OTHER, "estia"), named(EAST, "ZV", "Zor")]
+    assert other_names(rows, [WEST]) == {"Zorvia": ("Zor", "ZV")}
+
+
+@pytest.mark.parametrize(
+    ("name", "facts", "keep"),
+    [
+        ("zv", [named(OTHER, "ZV", origin="row 1")], []),
+        ("ESTIA", [named(OTHER, origin="row 1")], []),
+        ("estia", [], [named(OTHER, origin="row 1")]),
+    ],
+)
+def test_a_name_stands_for_one_subject(name, facts, keep):
+    with pytest.raises(CaliNetError, match=rf"'{name}' means both 'Estia' \(row 1\) and 'Zorvia' \(row 2\)\. Remove"):
+        other_names([*facts, named(OLD, name, origin="row 2")], keep)
+
+
+@pytest.mark.parametrize(
+    ("new", "withdraw", "names"),
+    [
+        ([OLD], [], ("Zor", "ZV")),
+        ([NEW], [], ("Zor", "ZV")),
+        ([], [OLD], ("Zor", "ZV")),
+        ([WEST], [OLD, EAST], ("Zor", "ZV")),
+        ([named(WEST, "Z")], [], ("Zor", "ZV", "Z")),
+        ([named(OLD, "Z")], [], ("Z",)),
+        ([named(WEST, "Y"), named(OLD, "Z")], [], ("Y", "Z")),
+        ([], [OLD, EAST], ()),
+    ],
+)
+def test_names_outlive_a_fact_and_a_repeated_row_replaces_them(new, withdraw, names):
+    revision = revise([named(OLD, "Zor"), named(EAST, "ZV"), named(OTHER, "E")], new, withdraw, BOOK)
+    assert other_names(revision.facts) == {"Estia": ("E",)} | ({"Zorvia": names} if names else {})
