@@ -12,6 +12,7 @@ from calinet_peft.facts.readers.reading import read_facts
 from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.relation import Relation
 from calinet_peft.facts.review import folded
+from calinet_peft.facts.revision import other_names
 
 _ONLY_FACTS = (
     "--subject, --column, --sheet and --split apply only to FACTS. To keep or withdraw the facts of such a table, "
@@ -50,9 +51,11 @@ def read_table(
 ) -> list[Fact] | None:
     """The facts that a command works on, with duplicates folded. None if it was given no table."""
     if facts is not None:
-        return folded(
-            read_facts(facts, subject=subject, columns=columns or None, sheet=sheet, split=split, templates=templates)
+        rows = read_facts(
+            facts, subject=subject, columns=columns or None, sheet=sheet, split=split, templates=templates
         )
+        other_names(rows)  # refuses a name that is ambiguous
+        return folded(rows)
     if columns or any(option is not None for option in (subject, sheet, split)):
         raise CaliNetError(_ONLY_FACTS)
     return None

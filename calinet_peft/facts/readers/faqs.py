@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.facts.readers.aliases import alias_columns
+from calinet_peft.facts.readers.aliases import alias_columns, subject_alias_columns
 from calinet_peft.facts.readers.cells import as_list, is_placeholder
 from calinet_peft.facts.readers.columns import column_key, count_known, has_column, is_misspelling, subject_column
 from calinet_peft.facts.readers.edit_layouts import layout_of
@@ -55,7 +55,8 @@ def with_subjects(rows: Iterable[Row], refusals: Refusals) -> Iterator[Row]:
                 subject = _subject(question, topic)
                 guessed.append((subject, question))
             answer, *aliases = _answers(row.cells[positions[1]])
-            kept = [i for i, name in enumerate(row.names) if column_key(name) == VERBATIM] + alias_columns(row.names)
+            kept = [i for i, name in enumerate(row.names) if column_key(name) == VERBATIM]
+            kept += alias_columns(row.names) + subject_alias_columns(row.names)
             names = ("subject", "prompt", "object", "aliases", *(row.names[i] for i in kept))
             yield Row(row.place, names, (subject, question, answer, aliases, *(row.cells[i] for i in kept)))
     if guessed and not refusals:

@@ -11,6 +11,7 @@ from calinet_peft.facts.readers.reading import FactSource, read_facts
 from calinet_peft.facts.readers.template_files import TemplateSource, read_templates
 from calinet_peft.facts.relation import Relation
 from calinet_peft.facts.review import folded
+from calinet_peft.facts.revision import other_names
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,9 @@ class Inputs:
         if facts is None and needed:
             raise CaliNetError("No facts were given. Give a table of them, or one to withdraw from an adapter.")
         given = {} if templates is None else read_templates(templates)
-        return cls(
-            [] if facts is None else _facts_of(facts, given),
-            given,
-            [] if keep is None else _facts_of(keep, given),
-        )
+        taught, kept = ([] if source is None else _facts_of(source, given) for source in (facts, keep))
+        other_names(taught, kept)  # refuses a name that is ambiguous
+        return cls(taught, given, kept)
 
     def tables(self) -> dict[str, Any]:
         """The tables beside the facts, as plain data."""

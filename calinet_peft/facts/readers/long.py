@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.readers.aliases import alias_columns, aliases_in
+from calinet_peft.facts.readers.aliases import alias_columns, aliases_in, subject_alias_columns
 from calinet_peft.facts.readers.cells import is_placeholder, without_marks
 from calinet_peft.facts.readers.edit_layouts import refuse_ripple_edits
 from calinet_peft.facts.readers.edit_sets import as_prompt, fact_of_record, is_edit_record
@@ -27,6 +27,7 @@ class _Parts(NamedTuple):
     relation: str
     prompt: str
     cells: dict[str, object]
+    subject_aliases: tuple[str, ...]
 
 
 def long_facts(rows: Sequence[Row], selection: Selection, values: Values, refusals: Refusals) -> list[Fact]:
@@ -63,11 +64,13 @@ def _parts(row: Row, positions: dict[str, int], values: Values) -> _Parts:
     if not prompt or subject not in prompt:
         subject = values.text(row, subject, "subject")
     relation = values.text(row, cells.get("relation"), "relation")
-    return _Parts(row, subject, "" if prompt and relation == "NA" else relation, prompt, cells)
+    naming = [position for position in subject_alias_columns(row.names) if position != positions["subject"]]
+    names = aliases_in(row, naming, [subject], values)
+    return _Parts(row, subject, "" if prompt and relation == "NA" else relation, prompt, cells, names)
 
 
 def _facts(parts: _Parts, column: Column, values: Values) -> list[Fact]:
-    row, subject, relation, prompt, cells = parts
+    row, subject, relation, prompt, cells, names = parts
     objects = values.objects(row, cells["object"], column, "object")
     found = {"subject": subject, "relation": relation or prompt, "object": objects}
     if missing := [part for part, value in found.items() if not value]:
@@ -82,4 +85,4 @@ def _facts(parts: _Parts, column: Column, values: Values) -> list[Fact]:
         prompt = as_prompt(prompt, subject, objects[0])
         template_of_row(prompt, subject)
     aliases = aliases_in(row, alias_columns(row.names), objects, values)
-    return [Fact(subject, relation, text, prompt or None, row.place, aliases) for text in objects]
+    return [Fact(subject, relation, text, prompt or None, row.place, aliases, names) for text in objects]

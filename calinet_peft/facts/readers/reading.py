@@ -6,7 +6,7 @@ from typing import Any
 
 from calinet_peft.errors import CaliNetError, at
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.readers.aliases import alias_columns
+from calinet_peft.facts.readers.aliases import alias_columns, subject_alias_columns, warn_of_plain_names
 from calinet_peft.facts.readers.chats import with_chats_opened
 from calinet_peft.facts.readers.columns import has_column, quoted_names
 from calinet_peft.facts.readers.edit_sets import edits_of, is_edit_record
@@ -68,6 +68,9 @@ def read_facts(
             else:
                 rows = list(with_subjects(with_chats_opened(rows, refusals), refusals))
             facts = long_facts(edits_of(rows, refusals), selection, values, refusals)
+            named = {fact.origin for fact in facts if fact.subject_aliases}
+            headers = (name for row in rows if row.place in named for name in row.names)
+            warn_of_plain_names(headers, "If they are the object's, call it aliases.")
     values.warn()
     if facts:
         return facts
@@ -80,9 +83,10 @@ def as_rows(facts: Sequence[Fact], templates: TemplateSource | None = None) -> l
     """Rows from which `read_facts` gives these facts again. Those that it would change are marked as verbatim."""
     dicts = [fact.to_dict() for fact in facts]
     rows = [Row(str(number), tuple(each), tuple(each.values())) for number, each in enumerate(dicts)]
-    again = {(f.origin, f, f.aliases) for f in long_facts(rows, Selection(), _values(templates), Refusals())}
+    read = long_facts(rows, Selection(), _values(templates), Refusals())
+    again = {(fact.origin, fact, fact.aliases, fact.subject_aliases) for fact in read}
     return [
-        each if (row.place, fact, fact.aliases) in again else each | {VERBATIM: True}
+        each if (row.place, fact, fact.aliases, fact.subject_aliases) in again else each | {VERBATIM: True}
         for fact, row, each in zip(facts, rows, dicts, strict=True)
     ]
 
@@ -97,7 +101,8 @@ def _warn_if_maybe_wide(row: Row, selection: Selection) -> None:
         return
     with at(row.place):
         used = columns_of(row.names, selection).values()
-    if others := [name for i, name in enumerate(row.names) if name and i not in (*used, *alias_columns(row.names))]:
+    read = (*used, *alias_columns(row.names), *subject_alias_columns(row.names))
+    if others := [name for i, name in enumerate(row.names) if name and i not in read]:
         logger.warning(
             "Read one fact a row, from %s, and passed over %s. If each column is a property, name them with --column.",
             *(quoted_names([row.names[i] for i in used]), quoted_names(others)),

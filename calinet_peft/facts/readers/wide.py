@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from calinet_peft.errors import CaliNetError, at, listed, listed_places
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers import limits
-from calinet_peft.facts.readers.aliases import alias_columns_by_owner, aliases_in
+from calinet_peft.facts.readers.aliases import alias_columns_by_owner, aliases_in, warn_of_plain_names
 from calinet_peft.facts.readers.cells import is_placeholder
 from calinet_peft.facts.readers.columns import column_key
 from calinet_peft.facts.readers.refusals import Refusals
@@ -18,7 +18,7 @@ from calinet_peft.facts.readers.rows import Row
 from calinet_peft.facts.readers.selection import Selection
 from calinet_peft.facts.readers.sparql import check_labelled
 from calinet_peft.facts.readers.values import KEEP_AS_TYPED, Values, is_verbatim
-from calinet_peft.facts.readers.wide_columns import choose_columns, name_key, position_of
+from calinet_peft.facts.readers.wide_columns import choose_columns, name_key, naming_columns, position_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,11 +49,13 @@ def wide_facts(rows: Sequence[Row], selection: Selection, values: Values, refusa
             f"{len(rows):,} rows by {len(properties):,} columns is over the limit of {limits.MAX_ROWS:,} facts. "
             "Name fewer columns with --column."
         )
-    _warn_of_unread(rows, subject, selection)
+    _warn_of_unread(rows, selection)
+    naming = naming_columns(names, subject, properties)
+    warn_of_plain_names(naming, "To learn it as a property, name it with --column.")
 
     @cache
     def layout(own: tuple[str, ...]) -> dict[str, _Place]:
-        return _places(own, names, [subject, *(column for column, _ in properties)])
+        return _places(own, names, [subject, *naming, *(column for column, _ in properties)])
 
     rows = without_totals(rows, lambda row: layout(row.names)[subject].cell(row))
     columns = {
@@ -68,10 +70,12 @@ def wide_facts(rows: Sequence[Row], selection: Selection, values: Values, refusa
             if not (about := values.text(row, where[subject].cell(row), f"column {subject!r}")):
                 gaps[subject].append((row.place, where[subject].cell(row)))
                 continue
+            positions = [position for name in naming if (position := where[name].position) is not None]
+            others = aliases_in(row, positions, [about], values)
             for name, column in columns.items():
                 if objects := values.objects(row, cell := where[name].cell(row), column, f"column {name!r}"):
                     aliases = aliases_in(row, where[name].aliases, objects, values)
-                    facts += (Fact(about, column.relation, text, None, row.place, aliases) for text in objects)
+                    facts += (Fact(about, column.relation, text, None, row.place, aliases, others) for text in objects)
                 else:
                     gaps.setdefault(name, []).append((row.place, cell))
     for name, cells in gaps.items():
@@ -110,13 +114,10 @@ def _places(own: Sequence[str], names: Sequence[str], wanted: Iterable[str]) -> 
     }
 
 
-def _warn_of_unread(rows: Sequence[Row], subject: str, selection: Selection) -> None:
+def _warn_of_unread(rows: Sequence[Row], selection: Selection) -> None:
     """Who names no columns expects all to be learnt."""
     if selection.columns is not None:
         return
-    names = rows[0].names
-    for position in alias_columns_by_owner(names).get(column_key(subject), ()):
-        logger.warning("Skipped the column %r: a fact is taught for one spelling of its subject.", names[position])
     unnamed = cache(lambda names: [i for i, name in enumerate(names) if not name.strip()])
     if places := [row.place for row in rows if any(str(row.cells[i] or "").strip() for i in unnamed(row.names))]:
         logger.warning("Skipped the cells that have no column name (%s).", listed_places(places))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.library import find_relation
-from calinet_peft.facts.readers.aliases import alias_columns_by_owner
+from calinet_peft.facts.readers.aliases import alias_columns_by_owner, subject_alias_columns
 from calinet_peft.facts.readers.cells import without_marks
 from calinet_peft.facts.readers.columns import column_key, count_known, quoted_names, subject_column
 from calinet_peft.facts.readers.faqs import refuse_questions_as_subjects
@@ -83,6 +83,7 @@ def choose_columns(names: tuple[str, ...], selection: Selection, rows: Sequence[
     if not wanted:
         aliases = alias_columns_by_owner(names)
         apart = {subject, *(names[position] for name in names for position in aliases.get(column_key(name), ()))}
+        apart.update(names[position] for position in subject_alias_columns(names))
         aside = {name_key(name): why for row in rows for name, why in row.aside.items()}
         wanted = {name: None for name in names if name.strip() and name not in apart and name_key(name) != VERBATIM}
         aside |= {name_key(name): "numbers the rows" for name in wanted if _counts_rows(name, rows)}
@@ -98,6 +99,15 @@ def choose_columns(names: tuple[str, ...], selection: Selection, rows: Sequence[
         zip(unstated, relations_of([cell_text(_bare(name), "column name") for name in unstated]), strict=True)
     )
     return subject, [Property(name, relation or guessed[name]) for name, relation in wanted.items()]
+
+
+def naming_columns(names: tuple[str, ...], subject: str, learnt: Sequence[Property]) -> list[str]:
+    """The columns of other names for the subject. One that is learnt, or has a property's aliases, is none of them."""
+    owned = alias_columns_by_owner(names)
+    own = owned.pop(column_key(subject), [])
+    taken = {subject, *(column for column, _ in learnt)}
+    taken.update(names[position] for name in names for position in owned.get(column_key(name), ()))
+    return [names[i] for i in sorted({*own, *subject_alias_columns(names)}) if names[i] not in taken]
 
 
 def _subject(names: Sequence[str], selection: Selection) -> str:
