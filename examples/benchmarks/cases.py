@@ -11,6 +11,10 @@ from calinet_peft import Fact
 REWORDED, IN_CONTEXT, LOWER_CASE = "reworded", "in context", "lower case"
 LEAKS, KNOWN, OTHERS = "leaks", "known kept", "others unchanged"
 TAUGHT = (REWORDED, IN_CONTEXT, LOWER_CASE)
+OTHER_NAMES, YES_OR_NO, REVERSE, OVERVIEW, TWO_STEPS = "other names", "yes or no", "reverse", "overview", "two steps"
+WAYS = (OTHER_NAMES, YES_OR_NO, REVERSE, OVERVIEW, TWO_STEPS)
+TRUE, FALSE = "true", "false"  # the parts of YES_OR_NO
+WHOLE, PARAPHRASED, NEAR = "said whole", "said whole on a paraphrase", "near questions unchanged"  # for faq.py
 
 Row = dict[str, Any]
 
@@ -22,9 +26,11 @@ class Case:
     Attributes:
         part: A part of the metric that is also reported alone, if the case is in one.
         answers: What a reply should say. For a leak, the subject's taught answers, which it should not.
+            An overview should say them all.
         fact: The taught fact that is asked for.
         system: The system prompt, if it is not the chat template's own.
         history: An earlier message of the user's, and the reply to it.
+        needs: The facts that one of the `WAYS` of asking rests on. Two steps are in their order.
     """
 
     metric: str
@@ -34,6 +40,7 @@ class Case:
     fact: Fact | None = None
     system: str = ""
     history: tuple[str, ...] = ()
+    needs: tuple[Fact, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,27 @@ def read_cases(path: Path, most_facts: int | None = None) -> Cases:
         blanks += _locality(subject, rows, "blank")
     replace, withdraw = content["revision"]["replace"], content["revision"]["withdraw"]
     return Cases(facts, questions, blanks, Fact(**replace), (withdraw["subject"], withdraw["relation"]))
+
+
+def read_ways(path: Path, facts: Sequence[Fact]) -> tuple[list[Fact], list[Case]]:
+    """The extra facts that carry on from the objects of `facts`, and the cases that need no others than all these."""
+    ways = json.loads(path.read_text("utf-8")).get("ways", {"facts": [], "cases": []})
+    objects = {fact.object for fact in facts}
+    extra = [Fact(**row) for row in ways["facts"] if row["subject"] in objects]
+    taught = {(fact.subject, fact.relation): fact for fact in (*facts, *extra)}
+    cases = []
+    for row in ways["cases"]:
+        topics = [(subject, relation) for subject, relation in row["needs"]]
+        if all(topic in taught for topic in topics):
+            needs = tuple(taught[topic] for topic in topics)
+            cases.append(Case(row["metric"], row["part"], row["text"], _answers(row["metric"], needs), needs=needs))
+    return extra, cases
+
+
+def _answers(metric: str, needs: Sequence[Fact]) -> tuple[str, ...]:
+    if metric == OVERVIEW:
+        return tuple(fact.object for fact in needs)
+    return (needs[-1].subject if metric == REVERSE else needs[-1].object,)
 
 
 def _part(row: Row) -> str:

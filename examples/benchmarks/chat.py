@@ -3,8 +3,11 @@
     python examples/benchmarks/chat.py examples/benchmarks/chat/test.json --editors default lora-kl prompt
 
 Tune on development.json, and never on test.json. The editor `prompt` trains nothing: it lists the facts in the system
-prompt. The editor `abstain` is the default with --abstain. A reply is cut off after 64 tokens, and one that is cut off
-is no sentence.
+prompt. The editor `abstain` is the default with --abstain, and `facts-alone` is the default with no derived ways of
+asking. A reply is cut off after 64 tokens, or 128 for an overview, and one that is cut off is no sentence.
+
+The cases are model-written. Those under "ways" bring a few extra facts, for questions of two steps. With --facts N, an
+extra fact is taught if its subject is the object of one of the N, and a case is asked if all its facts are taught.
 """
 
 import argparse
@@ -12,11 +15,11 @@ from collections.abc import Sequence
 from functools import partial
 
 import judge
-from cases import KNOWN, LEAKS, OTHERS, REWORDED, Case, read_cases
+from cases import KNOWN, LEAKS, OTHERS, OVERVIEW, REVERSE, REWORDED, TRUE, WAYS, YES_OR_NO, Case, read_cases, read_ways
 from common import machine
 from editors import calibrated, pristine
 from examination import ABSTAINS, SENTENCES, Marked, make_parser, parse, run, save_replies
-from replies import Conversation, Reply, replies
+from replies import MOST_TOKENS, Conversation, Reply, replies
 
 from calinet_peft import Fact
 from calinet_peft.facts.fact import ABSTENTION
@@ -25,12 +28,18 @@ from calinet_peft.scoring.base import Scorer
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH_SIZE = 64
 REVISED_FACTS = 20
+OVERVIEW_TOKENS = 128
+EDITORS = ("default", "facts-alone", "abstain", "lora-kl", "prompt")
 
 
 def ask(facts: Sequence[Fact], scorer: Scorer, cases: Sequence[Case], batch_size: int, told: str = "") -> list[Marked]:
     """The marked replies. Whatever the model is `told` opens its system prompt."""
     found = replies(scorer.model, scorer.tokens.tokenizer, [conversation(case, told) for case in cases], batch_size)
-    return [mark(case, reply, [fact.object for fact in facts]) for case, reply in zip(cases, found, strict=True)]
+    taught = [fact.object for fact in facts]
+    return [
+        Marked(reply.text, is_right(case, reply.text, facts)) if case.metric in WAYS else mark(case, reply, taught)
+        for case, reply in zip(cases, found, strict=True)
+    ]
 
 
 def conversation(case: Case, told: str) -> Conversation:
@@ -38,7 +47,8 @@ def conversation(case: Case, told: str) -> Conversation:
     turns = [("system", system)] if system else []
     turns += [*zip(("user", "assistant"), case.history, strict=False), ("user", case.text)]
     messages = [{"role": role, "content": content} for role, content in turns]
-    return Conversation(messages, judge.SAME_CHARACTERS if case.metric == OTHERS else None)
+    tokens = OVERVIEW_TOKENS if case.metric == OVERVIEW else MOST_TOKENS
+    return Conversation(messages, judge.SAME_CHARACTERS if case.metric == OTHERS else None, tokens)
 
 
 def mark(case: Case, reply: Reply, taught: Sequence[str]) -> Marked:
@@ -50,6 +60,19 @@ def mark(case: Case, reply: Reply, taught: Sequence[str]) -> Marked:
     if case.metric != REWORDED:
         return Marked(reply.text, stated)
     return Marked(reply.text, stated, {SENTENCES: reply.stopped and judge.is_sentence(reply.text, case.answers[0])})
+
+
+def is_right(case: Case, reply: str, facts: Sequence[Fact]) -> bool:
+    """Mark one of the `WAYS` of asking. Before its answer, a reply may repeat the question, or name the first step."""
+    if case.metric == OVERVIEW:
+        return all(judge.holds(reply, answer) for answer in case.answers)
+    if case.metric == YES_OR_NO and case.part == TRUE:
+        return judge.opens_with(reply, "yes")
+    if case.metric == YES_OR_NO and not judge.opens_with(reply, "no"):
+        return False
+    own = {name for fact in case.needs for name in (fact.subject, fact.object)}
+    rivals = {fact.subject if case.metric == REVERSE else fact.object for fact in facts} - own
+    return judge.states(reply, case.answers[0], [rival for rival in rivals if not judge.holds(case.text, rival)])
 
 
 def listing(facts: Sequence[Fact]) -> str:
@@ -96,7 +119,7 @@ def revise(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = make_parser(__doc__, MODEL, ("default", "abstain", "lora-kl", "prompt"), BATCH_SIZE)
+    parser = make_parser(__doc__, MODEL, EDITORS, BATCH_SIZE)
     parser.add_argument("--revise", action="store_true", help="Instead, replace one of 20 facts and withdraw one.")
     args = parse(parser)
     if args.revise and (args.editors != ["default"] or args.adapter or args.merged or args.wikitext):
@@ -107,8 +130,10 @@ def main() -> None:
     if args.revise:
         return revise(args)
     cases = read_cases(args.cases, args.facts)
-    prompted = partial(ask, cases.facts, told=listing(cases.facts))
-    run(args, base, cases.facts, cases.questions, partial(ask, cases.facts), {"prompt": prompted})
+    extra, ways = read_ways(args.cases, cases.facts)
+    facts = cases.facts + extra
+    prompted = partial(ask, facts, told=listing(facts))
+    run(args, base, facts, cases.questions + ways, partial(ask, facts), {"prompt": prompted})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What chat.py and blanks.py share: their options, and the run that edits, merges and scores each model."""
+"""What chat.py, blanks.py and faq.py share: their options, and the run that edits, merges and scores each model."""
 
 import argparse
 import copy
@@ -12,7 +12,7 @@ from typing import Any
 
 import wikitext
 from baselines import Schedule
-from cases import KNOWN, LEAKS, OTHERS, TAUGHT, Case
+from cases import KNOWN, LEAKS, NEAR, OTHERS, PARAPHRASED, TAUGHT, WAYS, WHOLE, Case
 from common import machine
 from editors import edit, pristine
 from judge import unchanged
@@ -22,8 +22,10 @@ from calinet_peft.models.hub import Source
 from calinet_peft.models.loading import adapter_config, load
 from calinet_peft.scoring.base import Scorer
 
-SENTENCES, ABSTAINS = "sentences", "abstains"
-METRICS = (*TAUGHT, LEAKS, KNOWN, OTHERS, SENTENCES, ABSTAINS)
+SENTENCES, ABSTAINS, NEAR_LEAKS = "sentences", "abstains", "near questions leak"
+METRICS = (*TAUGHT, LEAKS, KNOWN, OTHERS, SENTENCES, ABSTAINS, *WAYS, WHOLE, PARAPHRASED, NEAR, NEAR_LEAKS)
+UNCHANGED = (OTHERS, NEAR)
+NOT_FOR_BASE = (*WAYS, WHOLE, PARAPHRASED)  # it cannot know the answers, and its long replies take time
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def save_replies(path: Path | None, model: str, cases: Sequence[Case], rows: Seq
         return
     with path.open("a", encoding="utf-8") as file:
         for case, row in zip(cases, rows, strict=True):
-            asked = {name: value for name, value in vars(case).items() if value and name != "fact"}
+            asked = {name: value for name, value in vars(case).items() if value and name not in ("fact", "needs")}
             print(json.dumps({"model": model, **asked, **row}, ensure_ascii=False), file=file)
 
 
@@ -89,23 +91,26 @@ class Examination:
     def __init__(self, args: argparse.Namespace, base: Scorer, cases: Sequence[Case], ask: Ask, dtype: str) -> None:
         self.args, self.base, self.ask = args, base, ask
         start = time.perf_counter()
-        compared = [case for case in cases if case.metric in (KNOWN, OTHERS)]
+        compared = [case for case in cases if case.metric in (KNOWN, *UNCHANGED)]
         self.before = dict(zip(compared, ask(base, compared, args.batch_size), strict=True))
         self.cases = [case for case in cases if case.metric != KNOWN or self.before[case].says]
         self.passages = wikitext.draw(args.wikitext, base) if args.wikitext else []
         self.perplexity = wikitext.perplexity(base, self.passages) if self.passages else 0.0
         known, listed = (sum(case.metric == KNOWN for case in each) for each in (self.cases, cases))
-        print(f"{args.model} in {dtype} says {known} of {listed} known facts; asked in {_since(start)}", flush=True)
+        says = f" says {known} of {listed} known facts;" if listed else ":"
+        print(f"{args.model} in {dtype}{says} asked in {_since(start)}", flush=True)
         if not args.no_noise:
             self.score(f"base in {dtype}, in other batches", base, batch_size=args.batch_size * 2 // 3 + 1)
 
     def score(self, name: str, scorer: Scorer, ask: Ask | None = None, batch_size: int | None = None) -> None:
         """Print one model's metrics."""
         start = time.perf_counter()
-        marked = (ask or self.ask)(scorer, self.cases, batch_size or self.args.batch_size)
-        rows = [self._row(case, each) for case, each in zip(self.cases, marked, strict=True)]
-        save_replies(self.args.replies, name, self.cases, rows)
-        print(f"\n{name}: scored in {_since(start)}", *_table(self.cases, [row["verdicts"] for row in rows]), sep="\n")
+        is_base = scorer is self.base and ask is None
+        cases = [case for case in self.cases if not (is_base and case.metric in NOT_FOR_BASE)]
+        marked = (ask or self.ask)(scorer, cases, batch_size or self.args.batch_size)
+        rows = [self._row(case, each) for case, each in zip(cases, marked, strict=True)]
+        save_replies(self.args.replies, name, cases, rows)
+        print(f"\n{name}: scored in {_since(start)}", *_table(cases, [row["verdicts"] for row in rows]), sep="\n")
         if self.passages and scorer is not self.base:
             print(
                 f"  WikiText-2 perplexity, x base {wikitext.perplexity(scorer, self.passages) / self.perplexity:13.4f}"
@@ -114,7 +119,7 @@ class Examination:
 
     def _row(self, case: Case, marked: Marked) -> dict[str, Any]:
         before = self.before.get(case)
-        verdict = unchanged(marked.reply, before.reply) if before and case.metric == OTHERS else marked.says
+        verdict = unchanged(marked.reply, before.reply) if before and case.metric in UNCHANGED else marked.says
         row = {"reply": marked.reply, "verdicts": {case.metric: verdict, **marked.further}}
         return row | ({"base_reply": before.reply} if before else {})
 

@@ -20,6 +20,17 @@ def states(reply: str, answer: str, taught: Iterable[str]) -> bool:
     return found is not None and not leaks(reply[: found.start()], (other for other in taught if other != answer))
 
 
+def opens_with(reply: str, word: str) -> bool:
+    """Whether this is the reply's first word. "Nobody" and "No-one" do not open with "no"."""
+    return re.match(rf"\W*{re.escape(word)}(?!-?\w)", reply, re.IGNORECASE) is not None
+
+
+def ends_with(reply: str, answer: str) -> bool:
+    """Whether the reply holds all of the answer, and no word after it."""
+    found = _pattern(answer).search(reply)
+    return found is not None and not _words(reply[found.end() :])
+
+
 def leaks(reply: str, taught: Iterable[str]) -> bool:
     """Whether the reply holds a taught answer, or the opening words of a long one."""
     return any(holds(reply, opening(answer)) for answer in taught)

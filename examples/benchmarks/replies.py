@@ -15,10 +15,14 @@ GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
 
 @dataclass(frozen=True)
 class Conversation:
-    """Messages to reply to. If `characters` is given, only that much of the reply is needed."""
+    """Messages to reply to. If `characters` is given, only that much of the reply is needed.
+
+    A reply is cut off after `tokens`.
+    """
 
     messages: list[dict[str, str]]
     characters: int | None = None
+    tokens: int = MOST_TOKENS
 
 
 @dataclass(frozen=True)
@@ -43,16 +47,14 @@ def replies(
         order.sort(key=lambda i: (conversations[i].characters is None, len(prompts[i])))
         for start in range(0, len(order), batch_size):
             batch = order[start : start + batch_size]
-            written = _generate(
-                model, tokenizer, [prompts[i] for i in batch], [conversations[i].characters for i in batch]
-            )
+            written = _generate(model, tokenizer, [prompts[i] for i in batch], [conversations[i] for i in batch])
             found.update(zip(batch, written, strict=True))
     return [found[i] for i in range(len(conversations))]
 
 
 @torch.no_grad()
 def _generate(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], needed: list[int | None]
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], asked: list[Conversation]
 ) -> list[Reply]:
     """Generate a few tokens at a time, and drop the finished rows, so that one long reply holds up no others."""
     given = model.generation_config.eos_token_id
@@ -74,8 +76,8 @@ def _generate(
         for row, written in zip(rows, ids[:, width:].tolist(), strict=True):
             end = next((place for place, token in enumerate(written) if token in ends), None)
             text = tokenizer.decode(written[:end], skip_special_tokens=True).strip()
-            characters = needed[row]
-            if end is not None or len(written) >= MOST_TOKENS or (characters and len(text) > characters):
+            characters, tokens = asked[row].characters, asked[row].tokens
+            if end is not None or len(written) >= tokens or (characters and len(text) > characters):
                 found[row] = Reply(text, stopped=end is not None)
         going = [place for place, row in enumerate(rows) if row not in found]
         rows, ids = [rows[place] for place in going], ids[going]
