@@ -3,6 +3,7 @@
     python examples/benchmarks/zsre.py zsre_mend_train.json --wikitext wiki.test.raw
 
 The file is zsRE (Levy et al. 2017) as Mitchell et al. 2022 published it: subject, src, alt, rephrase, loc.
+With --no-subject, the product gets only each question and its answer, and finds the subject itself.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from common import first, share_of
 from comparison import Task, argument_parser, compare
 from marking import Marks, own_prompt, said
 
+from calinet_peft import Fact, read_facts
 from calinet_peft.facts.readers.edit_sets import EditCase, read_edit_cases
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import letters_of
@@ -29,6 +31,11 @@ def draw(path: Path, facts: int, seed: int) -> list[EditCase]:
         for case in share_of(read_edit_cases(path), lambda case: case.fact.subject, seed)
     ]
     return first(facts, [case for case in cases if case.fact.object != case.old_object and _paraphrases(case)])
+
+
+def without_subjects(facts: Sequence[Fact]) -> list[Fact]:
+    """The facts as the product reads them from questions and answers. An answer stays as it is scored."""
+    return read_facts([{"question": str(own_prompt(fact)), "answer": fact.object, "verbatim": True} for fact in facts])
 
 
 def score(scorer: Scorer, cases: Sequence[EditCase]) -> Marks:
@@ -54,9 +61,15 @@ def _paraphrases(case: EditCase) -> list[Prompt]:
 
 
 def main() -> None:
-    args = argument_parser(__doc__, "FILE", "HuggingFaceTB/SmolLM2-135M-Instruct", facts=100).parse_args()
+    parser = argument_parser(__doc__, "FILE", "HuggingFaceTB/SmolLM2-135M-Instruct", facts=100)
+    parser.add_argument("--no-subject", action="store_true", help="Remove the column of subjects.")
+    args = parser.parse_args()
     cases = draw(args.data, args.facts, args.seed)
     facts = [case.fact for case in cases]
+    if args.no_subject:
+        facts = without_subjects(facts)
+        same = sum(fact.subject == case.fact.subject for fact, case in zip(facts, cases, strict=True))
+        print(f"{same} of the {len(facts)} subjects that were found are the file's own", flush=True)
     compare(args, lambda base: Task(facts, None, lambda scorer: score(scorer, cases), score(base, cases)))
 
 
