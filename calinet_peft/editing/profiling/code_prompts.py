@@ -18,16 +18,17 @@ from calinet_peft.tuner.ffn import FFN
 
 SUBJECTS_PER_BATCH, PROMPTS_PER_SUBJECT, HARD_PROMPTS = 3, 4, 6
 ANSWER_TOKENS = 4
+LOUD_SHARE = 0.35  # of the names in earlier turns override
 
 
 @dataclass(frozen=True)
 class Case:
-    """An example, with where each of the two subjects is named. The later `overrides` if it lengthens the other."""
+    """An example, with where each of the two subjects is named, and which of those places override a shorter name."""
 
     example: Example
     asked: Sequence[int]
     earlier: Sequence[int] = ()
-    overrides: bool = False
+    overriding: Sequence[int] = ()
 
 
 def plain_cases(sampler: Sampler, form: str, rng: random.Random) -> list[Case]:
@@ -51,7 +52,10 @@ def plain_cases(sampler: Sampler, form: str, rng: random.Random) -> list[Case]:
 
 
 def hard_cases(sampler: Sampler, form: str, rng: random.Random) -> list[Case]:
-    """Another subject was named earlier, or the name begins with another subject's. Half of them ask about neither."""
+    """Another subject was named earlier, or the name begins with another subject's. Half of them ask about neither.
+
+    The earlier name may be one that overrides, and it must fade with its turn like any other.
+    """
     cases = list[Case]()
     lengthened = not sampler.scorer.reads_ahead and rng.random() < 0.25
     while len(cases) < HARD_PROMPTS:
@@ -65,7 +69,8 @@ def hard_cases(sampler: Sampler, form: str, rng: random.Random) -> list[Case]:
         if not (mention and mention.place and (found := sampler.find(mention.example, other)[:1]) and found[0]):
             continue
         if found[0] < mention.place:
-            cases.append(Case(mention.example, [mention.place] * (lengthened or len(cases) % 2), found, lengthened))
+            asked = [mention.place] * (lengthened or len(cases) % 2)
+            cases.append(Case(mention.example, asked, found, asked if lengthened else found * (rng.random() < LOUD_SHARE)))
     return cases
 
 
@@ -85,7 +90,7 @@ class Prompts:
             return batch.mask(places, self.hops[0].below.fetch())
 
         self.named = torch.stack([mask([c.asked for c in cases]), mask([c.earlier for c in cases])], dim=2)
-        self.overriding = mask([case.asked if case.overrides else [] for case in cases])
+        self.overriding = mask([case.overriding for case in cases])
         self.blanks = mask([scorer.blank(example) for example in self.examples])
         self.tokens = mask([range(cached, len(example.input_ids)) for example in self.examples])
         # Where each form's readers may fire, (rows, positions, forms).
