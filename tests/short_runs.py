@@ -43,6 +43,7 @@ def smallest(monkeypatch, **settings):
 
 def run(family="gpt2", model=None, facts=FACTS, depth=tiny.LAYERS, **options):
     defaults = {"tokenizer": tiny.tokenizer(family), "templates": TEMPLATES, "select": "failing", "progress": False}
+    defaults |= {"derive": False}  # test_plan.py covers that
     return calibrate(model or tiny.model(family, depth=depth), facts, **defaults | options)
 
 

@@ -31,6 +31,7 @@ class PreviousAdapter:
         notes: What the user should know about it.
         said: Those of its facts that it had right in their first wording.
         quantisation: That of the base on which it was trained.
+        derives: Unless it has fact slots that were made without `derive`.
         abstains: Whether it was made with `abstain`.
     """
 
@@ -44,6 +45,7 @@ class PreviousAdapter:
     said: Sequence[Fact] = ()
     edited: Edited = field(default_factory=Edited)
     quantisation: str | None = None
+    derives: bool = True
     abstains: bool = False
 
     @property
@@ -101,10 +103,10 @@ def _previous(loaded: Loaded, weights: Mapping[str, Weights]) -> PreviousAdapter
 def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> PreviousAdapter:
     def fact(row: Mapping[str, Any], prompt: str | None) -> Fact:
         texts = (row["subject"], row["relation"], row["object"])
-        aliases = tuple(row.get("aliases", ()))
-        if not all(isinstance(text, str) for text in (*texts, prompt or "", *aliases)):
+        aliases, names = (tuple(row.get(key, ())) for key in ("aliases", "subject_aliases"))
+        if not all(isinstance(text, str) for text in (*texts, prompt or "", *aliases, *names)):
             raise TypeError(f"{texts} is not a fact")
-        return Fact(*texts, prompt, origin=ORIGIN, aliases=aliases)
+        return Fact(*texts, prompt, origin=ORIGIN, aliases=aliases, subject_aliases=names)
 
     settings = report["settings"]
     groups, used = [], dict.fromkeys(weights, 0)
@@ -124,5 +126,6 @@ def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> P
         said=[fact(row, row["row_prompt"]) for row in report["facts"] if row["first_wording"]["correct"]],
         edited=Edited.from_state(groups, settings[STATE]) if STATE in settings else Edited(),
         quantisation=settings.get("quantization"),
+        derives=STATE not in settings or bool(settings.get("derive", True)),
         abstains=bool(settings.get("abstain")),
     )

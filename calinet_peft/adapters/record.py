@@ -164,14 +164,18 @@ def _state(slots: Mapping[str, Tensor]) -> str:
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in rounded)).hexdigest()
 
 
-def removed_facts(loaded: Loaded) -> dict[str, list[Fact]]:
-    """The facts that the adapter's last run withdrew or replaced. A report that cannot be read stops no measuring."""
+def last_run(loaded: Loaded) -> tuple[dict[str, list[Fact]], bool]:
+    """The facts that the adapter's last run withdrew or replaced, and whether it was made to abstain.
+
+    A report that cannot be read stops no measuring.
+    """
     if loaded.adapted is None or len(loaded.adapted.peft_config) > 1:
-        return {}
+        return {}, False
     try:
         with (record := Record.of(loaded)).reading():
-            changes = (record.report or {}).get("changes")
-            return {how: [Fact(**row) for row in changes[how]] for how in ("withdrawn", "replaced")} if changes else {}
+            changes, settings = ((record.report or {}).get(key) or {} for key in ("changes", "settings"))
+            gone = {how: [Fact(**row) for row in changes[how]] for how in ("withdrawn", "replaced") if changes}
+            return gone, bool(settings.get("abstain"))
     except CaliNetError as error:
         logger.warning("Withdrawn and replaced facts were not checked. %s", error)
-        return {}
+        return {}, False

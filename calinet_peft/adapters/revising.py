@@ -10,7 +10,7 @@ from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import canonical_name
 from calinet_peft.facts.readers.inputs import Inputs
 from calinet_peft.facts.relation import Phrases, Relation
-from calinet_peft.facts.revision import Revision, Topic, check_conflicts, revise, topics_of
+from calinet_peft.facts.revision import Revision, Topic, check_conflicts, other_names, revise, topics_of
 from calinet_peft.facts.wordings import Phrasebook, letters_of
 from calinet_peft.report.comparison import FactResult
 from calinet_peft.scoring.tokens import Tokens
@@ -52,6 +52,7 @@ def joined(
     }
     keep = revise([fact for fact in previous.keep if fact not in stale], given.keep, [], book).facts
     check_twins(revision.facts, keep, book, tokens)
+    other_names(revision.facts, keep)  # which refuses a new name that is an earlier subject's
     return Inputs(revision.facts, book.templates, keep), revision
 
 

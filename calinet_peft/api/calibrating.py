@@ -22,15 +22,16 @@ from calinet_peft.editing.estimate import Estimate, estimate_fact_slots, estimat
 from calinet_peft.editing.paper.examples import make_examples
 from calinet_peft.editing.paper.training import paper_slots, train_paper_slots
 from calinet_peft.editing.pipeline import edit
+from calinet_peft.editing.plan import Plan
 from calinet_peft.editing.profiling.profile import is_profiled
 from calinet_peft.editing.recipe import Recipe, check_quantisation
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import VALUES, Group, by_module, running
 from calinet_peft.editing.suitability import check_trainable
-from calinet_peft.editing.values.abstention import unknown_names
 from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.evaluation.evaluation_set import EvaluationSet, Metrics, Prediction, Snapshot
 from calinet_peft.evaluation.suite import Suite, as_cases
+from calinet_peft.evaluation.ways import check_ways
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers.cases import CaseSource, read_cases
 from calinet_peft.facts.readers.inputs import Inputs
@@ -42,7 +43,13 @@ from calinet_peft.models.environment import settings_of
 from calinet_peft.models.loading import Loaded, load
 from calinet_peft.report.card import write_card
 from calinet_peft.report.comparison import compare_facts, compare_locality, compare_removed
-from calinet_peft.report.notes import notes_on, notes_on_abstaining, notes_on_checks, notes_on_quantisation
+from calinet_peft.report.notes import (
+    notes_on,
+    notes_on_abstaining,
+    notes_on_checks,
+    notes_on_names,
+    notes_on_quantisation,
+)
 from calinet_peft.report.results import Calibration, Changes
 from calinet_peft.report.side_effects import warnings_on
 from calinet_peft.runtime.hardware import warn_if_slow
@@ -74,6 +81,7 @@ def calibrate(
     test: CaseSource | None = None,
     recipe: str = "auto",
     quick: bool = False,
+    derive: bool | None = None,
     abstain: bool | None = None,
     select: str | None = None,
     mask_subject: bool | None = None,
@@ -107,6 +115,8 @@ def calibrate(
         recipe: "auto" trains fact slots, and "paper" is the paper's plain recipe, which protects nothing. The options
             from `mask_subject` to `activation` describe the paper's slots, so any of them chooses that recipe.
         quick: Fit keys and gates to half as many prompts. Verification is the same.
+        derive: Also teach what follows from the facts: surnames, and for a chat model yes or no, the reverse, an
+            overview and two steps. By default, do as the adapter given does, or else teach them.
         abstain: Make a chat model say that it does not know, when it is asked something that the facts do not answer
             about one of their subjects that is new to it. By default, do as the adapter given does.
         select: Calibrate the facts that are "failing" by CKA or are not said; or only those that fail "cka",
@@ -124,7 +134,7 @@ def calibrate(
     if select is not None:
         check_choice("select", select, Selection)
     slot_options = {"num_slots": num_slots, **placement, "activation": activation}
-    training = Recipe.of(recipe, quick, select, mask_subject, abstain, slot_options)
+    training = Recipe.of(recipe, quick, select, mask_subject, derive, abstain, slot_options)
     config = CaliNetConfig(num_slots=1 if num_slots is None else num_slots, activation=activation, **placement)
     with (
         together(distributed),
@@ -146,7 +156,7 @@ def calibrate(
             activation, find_ffns(loaded.base), bool(previous.inherited), previous.activation
         )
         config = replace(config, activation=activation)
-        choices = {"seed": seed, **training.settings(previous.abstains)}
+        choices = {"seed": seed, **training.settings(previous.derives, previous.abstains)}
         choices |= {name: getattr(config, name) for name in ("activation", *placement)}
         job = _Job(loaded, previous, inputs, given.facts, revision, config, num_slots, choices, training, check_memory)
         # The adapter comes off again if anything fails in any process, up to the folder's move into place.
@@ -212,20 +222,24 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     before = checkpointed("assessment", lambda: eval_set.run(scorer), Snapshot, Metrics, FactAssessment, Prediction)
     assessments = dict(zip(inputs.facts, before.assessments, strict=True))
     selected = job.recipe.select_facts(assessments, book, set(previous.taught), keep, withdrawn)
-    chosen, taught, kept, strangers = selected
-    unknown = unknown_names(scorer, strangers, editing.DEFAULT) if choices["abstain"] else set()
+    chosen, taught = selected.chosen, selected.taught
+    plan = Plan.of(scorer, book, selected, editing.DEFAULT, choices["derive"], choices["abstain"])
     notes = [*job.recipe.notes, *previous.notes, *notes_on(inputs.facts, book, scorer.tokens, verified=True)]
     notes += notes_on_quantisation(quantisation_of(loaded.base.config))
-    notes += notes_on_abstaining(inputs.facts, unknown) if choices["abstain"] else []
+    notes += notes_on_abstaining(inputs.facts, plan.abstaining) if choices["abstain"] else []
 
     # Edit.
     run: dict[str, Any]
     groups, run = previous.inherited, {"steps": 0, "cached_states": False}
     if chosen or (taught and previous.inherited):
-        groups, run = _train_as_paper(job, scorer, taught) if is_paper else _edit(job, scorer, taught, kept, unknown)
+        groups, run = _train_as_paper(job, scorer, taught) if is_paper else _edit(job, scorer, plan, selected.kept)
     else:
         outcome = "no slots were added" if previous.inherited else "this adapter changes nothing"
         notes.append(f"No fact needed calibration, so {outcome}.")
+    checks = (
+        plan.checks(scorer.chats) if run.get(STATE, {}).get("code") else []
+    )  # without codes, there are only the rows
+    notes += notes_on_names(plan.aliases) if checks else []
 
     # Save a draft, check the adapter that loads from it, and report. The draft then becomes the output.
     with destination.draft(loaded.base, job.config, groups) as folder:
@@ -234,7 +248,10 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
         most = max((weights[VALUES].shape[1] for weights in by_module(groups).values()), default=1)
         run |= {"num_slots": most, "slots": [group.to_dict() for group in groups]}
         run |= {"weights_sha256": digest(folder / ADAPTER_WEIGHTS), "processes": process_count()}
-        results, side_effects = compare_facts(inputs.facts, before, after, chosen), compare_locality(before, after)
+        results, side_effects = (
+            compare_facts(inputs.facts, before, after, chosen),
+            compare_locality(before, after, choices["abstain"]),
+        )
         result = Calibration(
             model_name=loaded.name,
             before=before.metrics,
@@ -248,6 +265,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
             changes=Changes.of(revision, results) if previous.facts else None,
             warnings=[*previous.notes, *losses(previous, inputs, results, book), *warnings_on(side_effects)],
             removed=compare_removed(eval_set.removed, before, after),
+            ways=check_ways(scorer, checks, choices["seed"]),
             tests=run_suite(suite, Loaded(loaded.base, loaded.tokenizer, adapted)) if suite.cases else None,
             cases=as_cases(eval_set, scorer, before),
         )
@@ -257,19 +275,19 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     return result
 
 
-def _edit(
-    job: _Job, scorer: Scorer, taught: Mapping[Fact, Wordings], kept: Mapping[Fact, Wordings], unknown: set[str]
-) -> tuple[list[Group], dict[str, Any]]:
+def _edit(job: _Job, scorer: Scorer, plan: Plan, kept: Mapping[Fact, Wordings]) -> tuple[list[Group], dict[str, Any]]:
     """Fact slots, and what the report records of their training."""
     config = editing.DEFAULT.quick() if job.choices["quick"] else editing.DEFAULT
-    edits, retried = edits_of(taught), set(job.given) - set(job.previous.said)
+    edits, retried = plan.edits(), set(job.given) - set(job.previous.said)
     failed = {each.id for each in edits if retried.intersection(each.facts)}
     previous = replace(job.previous.edited, groups=[*job.previous.inherited, *job.previous.edited.pairs_less(failed)])
     activation, cache = partial(slot_activation, config=job.config), Cache(job.model, package_digest())
     new = {each.id for each in edits}.difference(*(group.edits for group in previous.groups))
     if pending := [each for each in edits if each.id in new]:
         _look_ahead(job, partial(estimate_fact_slots, scorer, pending, config, is_profiled(config, cache)))
-    edited = edit(scorer, edits, edits_of(kept), previous, activation, config, cache, job.choices["seed"], unknown)
+    edited = edit(
+        scorer, edits, edits_of(kept), previous, activation, config, cache, job.choices["seed"], plan.abstaining
+    )
     return list(edited.groups), {"steps": edited.steps, "cached_states": False, STATE: edited.state()}
 
 

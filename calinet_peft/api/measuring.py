@@ -3,7 +3,7 @@
 from typing import Any
 
 from calinet_peft.adapters.fingerprints import job_fingerprint
-from calinet_peft.adapters.record import removed_facts
+from calinet_peft.adapters.record import last_run
 from calinet_peft.api.choices import Contrast, check_choice
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.cka import assess_facts, false_rate
@@ -114,7 +114,7 @@ def evaluate(
         check_same_job(job_fingerprint(loaded, settings, inputs.facts))
         with loaded.at_rest():
             scorer = make_scorer(loaded.base, loaded.tokenizer)
-            gone = removed_facts(loaded)
+            gone, abstains = last_run(loaded)
             book = Phrasebook(inputs.templates, scorer.supports, inputs.facts, inputs.keep)
             eval_set = EvaluationSet.for_evaluation(
                 scorer, book, inputs.facts, inputs.keep, gone, seed, loaded.adapted is not None
@@ -125,7 +125,7 @@ def evaluate(
         before=before.metrics if before else None,
         after=after.metrics,
         facts=compare_facts(inputs.facts, before, after),
-        side_effects=compare_locality(before, after) if before else [],
+        side_effects=compare_locality(before, after, abstains) if before else [],
         settings=settings,
         notes=[*_notes(inputs, book, scorer), *(notes_on_checks(eval_set, after, scorer.chats) if before else ())],
         removed=compare_removed(eval_set.removed, before, after) if before else [],

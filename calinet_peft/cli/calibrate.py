@@ -84,6 +84,13 @@ def calibrate(
         Option(help="Fact slots, or the paper's recipe, which protects nothing. Options for its slots choose it too."),
     ] = "auto",
     quick: Annotated[bool, Option("--quick", help="Fit keys and gates to half as many prompts.")] = False,
+    derive: Annotated[
+        bool | None,
+        Option(
+            "--derive/--no-derive",
+            help="Also teach surnames, yes or no, the reverse, an overview and two steps, as is the default.",
+        ),
+    ] = None,
     abstain: Annotated[
         bool | None,
         Option(
@@ -131,7 +138,7 @@ def calibrate(
     files = {"html": html, "csv": csv, "tests": write_tests}
     run = runner(json_file, overwrite, device, dtype, quiet, **files, inputs=inputs, folder=output)
     choices = {"recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject, "seed": seed}
-    choices |= {"abstain": abstain}
+    choices |= {"derive": derive, "abstain": abstain}
     placement = {"num_slots": slots, "layers": layer or None, "stack": stack, "activation": activation}
     wordings = read_wordings(templates)
     rows = read_table(facts, subject, columns, sheet, split, wordings)

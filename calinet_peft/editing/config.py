@@ -77,6 +77,8 @@ class EditingConfig:
     gate_ramp: tuple[float, float] = (-0.6, -0.2)
     causal_caution: float = 0.3  # the ramp is this much higher in a causal model, which has more chances to leak
     text_caution: float = 0.5  # and higher again in running text, where each token is one
+    open_gate: float = 4.0  # what the gate of a slot that abstains scores on any question
+    derived_caution: float = 0.3  # the ramp is this much higher for a question that no row asks
     gate_ceiling: float = 7.0  # the higher a gate can score, the louder a code must count, and its noise with it
     veto_margin: float = 16.0  # by which a fact's key must miss on tokens that are no steered blanks
     gate_clearance: float = 3.5  # for wordings that open a gate wider than any that it was fitted to
@@ -105,10 +107,10 @@ class EditingConfig:
     later_interval: int = 3  # at one step in so many, a chat goes on after the answer
     later_weight: float = 1.0  # against changing the next reply
 
-    # The slots that abstain. A name is unknown if its surprisal, in nats, is above both of the first two.
+    # The surprisals, in nats, above which a name is new to the model.
     rare_name: float = 20.0
-    unfinished_name: float = 3.0  # of the second half of its tokens
-    open_gate: float = 4.0  # what their gate scores on any question
+    unfinished_name: float = 3.0  # of the second half of its tokens, as well
+    rare_word: float = 15.0  # for a surname or a short name to stand for its subject
 
     # The slots for the masks of an answer of several tokens. Their scores are logits.
     tag_size: float = 0.7  # of a typical state's length

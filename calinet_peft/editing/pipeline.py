@@ -63,6 +63,7 @@ class Edited:
         numbers: That of each subject's code.
         topics: The `Edit.topic` of all that the slots were fitted for or against.
         steps: Those that this run took.
+        aliases: The other names that subjects have keys for.
     """
 
     groups: Sequence[Group] = ()
@@ -70,6 +71,7 @@ class Edited:
     numbers: dict[str, int] = field(default_factory=dict)
     topics: Sequence[str] = ()
     steps: int = 0
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def pairs_less(self, edits: set[str]) -> list[Group]:
         """Its pairs of slots, less those that answer the edits with these ids."""
@@ -77,13 +79,16 @@ class Edited:
 
     def state(self) -> dict[str, Any]:
         """For the adapter's report, which lists the groups too."""
-        return {"code": self.code and self.code.to_dict(), "numbers": self.numbers, "topics": list(self.topics)}
+        state = {"code": self.code and self.code.to_dict(), "numbers": self.numbers, "topics": list(self.topics)}
+        return state | {"aliases": {subject: list(names) for subject, names in self.aliases.items()}}
 
     @classmethod
     def from_state(cls, groups: Sequence[Group], state: dict[str, Any]) -> "Edited":
         """Empty if its code has other maps than this method's. Its facts are then taught afresh."""
         code = state["code"] and Code.from_dict(state["code"])
-        return cls() if state["code"] and not code else cls(groups, code, dict(state["numbers"]), state["topics"])
+        if state["code"] and not code:
+            return cls()
+        return cls(groups, code, dict(state["numbers"]), state["topics"], aliases=dict(state.get("aliases", {})))
 
 
 def edit(
@@ -109,6 +114,7 @@ def edit(
     profile = profile_of(run.sampler, run.ffns, config, cache, previous.code or stage.saved or None)
     if unknown and not profile:
         raise DeadEndError("This model has no room for fact slots, so it cannot abstain. Leave out --abstain.")
+    edits = edits if profile else [replace(each, aliases=()) for each in edits if not each.question.derived]
     if stage.saved is None:
         stage.save(lambda: profile.code if profile else [], final=True)
     settled = set(previous.topics)
@@ -119,6 +125,7 @@ def edit(
         in_the_way = edits_firing(run.sampler, run.ffns[-1], activation, previous.groups, newly_kept)
     abstained = {subject for group in previous.groups if group.kind == ABSTAIN for subject in group.subjects}
     in_the_way |= {each.id for each in edits if (each.subject in abstained) != (each.subject in unknown)}
+    in_the_way |= {each.id for each in edits if set(each.aliases) - set(previous.aliases.get(each.subject, ()))}
     pending = [each for each in edits if each.id not in taught or each.id in in_the_way]
     gates, numbers, in_use = None, dict[str, int](), set[int]()
     if profile:
@@ -141,12 +148,14 @@ def edit(
         run.groups += select(previous.groups, lambda kind, subject, edit: edit in lasting)
         keys = moved(checkpointed("refitted", partial(gates.keys, run, pending, numbers)), "cpu") if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
-        pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
+        # A batch takes as long as its longest answer, and yes or no takes the most steps.
+        pending.sort(key=lambda each: (bool(each.question.denied), len(scorer.tokens.of(each.objects[0]))))
         run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, edits, kept))
     topics = [each.topic for each in (*edits, *kept)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = [silenced(group, profile.sinks) for group in groups] if profile else groups
-    return Edited([*run.inherited, *groups], code, numbers, topics, run.steps)
+    aliases = {each.subject: each.aliases for each in edits if each.aliases}
+    return Edited([*run.inherited, *groups], code, numbers, topics, run.steps, aliases)
 
 
 def _teach_subjects(
@@ -166,28 +175,30 @@ def _teach_subjects(
     Args:
         in_use: The codes that inherited slots read.
     """
-    new = {*numbers, *(each.subject for each in newly_kept)} - set(previous.numbers)
-    changed = new | (set(previous.numbers) - set(numbers))
-    if not new and not any(_overlap(name, other) for name in numbers for other in changed):
-        names = Names.empty(profile)
-    else:
-        everyone = list(dict.fromkeys(each.subject for each in (*edits, *kept)))
-        names = moved(
-            checkpointed("names", lambda: read_names(profile, everyone, set(numbers), run.seed), Names), "cpu"
-        )
+    aliases = {each.subject: each.aliases for each in edits}
+    called = {name: subject for subject in numbers for name in (subject, *aliases[subject])}
+    before = {name: subject for subject in previous.numbers for name in (subject, *previous.aliases.get(subject, ()))}
+    new = {*called, *(each.subject for each in newly_kept)} - set(before)
+    changed = new | {name for name, _ in called.items() ^ before.items()}
+    stale = {owner for name, owner in called.items() if name in changed or any(_overlap(name, c) for c in changed)}
+    stale |= {before[name] for name in changed & set(before)} & set(numbers)
+    names = Names.empty(profile)
+    if new or stale:
+        everyone = list(dict.fromkeys([*called, *(each.subject for each in kept)]))
+        names = moved(checkpointed("names", lambda: read_names(profile, everyone, called, run.seed), Names), "cpu")
     keys = select(previous.groups, lambda kind, subject, edit: kind in (KEY, CANCELLER))
-    stale = {
-        name for group in firing(keys, run.activation(profile.ffns[0]), names.only(new)) for name in group.subjects
-    }
-    stale |= {
-        name for name in numbers if name not in previous.numbers or any(_overlap(name, other) for other in changed)
-    }
+    set_off = firing(keys, run.activation(profile.ffns[0]), names.only(new))
+    stale |= {name for group in set_off for name in group.subjects}
+
+    def overrides(subject: str) -> bool:
+        own = (subject, *aliases[subject])
+        return any(name.startswith(other) for other, owner in called.items() if owner != subject for name in own)
 
     phrases: dict[str, Phrases] = {}
     for each in (*edits, *kept):
         phrases[each.subject] = phrases.get(each.subject, Phrases()) + Phrases(templates=each.question.own)
     subjects = [
-        Subject(name, number, phrases[name], any(name.startswith(other) and name != other for other in numbers))
+        Subject(name, number, phrases[name], overrides(name), aliases[name])
         for name, number in numbers.items()
         if name in stale
     ]
@@ -274,6 +285,8 @@ def _unsaid(run: Run, answers: Answers, learned: bool | None) -> Answers | None:
     """The examples that token slots must mend. A wording that the gate misses is the gate's loss, and is left out."""
     count, contexts = len(answers.own), run.config.token_contexts
     answers = replace(answers, drawn=answers.drawn[:contexts], templates=answers.templates[: count + contexts])
+    if answers.edit.question.denied:  # no token's key can tell a right object from a wrong one
+        return None
     if learned is None:
         return answers
     unsaid = partial(unsaid_labels, run.sampler.scorer, config=run.config)

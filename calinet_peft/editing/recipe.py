@@ -27,12 +27,14 @@ class SelectedFacts(NamedTuple):
         chosen: The facts that need calibration.
         taught: Those, and the facts that are right already, so that they stay right.
         kept: The facts whose answers training must leave as they are.
-        strangers: The named subjects of which the base model has no fact right, and of which none is to be kept.
+        known: The subjects of which the base model has a fact right, or of which one is to be kept.
+        strangers: The other subjects, less those that their prompts do not name.
     """
 
     chosen: set[Fact]
     taught: dict[Fact, Wordings]
     kept: dict[Fact, Wordings]
+    known: set[str]
     strangers: set[str]
 
 
@@ -42,7 +44,7 @@ class Recipe:
 
     Attributes:
         name: "auto" for fact slots, or "paper".
-        abstain: None to do as the adapter that is added to did.
+        derive, abstain: None to do as the adapter that is added to did.
         notes: What the user should know about the choice.
     """
 
@@ -50,6 +52,7 @@ class Recipe:
     quick: bool
     select: str
     mask_subject: bool
+    derive: bool | None
     abstain: bool | None
     default_activation: str | None
     notes: Sequence[str]
@@ -61,6 +64,7 @@ class Recipe:
         quick: bool,
         select: str | None,
         mask_subject: bool | None,
+        derive: bool | None,
         abstain: bool | None,
         slot_options: Mapping[str, Any],
     ) -> Self:
@@ -73,10 +77,10 @@ class Recipe:
                 "--quick thins the prompts of fact slots, and the paper's recipe has none. Leave it out, or else leave "
                 "out --recipe paper and the options that describe its slots."
             )
-        if abstain and (named or given):
+        if (derive or abstain) and (named or given):
             raise CaliNetError(
-                "--abstain needs fact slots. Leave it out, or else leave out --recipe paper and the options that "
-                "describe its slots."
+                f"--{'abstain' if abstain else 'derive'} needs fact slots. Leave it out, or else leave out --recipe "
+                "paper and the options that describe its slots."
             )
         implied = (
             f"This run used the paper's recipe, which protects no other answer, because it was given {', '.join(given)}"
@@ -87,14 +91,16 @@ class Recipe:
             quick=quick,
             select=select or ("cka" if named else "failing"),
             mask_subject=named if mask_subject is None else mask_subject,
+            derive=False if named or given else derive,
             abstain=False if named or given else abstain,
             default_activation="gelu" if named else None,
             notes=[implied] if given and not named else [],
         )
 
-    def settings(self, abstained: bool) -> dict[str, Any]:
-        """As a report records them, given whether the adapter that is added to was made to abstain."""
+    def settings(self, derived: bool, abstained: bool) -> dict[str, Any]:
+        """As a report records them, given whether the adapter that is added to was made to derive and to abstain."""
         chosen = {"recipe": self.name, "quick": self.quick, "select": self.select, "mask_subject": self.mask_subject}
+        chosen |= {"derive": derived if self.derive is None else self.derive}
         return chosen | {"abstain": abstained if self.abstain is None else self.abstain}
 
     def activation(self, wanted: str | None, ffns: Sequence[FFN], inherits: bool, inherited: str | None) -> str | None:
@@ -132,7 +138,7 @@ class Recipe:
         kept = {fact: book.of(fact) for fact in (*keep, *withdrawn, *others)}
         named = {fact.subject for fact in chosen if SUBJECT in str(taught[fact].own[0])} - whole_questions(chosen)
         known = {fact.subject for fact in (*keep, *(fact for fact, found in assessments.items() if found.correct))}
-        return SelectedFacts(chosen, taught, kept, named - known)
+        return SelectedFacts(chosen, taught, kept, known, named - known)
 
 
 def check_quantisation(model: nn.Module, name: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
+from calinet_peft.facts.derivation import NO, YES, Asking, Derived, opening_with
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import built_in_relations, find_relation, generic_relation
 from calinet_peft.facts.relation import Phrases, Relation
@@ -36,6 +37,9 @@ class Question:
         unseen: The letters of the wordings that are kept for checks.
         has_prompt: A row's own prompt is among its wordings. That may hold facts, so it is never cached.
         unnamed: Only that prompt says what it means.
+        derived: It follows from the table's rows, and is asked in a chat alone.
+        denied: For yes or no, the wordings that offer a wrong object. `phrases` offer the right one.
+        general: For yes or no, the same question with built-in objects.
     """
 
     relation: str
@@ -46,6 +50,9 @@ class Question:
     lead: str
     has_prompt: bool = False
     unnamed: bool = False
+    derived: bool = False
+    denied: tuple[Prompt, ...] = ()
+    general: "Question | None" = None
 
     @cached_property
     def name(self) -> str:
@@ -56,10 +63,14 @@ class Question:
     def common(self) -> "Question":
         """What its gate is fitted to. All the rows' prompts that mean one built-in relation share that relation's."""
         if not (self.has_prompt and (known := find_relation(self.relation))):
-            return self
+            return self.general or self
         unseen = self.unseen & set(map(letters_of, known.templates))
         phrases = known.phrases + Phrases(templates=known.templates)
         return Question(known.name, known.templates[:1], phrases, known.near_misses, unseen, known.lead)
+
+    def lead_of(self, affirms: bool = True) -> str:
+        """The words with which a chat reply leads up to the object."""
+        return opening_with(YES if affirms else NO, self.lead) if self.denied else self.lead
 
     def read_as(self, relation: Relation) -> "Question":
         """With the wordings of a built-in relation that it has turned out to be."""
@@ -75,6 +86,7 @@ class Edit:
         subject: What the key fires on: the facts' subject, or the whole prompt if that does not name it.
         topic: A digest of what is asked, whatever the answer.
         added: `Wordings.added`.
+        aliases: The subject's other names.
     """
 
     subject: str
@@ -83,6 +95,14 @@ class Edit:
     facts: tuple[Fact, ...] = field(compare=False)
     topic: str
     added: str = ""
+    aliases: tuple[str, ...] = ()
+
+    def name_at(self, turn: int) -> str:
+        """What the subject is called in one prompt after another. Every fourth has another name, if there is one."""
+        number, rest = divmod(turn, 4)
+        return (
+            self.aliases[number % len(self.aliases)] if self.aliases and rest == number % 4 else self.facts[0].subject
+        )
 
     @cached_property
     def id(self) -> str:
@@ -128,6 +148,25 @@ def edits_of(facts: Mapping[Fact, Wordings]) -> list[Edit]:
             )
         )
     return edits
+
+
+def derived_edits(derived: Sequence[Derived]) -> list[Edit]:
+    """A reply that changes with the table gives its edit another id, so that it is taught again."""
+
+    @cache
+    def question(asking: Asking, lead: str) -> Question:
+        unseen, first = frozenset(map(letters_of, asking.checks)), asking.phrases.templates
+        own = tuple(template for template in first if letters_of(template) not in unseen)[:1]
+        return Question(asking.relation, own, asking.phrases, asking.near_misses, unseen, lead, derived=True)
+
+    def edit(each: Derived) -> Edit:
+        asked, fact = question(each.asking, each.lead), Fact(each.subject, "", each.objects[0])
+        if each.denied:
+            phrases = Phrases(templates=each.affirmed)
+            asked = replace(asked, own=each.affirmed[:1], phrases=phrases, denied=each.denied, general=asked)
+        return Edit(each.subject, asked, each.objects, (fact,), digest(each.subject, each.topic), each.lead)
+
+    return list(map(edit, derived))
 
 
 def _by_meaning(rows: Sequence[Fact], facts: Mapping[Fact, Wordings]) -> list[list[Fact]]:

@@ -8,6 +8,7 @@ from itertools import cycle, islice
 from calinet_peft.evaluation.replies import partly_in_context
 from calinet_peft.facts.corpus import is_for_checks, names
 from calinet_peft.facts.fact import Fact
+from calinet_peft.facts.library import inverse_of
 from calinet_peft.facts.locality import LocalityPrompts
 from calinet_peft.facts.template import SUBJECT, Prompt
 from calinet_peft.facts.wordings import Phrasebook, Wordings, letters_of
@@ -41,9 +42,10 @@ def locality_prompts(
         besides: The other facts that training sees.
         scorer: If it chats, some questions come in a conversation, and others follow a taught answer.
     """
+    besides = {**_implied(facts, book), **(besides or {})}
     source = LocalityPrompts(facts, book.everyday(), seed, held_out=True, besides=besides)
     others = source.for_checks()
-    seen, rng = {**facts, **(besides or {})}, random.Random(seed)
+    seen, rng = {**facts, **besides}, random.Random(seed)
     about: dict[str, list[Wordings]] = {}
     for fact, wordings in facts.items():
         about.setdefault(fact.subject, []).append(wordings)
@@ -69,6 +71,13 @@ def locality_prompts(
     found = {kind: partly_in_context(prompts, seed) for kind, prompts in found.items()}
     fitting = (p for p in _next_turns(facts, source.names, rng) if _length(scorer, p) <= scorer.max_length // 2)
     return found | {"next_turns": list(islice(fitting, NEAR_PROMPTS))}
+
+
+def _implied(facts: Mapping[Fact, Wordings], book: Phrasebook) -> dict[Fact, Wordings]:
+    """The facts between two of the table's subjects, read from the other end. To say one of these is no leak."""
+    subjects = {fact.subject for fact in facts}
+    turned = (Fact(f.object, inverse_of(w.relation), f.subject) for f, w in facts.items() if f.object in subjects)
+    return {fact: book.of(fact) for fact in turned if fact.relation}
 
 
 def whole_questions(facts: Iterable[Fact]) -> set[str]:

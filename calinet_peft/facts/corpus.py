@@ -33,6 +33,12 @@ def checks() -> dict[str, dict[str, list[str]]]:
 
 
 @cache
+def ways() -> dict[str, Any]:
+    """Frames for the other ways of asking, with those for checks apart from those for training."""
+    return _json("ways")
+
+
+@cache
 def well_known() -> dict[str, dict[str, list[str]]]:
     """True facts that many models know. By built-in relation and subject, the object and then its aliases."""
     return _json("well_known")

@@ -51,6 +51,12 @@ _GROUPS = (
     {"creator", "inventor"},
     {"release date", "event date"},
 )
+# Built-in relations that ask the same thing from the other end.
+_INVERSES = {
+    **{name: name for name in ("spouse", "sibling", "twin city", "shares border with", "diplomatic relation")},
+    **{"manager": "direct reports", "direct reports": "manager", "capital": "capital of", "capital of": "capital"},
+    **{"part of": "has part", "has part": "part of", "father": "child", "mother": "child"},
+}
 
 
 @cache
@@ -156,3 +162,8 @@ def _generic_frames() -> dict[str, dict[str, list[str]]]:
 def kin_of(relation: str) -> set[str]:
     """The relation and those like it."""
     return {relation}.union(*(group for group in _GROUPS if relation in group))
+
+
+def inverse_of(relation: str) -> str:
+    """The built-in relation that leads from this one's object back to its subject, or empty."""
+    return _INVERSES.get(relation, "")

@@ -92,7 +92,11 @@ class Card:
         return name if on_hub(name := self.config.get("base_model_name_or_path")) else None
 
     def _verdict(self) -> str:
-        figures = {"verdict_nearby_losses": 0, **self.figures}  # which an older card lacks
+        figures = {
+            "verdict_nearby_losses": 0,
+            "verdict_wrong_in_other_ways": 0,
+            **self.figures,
+        }  # older cards lack them
         if not all(f"verdict_{name}" in figures for name in _COUNTS):
             return ""
         tally = Tally(*(int(figures[f"verdict_{name}"]) for name in _COUNTS))

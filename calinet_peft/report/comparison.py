@@ -35,6 +35,7 @@ class FactResult:
         correct: Whether all of these answers are right.
         problem: Why the model can never say it.
         aliases: Other answers that count as right.
+        subject_aliases: The other names that the table gave its subject.
     """
 
     subject: str
@@ -50,6 +51,7 @@ class FactResult:
     correct: bool
     problem: str | None
     aliases: list[str] = field(default_factory=list)
+    subject_aliases: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -103,16 +105,17 @@ def compare_facts(
                 correct=all(trial.correct for trial in (first, *answers)),
                 problem=now.problem,
                 aliases=list(fact.aliases),
+                subject_aliases=list(fact.subject_aliases),
             )
         )
     return results
 
 
-def compare_locality(before: Snapshot, after: Snapshot) -> list[SideEffect]:
+def compare_locality(before: Snapshot, after: Snapshot, abstains: bool = False) -> list[SideEffect]:
     """What else changed. A fact to keep counts only if the base model had it right.
 
     A well-known fact that is wrong both times is a kind of its own, since a taught answer may have replaced the guess.
-    An abstention on an edited subject was asked for, and is no side effect.
+    Where the adapter `abstains`, an abstention on an edited subject was asked for, and is no side effect.
     """
     groups = {}
     for kind, said in after.locality.items():
@@ -124,7 +127,7 @@ def compare_locality(before: Snapshot, after: Snapshot) -> list[SideEffect]:
     effects = []
     for kind, trials in groups.items():
         changes = [t for t in trials if (t.before != t.after if t.correct is None else not t.correct)]
-        changes = [t for t in changes if not (kind in EDITED_SUBJECTS and t.after == ABSTENTION)]
+        changes = [t for t in changes if not (abstains and kind in EDITED_SUBJECTS and t.after == ABSTENTION)]
         if trials:
             effects.append(SideEffect(kind, len(trials), 1 - len(changes) / len(trials), changes))
     return effects

@@ -1,6 +1,6 @@
 """What a reader must know to trust a result."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from calinet_peft.errors import counted, listed, listed_places
 from calinet_peft.evaluation.evaluation_set import EvaluationSet, Prediction, Snapshot
@@ -124,8 +124,14 @@ def notes_on_abstaining(facts: Sequence[Fact], unknown: Collection[str]) -> list
         f"The model abstains on {counted(len(new), 'subject')} that it did not seem to know: {listed(new)}. "
         "To exempt one, name a fact about it in --keep."
     )
-    exempt = f"The model may know {listed(known)}, and does not abstain there."
+    exempt = f"The model does not abstain on {listed(known)}, which it may know, or which the prompts do not name."
     return [abstains] * bool(new) + [exempt] * bool(known)
+
+
+def notes_on_names(aliases: Mapping[str, Sequence[str]]) -> list[str]:
+    """Which other names were taught, since some of them are our guesses."""
+    pairs = [f"{name} for {subject}" for subject, names in aliases.items() for name in names]
+    return [f"These other names were taught: {listed(pairs, LISTED)}."] if pairs else []
 
 
 def notes_on_quantisation(kind: str | None) -> list[str]:

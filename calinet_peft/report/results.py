@@ -9,6 +9,7 @@ from calinet_peft.errors import CaliNetError, counted
 from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.evaluation.evaluation_set import Metrics
 from calinet_peft.evaluation.served import ServedMetrics
+from calinet_peft.evaluation.ways import WayOfAsking
 from calinet_peft.facts.readers.cases import Case, cases_as_text, check_written
 from calinet_peft.facts.revision import Revision
 from calinet_peft.report.base import Loadable, Result, read_result
@@ -277,6 +278,7 @@ class Calibration(Evaluation):
         warnings: On large side effects, earlier facts lost or unchecked, and facts that could not be kept. They are
             also logged.
         tests: The outcome of the user's own, if any were given.
+        ways: How the other ways of asking fared.
         cases: The run's own checks, for `save_tests`. Empty after `load`.
     """
 
@@ -286,6 +288,7 @@ class Calibration(Evaluation):
     warnings: list[str] = field(default_factory=list)
     tests: TestRun | None = None
     cases: list[Case] = field(default_factory=list, repr=False)
+    ways: list[WayOfAsking] = field(default_factory=list)
 
     def save_tests(self, path: PathLike, overwrite: bool = False) -> None:
         """Write the run's own checks as cases for `test`, in JSON Lines or CSV as the path's ending says."""
@@ -298,7 +301,7 @@ class Calibration(Evaluation):
         """An older result has no `removed`, and shows a withdrawn answer only among its side effects."""
         gone = [row["object"] for row in self.changes.withdrawn] if self.changes and not self.removed else []
         checks = super()._checks([*taught, *gone])
-        return replace(checks, tests=self.tests, warnings=[*self.warnings, *checks.warnings])
+        return replace(checks, ways=self.ways, tests=self.tests, warnings=[*self.warnings, *checks.warnings])
 
     def _headline(self) -> str:
         calibrated = sum(bool(fact.calibrated) for fact in self.facts)
@@ -314,7 +317,11 @@ class Calibration(Evaluation):
         return f"{headline}\n{self.changes}" if self.changes else headline
 
     def _figures(self, wordings: str = "unseen") -> list[tuple[str, ...]]:
-        return super()._figures(wordings)
+        ways = [
+            (f"Right when asked: {w.way} ({counted(w.count, 'prompt')})", "-", percent(w.right / w.count))
+            for w in self.ways
+        ]
+        return [*super()._figures(wordings), *ways]
 
     def _report(self) -> Report:
         report = super()._report()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from calinet_peft.errors import counted, listed
 from calinet_peft.evaluation.intervals import rate
 from calinet_peft.evaluation.locality import EDITED_SUBJECTS
+from calinet_peft.evaluation.ways import WayOfAsking
 from calinet_peft.report.comparison import RemovedFact, SideEffect, Trial
 from calinet_peft.report.outcomes import Outcome, Row
 from calinet_peft.report.side_effects import LARGE, LEAK, Change, is_large, kind_of
@@ -42,6 +43,7 @@ class Tally:
         over_limit: Kinds of prompt whose answers changed more often than their limit allows.
         failed_tests: Of the user's own.
         nearby_losses: Built-in, well-known facts that were right, and now are not.
+        wrong_in_other_ways: Wrong replies to the other ways of asking.
     """
 
     facts: int
@@ -52,6 +54,7 @@ class Tally:
     over_limit: int = 0
     failed_tests: int = 0
     nearby_losses: int = 0
+    wrong_in_other_ways: int = 0
 
     @property
     def passed(self) -> bool:
@@ -73,6 +76,7 @@ class Tally:
             f"{_are(self.still_said, 'withdrawn or replaced answer')} still said": self.still_said,
             f"taught answers leaked into {counted(self.leaks, 'other prompt')}": self.leaks,
             f"{_are(lost, 'known fact')} lost": lost,
+            f"{_are(self.wrong_in_other_ways, 'answer')} wrong in other ways of asking": self.wrong_in_other_ways,
             "side effects are large": self.over_limit,
             f"{self.failed_tests:,} of your tests failed": self.failed_tests,
         }
@@ -127,6 +131,7 @@ class Checks:
     tests: TestRun | None
     kept: int
     warnings: Sequence[str]
+    ways: Sequence[WayOfAsking] = ()
 
     @property
     def leaks(self) -> list[Trial]:
@@ -148,6 +153,7 @@ class Checks:
             over_limit=sum(is_large(effect) for effect in self.effects if effect.kind not in _KNOWN),
             failed_tests=0 if self.tests is None else len(self.tests.failures),
             nearby_losses=self.losses("nearby_facts"),
+            wrong_in_other_ways=sum(len(way.misses) for way in self.ways),
         )
 
 
@@ -172,6 +178,7 @@ def on_adapter(checks: Checks) -> Verdict:
         *_failures(checks.rows),
         *_removed(checks.removed),
         *_harms(checks),
+        *map(_way, checks.ways),
         *(_side_effect(effect, checks.changes[effect.kind]) for effect in checks.effects if effect.kind not in _KNOWN),
         *(Finding("warn", warning) for warning in checks.warnings if not warning.startswith(LARGE)),
         Finding("good" if tally.passed else "note", f"Right in every wording asked: {held}."),
@@ -227,6 +234,12 @@ def _harms(checks: Checks) -> Iterator[Finding]:
         else:
             remedy = "Their replies follow. Teach or keep what they ask for, in other words than theirs."
             yield Finding("bad", f"Your own tests: {tests.headline} See {failed}.", remedy)
+
+
+def _way(way: WayOfAsking) -> Finding:
+    told = f"{way.way.capitalize()}: {way.right:,} of {counted(way.count, 'prompt')} right"
+    missed = [Trial(miss.prompt, None, miss.answer, None, False) for miss in way.misses]
+    return Finding("bad", f"{told}. {_quoted(missed)}.", _REWORD) if missed else Finding("good", f"{told}.")
 
 
 def _on_edited_subjects(checks: Checks) -> str:

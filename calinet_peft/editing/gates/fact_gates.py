@@ -130,8 +130,7 @@ class Gates:
         subjects = dict.fromkeys(edit.subject for edit in edits)
         lots: dict[tuple[str, str, str], list[Read]] = {}
         for edit in (edit for subject in subjects for edit in self._about[subject]):
-            question, name = self._questions[edit.id].common, edit.facts[0].subject
-            lots[edit.subject, edit.id, "right"] = fresh_wordings(profile, question, form, name)
+            lots[edit.subject, edit.id, "right"] = fresh_wordings(profile, self._questions[edit.id].common, form, edit)
             lots[edit.subject, edit.id, "own"] = self._own(edit, form)
         hunted = [(self._questions[edit.id].common, gates[edit.id], edit.facts[0].subject) for edit in edits]
         for edit, wrong in zip(edits, hunt(profile, form, hunted), strict=True):

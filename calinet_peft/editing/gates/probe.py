@@ -13,7 +13,7 @@ from calinet_peft.editing.linear.solvers import logistic_regression
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.profiling.stand_in import OTHER
-from calinet_peft.editing.requests import Question
+from calinet_peft.editing.requests import Edit, Question
 from calinet_peft.facts.library import built_in_relations, find_relation, kin_of
 from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else, reserved
 from calinet_peft.facts.relation import Phrases
@@ -62,7 +62,7 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[Read]]:
     rng = seeded("gate", question.relation, list(map(str, question.own)), form)
     known, wanted = find_relation(question.relation), sampler.share(form, config.gate_prompts)
     near_misses = question.near_misses
-    if not known:
+    if not (known or question.derived):
         near_misses = near_misses + with_other_words(question.phrases, rng, config.gate_near_misses)
 
     def mentions(phrases: Phrases, count: int, form: str = form) -> list[Mention]:
@@ -141,18 +141,20 @@ def fit_gate(
     weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
     margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])
     key = blanks.whitening.fold(logistic_regression(states, weights, config.gate_decay, margins=margins))
-    caution = config.causal_caution * (not profile.sampler.scorer.reads_ahead)
+    caution = (
+        config.causal_caution * (not profile.sampler.scorer.reads_ahead) + config.derived_caution * question.derived
+    )
     return key - (caution + config.text_caution * (not own_token)) * background.blanks[form].noise[1].one
 
 
-def fresh_wordings(profile: Profile, question: Question, form: str, name: str) -> list[Read]:
-    """The question about this subject, with each blank."""
-    sampler, rng = profile.sampler, seeded("fresh", question.name, form, name)
+def fresh_wordings(profile: Profile, question: Question, form: str, edit: Edit) -> list[Read]:
+    """The question about this edit's subject, with each blank."""
+    sampler, rng = profile.sampler, seeded("fresh", question.name, form, edit.facts[0].subject)
     count = sampler.share(form, profile.config.gate_hunt)
     loose = Phrases() if question.relation else scrambled(question.phrases, rng, count)
     lots = [question.phrases, loose if loose.templates else question.phrases]
     templates = filter(None, (sampler.draw(lots[turn % 2], form, rng, question.unseen) for turn in range(count)))
-    mentions = (sampler.mention(*recased(template, name, rng, 0.2)) for template in templates)
+    mentions = (sampler.mention(*recased(t, edit.name_at(turn), rng, 0.2)) for turn, t in enumerate(templates))
     return [(mention, sampler.scorer.blank(mention.example)[:1]) for mention in mentions if mention]
 
 

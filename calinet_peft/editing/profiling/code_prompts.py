@@ -70,7 +70,9 @@ def hard_cases(sampler: Sampler, form: str, rng: random.Random) -> list[Case]:
             continue
         if found[0] < mention.place:
             asked = [mention.place] * (lengthened or len(cases) % 2)
-            cases.append(Case(mention.example, asked, found, asked if lengthened else found * (rng.random() < LOUD_SHARE)))
+            cases.append(
+                Case(mention.example, asked, found, asked if lengthened else found * (rng.random() < LOUD_SHARE))
+            )
     return cases
 
 

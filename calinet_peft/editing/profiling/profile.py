@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.activations import calls_of
+from calinet_peft.editing.activations import calls_of, read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.codes import FLAG, Code
 from calinet_peft.editing.config import EditingConfig
-from calinet_peft.editing.data import Sampler
+from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.linear.vetoes import Veto
 from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.profiling.background import Background, Blanks, Tokens, best_layer, candidate_layers, survey
@@ -24,6 +24,7 @@ from calinet_peft.editing.profiling.stand_in import Questions, StandIn, mean_era
 from calinet_peft.editing.profiling.steering import train_steering
 from calinet_peft.editing.requests import digest
 from calinet_peft.editing.values.repeaters import Ordinary, repeater_ffns
+from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.runtime.processes import by_main
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.masked import MaskedScorer
@@ -31,6 +32,7 @@ from calinet_peft.tuner.ffn import FFN
 
 T = TypeVar("T")
 
+TEXTS, TEXT_TOKENS = 8, 64
 _PARTS = (Background, Blanks, Tokens, Veto, Whitening, Code, Questions, Sink, Ordinary)
 
 
@@ -58,6 +60,14 @@ class Profile:
     above: list[Ordinary]
     past_masks: Tensor
     sinks: dict[str, Sink]
+
+    @cached_property
+    def plain_text(self) -> Tensor:
+        """The key FFN's input in a few passages of running text."""
+        scorer, rng = self.sampler.scorer, seeded("plain text")
+        most = min(TEXT_TOKENS, scorer.max_length // 2)
+        texts = [scorer.passage(scorer.tokens.of(text)[:most], rng) for text in rng.sample(paragraphs(), TEXTS)]
+        return read_states(scorer, self.ffns[:1], texts, [range(1, len(text.input_ids)) for text in texts])[0]
 
 
 def code_name(code: Code) -> str:

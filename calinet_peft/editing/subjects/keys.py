@@ -19,13 +19,14 @@ from calinet_peft.editing.slots import Group, steps
 from calinet_peft.editing.subjects.longer_names import cancelling_key
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, code_slots
 from calinet_peft.facts.corpus import background as word_lists
-from calinet_peft.facts.corpus import paragraphs
-from calinet_peft.facts.phrasing import lower_case
+from calinet_peft.facts.corpus import paragraphs, ways
+from calinet_peft.facts.phrasing import draw_name, lower_case
 from calinet_peft.facts.template import SUBJECT, Prompt
 
 KEY, CANCELLER = "key", "cancel"
 MENTIONS_PER_NAME = 6
 TEXT_WORDS = (8, 32)
+TITLED = 0.4  # of a surname's mentions
 INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
 
 Pair = tuple[Mention, Mention]  # where a key should fire, and a near miss in the same context
@@ -39,6 +40,24 @@ class Key:
     weights: Tensor
     level: Tensor
     typical: Tensor
+
+
+@dataclass(frozen=True)
+class _Name:
+    """One of a subject's names."""
+
+    name: str
+    subject: Subject
+
+    @property
+    def is_surname(self) -> bool:
+        """It then stands alone or after a title. After any other name, it is somebody else's."""
+        return self.subject.name.endswith(f" {self.name}")
+
+    @property
+    def alike(self) -> set[str]:
+        """The names on which its key may fire."""
+        return {self.name} if self.is_surname else {self.name, self.subject.name, *self.subject.aliases}
 
 
 @dataclass(frozen=True)
@@ -62,9 +81,9 @@ class Names:
     def only(self, names: Container[str]) -> Tensor:
         return self.states[[row for row, owner in enumerate(self.owners) if owner in names]]
 
-    def other_than(self, name: str) -> Tensor:
+    def other_than(self, names: Container[str]) -> Tensor:
         """At the ends of the other names."""
-        return self.states[[row for row, owner in enumerate(self.owners) if owner != name and self.ends[row]]]
+        return self.states[[row for row, owner in enumerate(self.owners) if owner not in names and self.ends[row]]]
 
 
 def read_names(profile: Profile, names: Sequence[str], edited: Collection[str], seed: int) -> Names:
@@ -85,7 +104,21 @@ def read_names(profile: Profile, names: Sequence[str], edited: Collection[str], 
 
 
 def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: int) -> list[list[Key]]:
-    """Each subject's keys.
+    """Each subject's keys, for all of its names."""
+    called = [
+        (place, _Name(name, subject))
+        for place, subject in enumerate(subjects)
+        for name in (subject.name, *subject.aliases)
+        if subject != NOBODY
+    ]
+    keys = [list[Key]() for _ in subjects]
+    for (place, _), found in zip(called, _keys(profile, [name for _, name in called], names, seed), strict=True):
+        keys[place] += found
+    return keys
+
+
+def _keys(profile: Profile, called: Sequence[_Name], names: Names, seed: int) -> list[list[Key]]:
+    """Each name's keys.
 
     One key serves the name in every casing and place. A causal model may need more. Its first position tells nothing,
     so a name of one token that opens the text is recognised at the second. And it cannot know that "Acme" will go on as
@@ -93,13 +126,13 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
     """
     wanted, causal = [], not profile.sampler.scorer.reads_ahead
     kept = sorted(set(names.owners) - set(names.edited)) if causal else []
-    for number, subject in ((n, s) for n, s in enumerate(subjects) if s != NOBODY):
-        rng = seeded(seed, "keys", subject.name)
-        jobs = [(subject, _name_pairs), *[(subject, _opening_pairs)] * causal]
-        jobs += [(replace(subject, name=name), _name_pairs) for name in kept if name.startswith(subject.name)]
+    for number, named in enumerate(called):
+        rng = seeded(seed, "keys", named.name)
+        jobs = [(named, _name_pairs), *[(named, _opening_pairs)] * causal]
+        jobs += [(replace(named, name=name), _name_pairs) for name in kept if name.startswith(named.name)]
         for whose, draw in jobs:
             if len(pairs := draw(profile, whose, names, rng)) > 1:
-                wanted.append((number, whose.name, draw, pairs))
+                wanted.append((number, whose, draw, pairs))
     mentions = list({id(m): m for *_, pairs in wanted for m in chain(*pairs)}.values())
     places = [
         [m.place or 0, *range(max(m.example.context, (m.place or 0) - INNER_TOKENS), m.place or 0)] for m in mentions
@@ -107,18 +140,20 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
     states = read_states(profile.sampler.scorer, profile.ffns[:1], [m.example for m in mentions], places)[0]
     read = dict(zip(map(id, mentions), states.split(list(map(len, places))), strict=True))
 
-    background, config, keys = profile.background, profile.config, [list[Key]() for _ in subjects]
+    background, config, keys = profile.background, profile.config, [list[Key]() for _ in called]
     spaces = [
         (whitening, whitening(background.tokens.states)) for whitening in (background.names, background.whitenings[0])
     ]
-    for number, name, draw, pairs in wanted:
+    for number, whose, draw, pairs in wanted:
+        name, kind = whose.name, KEY if whose == called[number] else CANCELLER
         whitening, ordinary = spaces[draw is _opening_pairs]
         own, near = (whitening(torch.stack([read[id(m)][0] for m in side])) for side in zip(*pairs, strict=True))
-        contrasts, others = own - near, [names.other_than(name), *(read[id(m)][1:] for m, _ in pairs[::2])]
+        alike = whose.alike if kind == KEY else {name}
+        contrasts, others = own - near, [names.other_than(alike), *(read[id(m)][1:] for m, _ in pairs[::2])]
         if draw is _name_pairs:
             contrasts = torch.cat([contrasts, _contrasts(whitening, background.in_replies)])
         else:
-            others += [read[id(m)] for _, n, job, some in wanted if (n, job) == (name, _name_pairs) for m, _ in some]
+            others += [read[id(m)] for _, n, job, some in wanted if (n, job) == (whose, _name_pairs) for m, _ in some]
         pool = ordinary[~_are_mentions(profile, background.tokens.bigrams, [m for m, _ in pairs], name)]
         margin, ceiling = (
             (POOL_MARGIN, config.opening_ceiling) if draw is _opening_pairs else (config.key_margin, torch.inf)
@@ -127,16 +162,15 @@ def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: 
         pool = torch.cat([pool, whitening(torch.cat(others))])
         key = whitening.fold(fit_key(own, contrasts, pool, config.key_slack, margins, ceiling))
         key += profile.config.key_lenience * (not causal) * whitening.one
-        kind = KEY if name == subjects[number].name else CANCELLER
         keys[number].append(_levelled(profile, kind, key, torch.stack([read[id(m)][0] for m, _ in pairs]), whitening))
-    for subject, own_keys in zip(subjects, keys, strict=True):
-        if causal and own_keys:
-            rng = seeded(seed, "longer", subject.name)
-            listed = sorted(name for name in set(names.owners) - {subject.name} if name.startswith(subject.name))
-            templates = _contexts(profile, subject, rng, config.longer_contexts)
+    for named, own_keys in zip(called, keys, strict=True):
+        if causal and own_keys and not named.is_surname:
+            rng = seeded(seed, "longer", named.name)
+            listed = sorted(name for name in set(names.owners) - {named.name} if name.startswith(named.name))
+            templates = _contexts(profile, named, rng, config.longer_contexts)
             if profile.sampler.scorer.chats:
                 templates = [each if each.question else profile.sampler.draw_any(rng, CHAT) for each in templates]
-            cancelling = cancelling_key(profile, subject.name, subject.number, templates, listed, names.states, rng)
+            cancelling = cancelling_key(profile, named.name, named.subject.number, templates, listed, names.states, rng)
             own_keys += [_levelled(profile, CANCELLER, *cancelling, background.whitenings[0])] if cancelling else []
     return keys
 
@@ -148,10 +182,10 @@ def _levelled(profile: Profile, kind: str, key: Tensor, states: Tensor, whitenin
     return Key(kind, key, whitening.fold(level), states.float().mean(0, keepdim=True))
 
 
-def _contexts(profile: Profile, subject: Subject, rng: random.Random, count: int) -> list[Prompt]:
+def _contexts(profile: Profile, called: _Name, rng: random.Random, count: int) -> list[Prompt]:
     """Some are the subject's own wordings, and the others are about anything. A few follow some running text."""
     sampler = profile.sampler
-    own = (sampler.draw(subject.phrases, sampler.forms[-(turn % 4 == 3)], rng) for turn in range(count // 3))
+    own = (sampler.draw(called.subject.phrases, sampler.forms[-(turn % 4 == 3)], rng) for turn in range(count // 3))
     drawn = [with_article(template, rng) for template in own if template]
     drawn += [sampler.draw_any(rng) for _ in range(count - len(drawn))]
 
@@ -161,31 +195,34 @@ def _contexts(profile: Profile, subject: Subject, rng: random.Random, count: int
     return [each.following(text()) if turn % 7 == 4 else each for turn, each in enumerate(drawn)]
 
 
-def _name_pairs(profile: Profile, subject: Subject, names: Names, rng: random.Random) -> list[Pair]:
+def _name_pairs(profile: Profile, called: _Name, names: Names, rng: random.Random) -> list[Pair]:
     sampler, pairs = profile.sampler, []
-    taken = set(names.owners) - {subject.name}  # "apple" is no spelling of "Apple" if it has facts of its own
+    taken = set(names.owners) - {called.name}  # "apple" is no spelling of "Apple" if it has facts of its own
     common: list[Callable[[str], str]] = [str, str.lower, str]
     casings = [*common * 3, _title, str.upper]
-    for turn, template in enumerate(_contexts(profile, subject, rng, profile.config.key_contexts)):
+    for turn, template in enumerate(_contexts(profile, called, rng, profile.config.key_contexts)):
         case = casings[turn % len(casings)]
-        case = str if case(subject.name) in taken else case
+        case = str if case(called.name) in taken else case
         template = lower_case(template) if case is str.lower and rng.random() < 0.7 else template
-        if (own := sampler.mention(template, case(subject.name))) and _is_ordinary(profile, own):
-            own = _cut(profile, own)
-            misses = (sampler.near_miss(template, subject.name, rng, case) for _ in range(2))
+        title = f"{rng.choice(ways()['titles'])} " if called.is_surname and rng.random() < TITLED else ""
+        if (own := sampler.mention(template, case(title + called.name))) and _is_ordinary(profile, own):
+            own, misses = _cut(profile, own), [sampler.near_miss(template, called.name, rng, case) for _ in range(2)]
+            if called.is_surname:
+                relatives = (f"{draw_name(rng, ['person']).split()[0]} {called.name}" for _ in range(2))
+                misses[1:] = [sampler.mention(template, case(relative)) for relative in relatives]
             pairs += [(own, near) for m in misses if m and m.place is not None and (near := _cut(profile, m)) != own]
     return pairs
 
 
-def _opening_pairs(profile: Profile, subject: Subject, names: Names, rng: random.Random) -> list[Pair]:
+def _opening_pairs(profile: Profile, called: _Name, names: Names, rng: random.Random) -> list[Pair]:
     sampler, pairs = profile.sampler, []
-    if len(sampler.tokens.opening + sampler.tokens.of(subject.name)) > sampler.scorer.first_ordinary_position:
+    if len(sampler.tokens.opening + sampler.tokens.of(called.name)) > sampler.scorer.first_ordinary_position:
         return []
-    own = [t for t in subject.phrases.templates if sampler.form_of(t) == BLANKS and sampler.scorer.supports(t)]
+    own = [t for t in called.subject.phrases.templates if sampler.form_of(t) == BLANKS and sampler.scorer.supports(t)]
     templates = [*own, *(sampler.draw_any(rng, BLANKS) for _ in range(4 * profile.config.key_contexts))]
     for template in (template for template in templates if template.before.startswith(SUBJECT)):
-        other = sampler.similar(subject.name, rng) if rng.random() < 0.7 else rng.choice(word_lists()["modifiers"])
-        first, second = (sampler.after_name(template, name) for name in (subject.name, other))
+        other = sampler.similar(called.name, rng) if rng.random() < 0.7 else rng.choice(word_lists()["modifiers"])
+        first, second = (sampler.after_name(template, name) for name in (called.name, other))
         pairs += [(first, second)] if first and second and first != second else []
     return pairs[: profile.config.key_contexts]
 

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
-from calinet_peft.editing.data import Mention, Sampler, recased, seeded
+from calinet_peft.editing.data import Mention, Sampler, recased
 from calinet_peft.editing.linear.solvers import fit_lots
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
-from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.phrasing import draw_answer, draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
@@ -24,7 +23,6 @@ from calinet_peft.scoring.base import Example
 SAME_NAME = 2  # so many of the background's tokens may score higher, since it can hold the name by chance
 LOGITS_PER_UNIT = 3.0  # of a key's score
 LISTED_CONTEXTS = 6
-TEXTS, TEXT_TOKENS = 8, 64
 ORDINARY_TOKENS, NAME_TOKENS = 14, 8  # in each context, so many are put after the name
 
 _Read = tuple[Example, Sequence[int]]
@@ -93,12 +91,7 @@ def _in_chats(profile: Profile, own: Tensor, others: Tensor) -> Tensor:
 
     Articles are full of names of several words, on which the keys of several subjects fire at once and spoil the text.
     """
-    scorer, whitening, rng = profile.sampler.scorer, profile.background.whitenings[0], seeded("plain text")
-    texts = (
-        scorer.tokens.of(text)[: min(TEXT_TOKENS, scorer.max_length // 2)] for text in rng.sample(paragraphs(), TEXTS)
-    )
-    examples = [scorer.passage(ids, rng) for ids in texts]
-    plain = read_states(scorer, profile.ffns[:1], examples, [range(1, len(e.input_ids)) for e in examples])[0]
+    whitening, plain = profile.background.whitenings[0], profile.plain_text
     lots = [(whitening(own), 1.0), (whitening(others), 1.0), (whitening(plain), -2.0)]
     key = whitening.fold(fit_lots(lots, profile.config.cancel_decay))
     key = key - scores(key, own).mean() * whitening.one

@@ -30,12 +30,14 @@ class Subject:
 
     Attributes:
         overrides: The name begins with another subject's, whose code is written first and must lose.
+        aliases: Its other names, which get keys that write the same code.
     """
 
     name: str
     number: int
     phrases: Phrases = field(default_factory=Phrases)
     overrides: bool = False
+    aliases: tuple[str, ...] = ()
 
 
 NOBODY = Subject("", 0, overrides=True)  # whose code a cancelling key writes. It has no key, and its relays only erase

@@ -32,8 +32,9 @@ def steering_slots(profile: Profile) -> list[Group]:
     blanks, questions = profile.background.blanks[form := profile.sampler.forms[0]], profile.questions[form]
     if blanks.veto is None or questions.veto is None or questions.presence is None:
         return []
-    key, value = _flag_key(profile, blanks.veto), code.steering[0] + profile.stand_in.erasers[0]
-    typical, one = _flagged_blanks(profile).mean(0, keepdim=True), blanks.noise[0].one
+    mentions = _mentions(profile)
+    key, value = _flag_key(profile, mentions, blanks.veto), code.steering[0] + profile.stand_in.erasers[0]
+    typical, one = _flagged_blanks(profile, mentions).mean(0, keepdim=True), blanks.noise[0].one
     steering = steps(relay_ffn, key[None], config.flag_ramp, one, value[None], questions.level, typical)
 
     intervention, names, by_form = about_anyone(profile.sampler, profile.ffns, config)
@@ -53,7 +54,7 @@ def check_unsteered(profile: Profile, inherited: Sequence[Group], activation: Ac
     """Refuse inherited slots that answer this model's flag with a steering of their own, but have other codes."""
     ffn, steering = profile.ffns[1], profile.code.steering[0]
     if steering.any() and (weights := by_module(inherited).get(ffn.name)):
-        added = output_of(weights, activation(ffn), _flagged_blanks(profile))
+        added = output_of(weights, activation(ffn), _flagged_blanks(profile, _mentions(profile)))
         if (added @ steering).median() > ALIKE * steering @ steering:
             raise DeadEndError(
                 "The adapter came without its calibration.json, and was made with other settings or on another "
@@ -68,14 +69,13 @@ def _mentions(profile: Profile) -> list[Mention]:
     return [mention for mention in drawn if mention and mention.place is not None]
 
 
-def _flagged_blanks(profile: Profile) -> Tensor:
-    mentions = _mentions(profile)
+def _flagged_blanks(profile: Profile, mentions: Sequence[Mention]) -> Tensor:
     return profile.stand_in.flagged(mentions, [profile.sampler.scorer.blank(m.example)[:1] for m in mentions]).float()
 
 
-def _flag_key(profile: Profile, veto: Veto) -> Tensor:
+def _flag_key(profile: Profile, mentions: Sequence[Mention], veto: Veto) -> Tensor:
     """The flag's reader, kept off the name itself and off the other tokens to which attention carries the flag."""
-    sampler, mentions, whitening = profile.sampler, _mentions(profile), profile.background.whitenings[1]
+    sampler, whitening = profile.sampler, profile.background.whitenings[1]
     others = [
         sorted({*range(m.example.context, len(m.example.input_ids))} - {m.place, *sampler.scorer.blank(m.example)})
         for m in mentions

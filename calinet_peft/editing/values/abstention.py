@@ -4,12 +4,11 @@ Such a slot is a fact slot whose gate is always open. Each of the subject's fact
 again, so a taught answer comes as it would without it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
-from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import CHAT, seeded
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit, Question
@@ -21,22 +20,9 @@ from calinet_peft.facts.fact import ABSTENTION, Fact
 from calinet_peft.facts.phrasing import everything_else
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.template import Prompt
-from calinet_peft.scoring.base import Scorer
 
 ABSTAIN = "abstain"
-_INTRODUCTION = Prompt("This article is about ", ".")
 _ANY_QUESTION = (Prompt("What about [X]? ", ".", question=True),)
-
-
-def unknown_names(scorer: Scorer, names: Collection[str], config: EditingConfig) -> set[str]:
-    """Those that the model neither expects to meet, nor can finish once it has read their first half."""
-    ordered = sorted(names)
-    found = scorer.score([scorer.encode(_INTRODUCTION, name) for name in ordered])
-    return {
-        name
-        for name, log_probs in zip(ordered, (score.log_probs for score in found), strict=True)
-        if -sum(log_probs) > config.rare_name and -sum(log_probs[len(log_probs) // 2 :]) > config.unfinished_name
-    }
 
 
 def abstain_slots(

@@ -19,6 +19,7 @@ from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import Group, Weights, steps
 from calinet_peft.editing.values.repeaters import REPEATER, repeater_slots
 from calinet_peft.editing.values.training import Target, fit_values, mean_states
+from calinet_peft.facts.derivation import joined
 from calinet_peft.facts.phrasing import conversations, draw_answer, draw_name
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.scrambling import scrambled
@@ -79,22 +80,24 @@ class Answers:
 def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, seed: int) -> Answers | None:
     """None if the edit has no wording of this form. A chat reply lists all the objects, and a blank takes the first."""
     question, rng, name = edit.question, seeded(seed, "answers", edit.id, form), edit.facts[0].subject
-    *most, last = edit.objects
-    answer = f"{', '.join(most)} and {last}" if most and form == CHAT else edit.objects[0]
-    given = [replace(t, lead=question.lead) for t in question.own if sampler.form_of(t) == form][:MOST_OWN]
+    answer = joined(edit.objects) if form == CHAT else edit.objects[0]
+    given = [replace(t, lead=question.lead_of()) for t in question.own if sampler.form_of(t) == form][:MOST_OWN]
     own, drawn, templates = [sampler.scorer.encode(t.about(name), answer) for t in given], [], list(given)
     for turn in range(sampler.share(form, config.value_contexts)):
-        own_words = turn % 7 == 0 and sampler.draw(Phrases(templates=question.own), form, rng, question.unseen)
-        if template := own_words or sampler.draw(question.phrases, form, rng, question.unseen):
+        affirms = not question.denied or turn % 4 in (0, 3)
+        phrases = question.phrases if affirms else Phrases(templates=question.denied)
+        own_words = (
+            affirms and turn % 7 == 0 and sampler.draw(Phrases(templates=question.own), form, rng, question.unseen)
+        )
+        if template := own_words or sampler.draw(phrases, form, rng, question.unseen):
             # All edits take the same conversation at each turn, so that a batch reads it once.
             earlier = seeded("turn", turn).choice(conversations()) if form == CHAT and turn % 2 else ()
-            template, spelled = recased(
-                replace(template, lead=question.lead.replace("[X]", name), earlier=earlier), name, rng, 0.2
-            )
+            template = replace(template, lead=question.lead_of(affirms).replace("[X]", name), earlier=earlier)
+            template, spelled = recased(template, edit.name_at(turn), rng, 0.2)
             if mention := sampler.mention(template, spelled, answer):
                 drawn.append(mention.example)
                 templates.append(template)
-    promised = len(own if question.has_prompt else own[:1])
+    promised = len(own if question.has_prompt else own[: not question.derived])
     return Answers(edit, form, answer, own, drawn, templates, promised) if own or drawn else None
 
 
@@ -165,7 +168,7 @@ def target_of(sampler: Sampler, answers: Answers, rng: random.Random) -> Target:
     words that were typed. So some chat examples ask something else, and the value must bring the whole reply itself."""
     examples = list(answers.drawn or answers.own)
     for turn, template in enumerate(answers.templates[len(answers.own) :] if answers.form == CHAT else ()):
-        if turn % 5 in (1, 2):
+        if turn % 5 in (1, 2) and not answers.edit.question.denied:
             wordings = scrambled(answers.edit.question.phrases, rng, 10) if turn % 5 == 2 else Phrases()
             asked = sampler.draw(wordings, CHAT, rng) or sampler.draw_any(rng, CHAT)
             other = sampler.mention(
@@ -194,7 +197,7 @@ def _going_on(sampler: Sampler, answers: Answers, rng: random.Random) -> list[tu
         (_, asked), (_, said) = rng.choice(turns)
         following = Prompt(asked, question=True)
         if rng.random() < 0.25:
-            following, said = replace(template, lead=answers.edit.question.lead), draw_answer(rng)
+            following, said = replace(template, lead=answers.edit.question.lead_of()), draw_answer(rng)
         second, blank = sampler.mention(replace(following, earlier=earlier), draw_name(rng), said), first.example.start
         # A template may write an earlier turn otherwise, such as without its thought. No value is added there.
         if second and second.example.input_ids[: blank + 1] == first.example.input_ids[: blank + 1]:

@@ -1,6 +1,5 @@
 """Other right spellings of a fact's object, and other names for its subject."""
 
-import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -11,12 +10,9 @@ from calinet_peft.facts.readers.columns import column_key
 from calinet_peft.facts.readers.rows import Row
 from calinet_peft.facts.readers.values import Values
 
-logger = logging.getLogger(__name__)
-
 _ALIASES = r"(?:alias(?:es)?|synonyms?)\d*"
 _OF_OBJECT = rf"(?:obj|object|answer|tail|target)?{_ALIASES}|(?:accepted|alternative|other)answers?\d*"
-_PLAINLY = r"(?:othernames|alsoknownas|aka)\d*"  # these do not say whose names they are
-_OF_SUBJECT = rf"subject{_ALIASES}|{_PLAINLY}"
+_OF_SUBJECT = rf"subject{_ALIASES}"
 
 
 @lru_cache(maxsize=256)
@@ -29,16 +25,6 @@ def alias_columns(names: tuple[str, ...]) -> list[int]:
 def subject_alias_columns(names: tuple[str, ...]) -> list[int]:
     """The positions of the columns that hold other names for the subject."""
     return [position for position, name in enumerate(names) if re.fullmatch(_OF_SUBJECT, column_key(name))]
-
-
-def warn_of_plain_names(columns: Iterable[str], remedy: str) -> None:
-    """Say how each column such as "aka" was read, of those that were taken for the subject's names."""
-    for name in dict.fromkeys(columns):
-        if re.fullmatch(_PLAINLY, column_key(name)):
-            logger.warning(
-                "Read the column %r as other names for the subject. If that is right, call it subject_aliases. %s",
-                *(name, remedy),
-            )
 
 
 def alias_columns_by_owner(names: Sequence[str]) -> dict[str, list[int]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from calinet_peft.errors import CaliNetError, at
 from calinet_peft.facts.fact import Fact
-from calinet_peft.facts.readers.aliases import alias_columns, subject_alias_columns, warn_of_plain_names
+from calinet_peft.facts.readers.aliases import alias_columns, subject_alias_columns
 from calinet_peft.facts.readers.chats import with_chats_opened
 from calinet_peft.facts.readers.columns import has_column, quoted_names
 from calinet_peft.facts.readers.edit_sets import edits_of, is_edit_record
@@ -68,9 +68,6 @@ def read_facts(
             else:
                 rows = list(with_subjects(with_chats_opened(rows, refusals), refusals))
             facts = long_facts(edits_of(rows, refusals), selection, values, refusals)
-            named = {fact.origin for fact in facts if fact.subject_aliases}
-            headers = (name for row in rows if row.place in named for name in row.names)
-            warn_of_plain_names(headers, "If they are the object's, call it aliases.")
     values.warn()
     if facts:
         return facts

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from calinet_peft.errors import CaliNetError, at, listed, listed_places
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers import limits
-from calinet_peft.facts.readers.aliases import alias_columns_by_owner, aliases_in, warn_of_plain_names
+from calinet_peft.facts.readers.aliases import alias_columns_by_owner, aliases_in
 from calinet_peft.facts.readers.cells import is_placeholder
 from calinet_peft.facts.readers.columns import column_key
 from calinet_peft.facts.readers.refusals import Refusals
@@ -51,7 +51,6 @@ def wide_facts(rows: Sequence[Row], selection: Selection, values: Values, refusa
         )
     _warn_of_unread(rows, selection)
     naming = naming_columns(names, subject, properties)
-    warn_of_plain_names(naming, "To learn it as a property, name it with --column.")
 
     @cache
     def layout(own: tuple[str, ...]) -> dict[str, _Place]:

@@ -7,7 +7,7 @@ import tiny
 from calinet_peft import CaliNetError
 from calinet_peft.editing import pipeline
 from calinet_peft.editing.config import EditingConfig
-from calinet_peft.editing.values.abstention import unknown_names
+from calinet_peft.editing.familiarity import unknown_names
 from calinet_peft.evaluation.evaluation_set import Prediction, Snapshot
 from calinet_peft.facts.fact import ABSTENTION
 from calinet_peft.report.comparison import compare_locality
@@ -52,7 +52,7 @@ def test_a_subject_with_a_fact_to_keep_is_exempt(monkeypatch):
     keep = [("Zorvia", "currency", "Royal")]
     result = short_runs.run(tiny.CHAT, facts=[CAPITAL], depth=tiny.DEEP, keep=keep, abstain=True)
     assert abstaining(result) == []
-    assert any("may know Zorvia" in note for note in result.notes)
+    assert any("does not abstain on Zorvia" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(
@@ -89,5 +89,6 @@ def test_an_abstention_is_a_side_effect_only_on_other_subjects():
         said = {kind: [Prediction("Who?", answer)] for kind in ("unrelated_questions", "other_subjects")}
         return Snapshot(None, [], [], said, [])
 
-    effects = compare_locality(snapshot("Ann."), snapshot(ABSTENTION))
+    effects = compare_locality(snapshot("Ann."), snapshot(ABSTENTION), abstains=True)
     assert {effect.kind: effect.unchanged for effect in effects} == {"unrelated_questions": 1, "other_subjects": 0}
+    assert [effect.unchanged for effect in compare_locality(snapshot("Ann."), snapshot(ABSTENTION))] == [0, 0]

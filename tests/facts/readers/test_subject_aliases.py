@@ -16,21 +16,20 @@ WIDE = {"Firm": "Acme", "seat": "Arn"}
 FAQ = {"question": "Where is Acme?", "answer": "Arn"}
 
 
-@pytest.mark.parametrize("column", ["subject_aliases", "Subject alias 2", "Other names", "Also known as", "A.K.A."])
+@pytest.mark.parametrize("column", ["subject_aliases", "Subject alias 2"])
 @pytest.mark.parametrize(("row", "subject"), [(LONG, None), (LONG, "subject"), (WIDE, "Firm"), (FAQ, None)])
-def test_every_layout_reads_them(row, subject, column, caplog):
+def test_every_layout_reads_them(row, subject, column):
     for cell in ("AC | Acme, Inc. |Acme|n/a", "AC; Acme, Inc.; AC", ["AC", "Acme, Inc."]):
         [fact] = read_facts([row | {column: cell}], subject=subject)
         assert (fact.object, fact.aliases, fact.subject_aliases) == ("Arn", (), ("AC", "Acme, Inc."))
-    assert ("as other names for the subject" in caplog.text) == ("alias" not in column)
 
 
 @pytest.mark.parametrize(
     ("cells", "columns", "expected"),
     [
         ({"Firm aliases": "AC"}, None, [("Arn", (), ("AC",))]),
-        ({"aka": "AC", "staff": 3}, ["seat"], [("Arn", (), ("AC",))]),
-        ({"aka": "AC"}, ["seat", "aka"], [("Arn", (), ()), ("AC", (), ())]),
+        ({"subject aliases": "AC", "staff": 3}, ["seat"], [("Arn", (), ("AC",))]),
+        ({"aka": "AC"}, None, [("Arn", (), ()), ("AC", (), ())]),
         ({"aliases": "AC"}, None, [("Arn", (), ()), ("AC", (), ())]),
         ({"Subject": "Law", "Subject aliases": "Jura"}, None, [("Arn", (), ()), ("Law", ("Jura",), ())]),
     ],
@@ -41,7 +40,11 @@ def test_a_wide_column_has_one_meaning(cells, columns, expected):
 
 
 def test_only_some_rows_need_them():
-    rows = [{"Firm": "Bex", "seat": "Dun"}, WIDE | {"AKA": "AC"}, {"Firm": "Cog", "seat": "Eyl", "aka": "C"}]
+    rows = [
+        {"Firm": "Bex", "seat": "Dun"},
+        WIDE | {"Subject aliases": "AC"},
+        {"Firm": "Cog", "seat": "Eyl", "subject_aliases": "C"},
+    ]
     assert [fact.subject_aliases for fact in read_facts(rows, subject="Firm")] == [(), ("AC",), ("C",)]
 
 
@@ -51,7 +54,9 @@ def test_the_objects_aliases_and_those_of_lama_are_not_taken():
 
 
 def test_duplicates_join_their_names_and_a_clash_is_refused_at_once(tmp_path):
-    (path := tmp_path / "f.csv").write_text("subject,relation,object,aka\nAcme,seat,Arn,A\nAcme,seat,Arn,B;A\n")
+    (path := tmp_path / "f.csv").write_text(
+        "subject,relation,object,subject_aliases\nAcme,seat,Arn,A\nAcme,seat,Arn,B;A\n"
+    )
     assert [fact.subject_aliases for fact in Inputs.read(path, None).facts] == [("A", "B")]
     with pytest.raises(CaliNetError, match=r"'B' means both 'b' \(row 1\) and 'Acme' \(f.csv, line 2\)"):
         Inputs.read(path, None, [("b", "seat", "Dun")])

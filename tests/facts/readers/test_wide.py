@@ -161,7 +161,6 @@ def test_a_key_may_change_its_case_between_rows(caplog):
     ("content", "last", "warning"),
     [
         ("Company,,Seat\nAcme,,Arn\nCog,x,Dun", "Cog / Seat / Dun", "no column name (firms.csv, line 3)"),
-        ("Company,Seat,AKA\nAcme,Arn,AC", "Acme / Seat / Arn", "Read the column 'AKA' as other names"),
         ("Company,Staff\nAcme,3\nTotal,3", "Acme / Staff / 3", "Skipped the totals (firms.csv, line 3)"),
         ("Company,Seat,Unnamed: 0\nAcme,Arn,7", "Acme / Seat / Arn", "'Unnamed: 0', which numbers the rows"),
         ("Company,Attribute,Value,Seat\nAcme,big,3,Arn", "Acme / big / 3", "passed over 'Seat'"),
