@@ -67,6 +67,7 @@ class EditingConfig:
     # A relation's gate. Its score is a logit.
     gate_prompts: int = 180
     gate_near_misses: int = 80
+    derived_near_misses: int = 200
     gate_hunt: int = 56  # fresh wordings about each subject, and as many questions among which leaks are looked for
     confused_relations: int = 6  # the built-in ones that supply some of those questions
     gate_own_share: float = 0.15  # of the positives are in the user's own wordings
@@ -78,7 +79,7 @@ class EditingConfig:
     causal_caution: float = 0.3  # the ramp is this much higher in a causal model, which has more chances to leak
     text_caution: float = 0.5  # and higher again in running text, where each token is one
     open_gate: float = 4.0  # what the gate of a slot that abstains scores on any question
-    derived_caution: float = 0.3  # the ramp is this much higher for a question that no row asks
+    derived_caution: float = 0.8  # the ramp is this much higher for a question that no row asks
     gate_ceiling: float = 7.0  # the higher a gate can score, the louder a code must count, and its noise with it
     veto_margin: float = 16.0  # by which a fact's key must miss on tokens that are no steered blanks
     gate_clearance: float = 3.5  # for wordings that open a gate wider than any that it was fitted to
@@ -95,6 +96,10 @@ class EditingConfig:
     elsewhere_weight: float = 2.0  # tokens that are no blanks
     too_high_weight: float = 1.0  # blanks that score above the ceiling
     subject_weight: float = 0.4  # each lot of prompts about the fact's own subject
+    against_rows_weight: float = 1.0  # for a derived question, each of the subject's rows' questions
+    against_derived_weight: float = 0.3  # for a row's question, each of the subject's derived ones
+    confirmed_weight: float = 0.1  # but for those of yes or no. Its own counts among its positives
+    derived_misses_weight: float = 2.0  # the near misses of a derived question, which alone are asked in its way
 
     # A fact's slot, and its value.
     value_contexts: int = 48

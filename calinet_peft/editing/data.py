@@ -160,7 +160,7 @@ class Sampler:
         elif chance < 0.36 and len(words) > 1:
             del words[rng.randrange(len(words) - 1)]
         elif chance < 0.58 or len(words) == 1:
-            words[place] = self._similar_word(words[place], rng)
+            words[place] = self.similar_word(words[place], rng)
         elif chance < 0.75 and len(words) > 2:  # many long names end alike, as in "railway station"
             words[: rng.randrange(2, len(words))] = [_word_of_a_name(rng, first=True, common=0.1)]
         else:
@@ -188,7 +188,7 @@ class Sampler:
             head = [*head[:-1], rare]
         return self.tokens.text(head + ending).strip() or draw_name(rng)
 
-    def _similar_word(self, word: str, rng: random.Random) -> str:
+    def similar_word(self, word: str, rng: random.Random) -> str:
         """With one token replaced by one of like meaning."""
         ids = self.tokens.following(f" {word}")
         if not ids:

@@ -44,8 +44,8 @@ from calinet_peft.editing.subjects.keys import (
 )
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
 from calinet_peft.editing.subjects.steering_slots import check_unsteered, steering_slots
-from calinet_peft.editing.values.abstention import ABSTAIN, abstain_slots, overruling
-from calinet_peft.editing.values.fact_slots import Answers, answers_of, fact_slots
+from calinet_peft.editing.values.abstention import ABSTAIN, abstain_slots
+from calinet_peft.editing.values.fact_slots import FACT, Answers, answers_of, fact_slots, overruling
 from calinet_peft.editing.values.mask_slots import mask_slots
 from calinet_peft.editing.values.token_slots import TOKEN, Guarded, at_answers, edits_firing, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
@@ -145,12 +145,15 @@ def edit(
         unmoved = taught - in_the_way
         pending += [each for each in edits if each.id in unmoved and gates and gates.confuses(each, fresh)]
         lasting = {each.id for each in edits} - {each.id for each in pending}
+        pending += [each for each in edits if each.id in lasting and each.overrules and each.overrules not in lasting]
+        lasting -= {each.id for each in pending}
         run.groups += select(previous.groups, lambda kind, subject, edit: edit in lasting)
         keys = moved(checkpointed("refitted", partial(gates.keys, run, pending, numbers)), "cpu") if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
-        # A batch takes as long as its longest answer, and yes or no takes the most steps.
-        pending.sort(key=lambda each: (bool(each.question.denied), len(scorer.tokens.of(each.objects[0]))))
-        run.in_batches("Training values", pending, partial(_teach_facts, run, profile, keys, edits, kept))
+        pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
+        teach_facts = partial(_teach_facts, run, profile, keys, edits, kept)
+        run.in_batches("Training values", [each for each in pending if not each.overrules], teach_facts)
+        run.in_batches("Training confirmations", [each for each in pending if each.overrules], teach_facts)
     topics = [each.topic for each in (*edits, *kept)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = [silenced(group, profile.sinks) for group in groups] if profile else groups
@@ -263,10 +266,17 @@ def _with_values(
                 teach = mask_slots if masks else fact_slots
                 made, done, taken = teach(run, profile, [wanted[n] for n in names], [keys[n] for n in names])
             if form == CHAT:
-                made[0] = overruling(made[0], [group for group in run.groups if group.kind == ABSTAIN])
+                made[0] = overruling(made[0], [_beneath(run, wanted[name].edit) for name in names])
             groups, steps = [*groups, *made], steps + taken
             learned |= dict(zip(names, done, strict=True))
     return groups, learned, steps
+
+
+def _beneath(run: Run, edit: Edit) -> list[Group]:
+    """The pairs that fire wherever this edit's does in a chat: one that abstains, and one that it overrules."""
+    abstaining = select(run.groups, lambda kind, subject, _: (kind, subject) == (ABSTAIN, edit.subject))
+    overruled = select(run.groups, lambda kind, _, owner: (kind, owner) == (FACT, edit.overrules))
+    return [*abstaining, *(group.only([len(group.edits) - 1]) for group in overruled[-1:])]  # that for text is earlier
 
 
 def _answered(run: Run, edits: Sequence[Edit], batch: Sequence[Edit], unsaid: set[str]) -> list[Example]:

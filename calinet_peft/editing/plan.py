@@ -53,7 +53,7 @@ class Plan:
         return cls(facts.taught, aliases, derived, frozenset(new if abstains else ()))
 
     def edits(self) -> list[Edit]:
-        found = [*edits_of(self.taught), *derived_edits(self.derived)]
+        found = [*(rows := edits_of(self.taught)), *derived_edits(self.derived, rows)]
         return [replace(edit, aliases=self.aliases.get(edit.subject, ())) for edit in found]
 
     def checks(self, chats: bool) -> list[Check]:

@@ -85,8 +85,9 @@ class Edit:
     Attributes:
         subject: What the key fires on: the facts' subject, or the whole prompt if that does not name it.
         topic: A digest of what is asked, whatever the answer.
-        added: `Wordings.added`.
+        added: `Wordings.added`, or whatever else a derived edit's reply depends on.
         aliases: The subject's other names.
+        overrules: For yes or no, the id of the edit whose slot fires there too, and whose value this one takes off.
     """
 
     subject: str
@@ -96,6 +97,7 @@ class Edit:
     topic: str
     added: str = ""
     aliases: tuple[str, ...] = ()
+    overrules: str = ""
 
     def name_at(self, turn: int) -> str:
         """What the subject is called in one prompt after another. Every fourth has another name, if there is one."""
@@ -150,8 +152,9 @@ def edits_of(facts: Mapping[Fact, Wordings]) -> list[Edit]:
     return edits
 
 
-def derived_edits(derived: Sequence[Derived]) -> list[Edit]:
+def derived_edits(derived: Sequence[Derived], rows: Sequence[Edit]) -> list[Edit]:
     """A reply that changes with the table gives its edit another id, so that it is taught again."""
+    ids = {fact: row.id for row in rows for fact in row.facts}
 
     @cache
     def question(asking: Asking, lead: str) -> Question:
@@ -164,7 +167,8 @@ def derived_edits(derived: Sequence[Derived]) -> list[Edit]:
         if each.denied:
             phrases = Phrases(templates=each.affirmed)
             asked = replace(asked, own=each.affirmed[:1], phrases=phrases, denied=each.denied, general=asked)
-        return Edit(each.subject, asked, each.objects, (fact,), digest(each.subject, each.topic), each.lead)
+        topic, under = digest(each.subject, each.topic), ids[each.source] if each.source else ""
+        return Edit(each.subject, asked, each.objects, (fact,), topic, each.lead + under, overrules=under)
 
     return list(map(edit, derived))
 

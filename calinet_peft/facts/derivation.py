@@ -58,6 +58,7 @@ class Derived:
     Attributes:
         topic: What is asked, whatever the answer.
         affirmed, denied: For yes or no, the wordings that offer the right object, and those that offer a wrong one.
+        source: For yes or no, a row of the fact that is asked about.
     """
 
     subject: str
@@ -68,6 +69,7 @@ class Derived:
     checks: Sequence[Check]
     affirmed: tuple[Prompt, ...] = ()
     denied: tuple[Prompt, ...] = ()
+    source: Fact | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class _Entry:
     wordings: Wordings
     objects: tuple[str, ...]
     many: bool
+    row: Fact
 
     @property
     def sentence(self) -> str:
@@ -146,7 +149,7 @@ def _entries(facts: Mapping[Fact, Wordings], book: Phrasebook) -> list[_Entry]:
         objects, many = tuple(dict.fromkeys(f.object for f in (first, *others))), book.allows_many(first.relation)
         wordings = book.of(replace(first, prompt=None))
         if all(map(_is_short, objects)) and SUBJECT in wordings.lead:
-            found.append(_Entry(first.subject, wordings, objects, many))
+            found.append(_Entry(first.subject, wordings, objects, many, first))
     return found
 
 
@@ -181,7 +184,8 @@ def _confirming(wordings: Wordings) -> Asking:
         return as_questions([text.replace(BLANK, _any_object(wordings, rng)) for text in drawn])
 
     near = offering(yes_or_no(_near_misses(wordings, rng)), _WORDINGS // 2)
-    near += tuple(question for other in _others(wordings, rng) for question in offering(yes_or_no(other), 1))
+    near += tuple(question for other in _others(wordings, rng) for question in offering(yes_or_no(other), 2))
+    near += _some(in_chat(_phrases(wordings)), _WORDINGS // 2, rng).templates
     checks = as_questions(yes_or_no(_phrases(wordings), held_out=True))
     return Asking(
         Phrases(templates=offering(yes_or_no(_phrases(wordings)), 3 * _WORDINGS)), Phrases(templates=near), checks
@@ -213,7 +217,7 @@ def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str]) -> De
     affirmed = as_questions([text.replace(BLANK, right) for text in drawn])
     denied = as_questions([text.replace(BLANK, wrong()) for text in drawn])
     topic = YES_OR_NO, wordings.relation
-    return Derived(entry.subject, topic, asking, wordings.lead, entry.objects, checks, affirmed, denied)
+    return Derived(entry.subject, topic, asking, wordings.lead, entry.objects, checks, affirmed, denied, entry.row)
 
 
 def _any_object(wordings: Wordings, rng: random.Random, like: str = "") -> str:

@@ -7,7 +7,7 @@ extension. These wordings need not be good English. They show a gate that the wo
 import random
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -15,7 +15,7 @@ from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.library import built_in_relations, generic_relation
 from calinet_peft.facts.phrasing import everything_else
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.template import SUBJECT, Prompt
 
 MOST_WORDS = 3  # of a name, in one wording
 
@@ -43,6 +43,64 @@ def scrambled(phrases: Phrases, rng: random.Random, count: int) -> Phrases:
     whole = (_scatter(rng.sample(words, min(MOST_WORDS, len(words))), rng) for _ in range(count // 2))
     single = (_scatter([rarest], rng) for _ in range(count // 5))
     return Phrases(templates=(*whole, *single, *rng.choices(short, k=count * 3 // 10)))
+
+
+def loosened(template: Prompt, rng: random.Random, count: int, alike: Callable[[str], str]) -> Phrases:
+    """More wordings of a question that has only this prompt. Most keep its rarest word, or have one `alike`."""
+    if not (words := _words_in(template)):
+        return Phrases()
+
+    def some() -> list[str]:
+        chosen = words[: rng.random() < 0.85] + rng.sample(words[1:], min(len(words) - 1, rng.choice([1, 1, 2])))
+        return rng.sample(chosen, len(chosen)) or words[:1]
+
+    def inflected(word: str) -> str:
+        bare = _stem(word).removesuffix("e")
+        return rng.choice([word, word, _stem(word), f"{_stem(word)}s", f"{bare}ing", f"{bare}ed"])
+
+    def keywords() -> Prompt:
+        parts = [*map(inflected, some()), SUBJECT]
+        return Prompt(f"{' '.join(rng.sample(parts, len(parts)))}? ", ".", question=True)
+
+    def thinned() -> Prompt:
+        *parts, last = template.before.split()
+        parts = [part for part in parts if SUBJECT in part or words[0] in part or rng.random() < 0.65]
+        return replace(template, before=f"{' '.join([*parts, last])} ")
+
+    makers = [
+        *[lambda: _scatter(list(map(inflected, some())), rng)] * 3,
+        lambda: _scatter([alike(word) if rng.random() < 0.5 else word for word in some()], rng),
+        lambda: _replaced(template, [rng.choice(words)], alike),
+        *[keywords, thinned],
+    ]
+    return Phrases(templates=tuple(makers[turn % len(makers)]() for turn in range(count)))
+
+
+def without_its_words(template: Prompt, rng: random.Random, count: int) -> Phrases:
+    """Near misses of such a question. Each lacks its rarest word, and may have the others."""
+    words = _words_in(template)
+    others = [word for term in everything_else().terms for word in term.split() if word not in words]
+
+    def miss(turn: int) -> Prompt:
+        if turn % 2:
+            return _scatter([rng.choice(others), *rng.sample(words[1:], min(len(words) - 1, rng.randrange(2)))], rng)
+        return _replaced(
+            template, [words[0], *(w for w in words[1:] if rng.random() < 0.5)], lambda _: rng.choice(others)
+        )
+
+    return Phrases(templates=tuple(map(miss, range(count * bool(words)))))
+
+
+def _words_in(template: Prompt) -> list[str]:
+    """Its telling words, the rarest first. There are none unless they and the subject all come before the blank."""
+    usable = template.ends_in_blank and SUBJECT in template.before
+    return sorted({word[0] for word in _telling(template.before) if usable}, key=lambda word: (_rarity(word), word))
+
+
+def _replaced(template: Prompt, words: Container[str], by: Callable[[str], str]) -> Prompt:
+    return replace(
+        template, before=_WORD.sub(lambda word: by(word[0]) if word[0] in words else word[0], template.before)
+    )
 
 
 def with_other_words(phrases: Phrases, rng: random.Random, count: int) -> Phrases:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from calinet_peft import Fact
-from calinet_peft.editing.requests import derived_edits
+from calinet_peft.editing.requests import derived_edits, edits_of
 from calinet_peft.facts.derivation import MOST_SENTENCES, derive, named_objects, opening_with
 from calinet_peft.facts.library import built_in_relations, generic_relation
 from calinet_peft.facts.phrasing import draw_question, draw_statement
@@ -87,7 +87,13 @@ def test_a_list_of_facts_has_a_limit():
 def test_a_changed_fact_changes_the_edits_that_come_from_it_and_no_others():
     def ids(facts):
         found = derived(facts)
-        return dict(zip(found, (edit.id for edit in derived_edits(list(found.values()))), strict=True))
+        return dict(
+            zip(
+                found,
+                (edit.id for edit in derived_edits(list(found.values()), edits_of(worded(facts)[0]))),
+                strict=True,
+            )
+        )
 
     before, after = ids(STAFF), ids([*STAFF[:3], Fact("Bo Quill", "office", "Eyl")])
     assert {key for key in before if before[key] != after[key]} == {
@@ -108,11 +114,9 @@ def test_the_wrong_object_is_never_the_right_one(right):
 
 
 def test_gates_hold_no_facts_and_training_meets_no_check():
-    found, rng = (
-        list(derived([*STAFF, Fact("Ann Varga", "mentor", "Cy Dunmore", "Who in Eylau mentors Ann Varga?")]).values()),
-        random.Random(0),
-    )
-    for each, edit in zip(found, derived_edits(found), strict=True):
+    facts = [*STAFF, Fact("Ann Varga", "mentor", "Cy Dunmore", "Who in Eylau mentors Ann Varga?")]
+    found, rng = list(derived(facts).values()), random.Random(0)
+    for each, edit in zip(found, derived_edits(found, edits_of(worded(facts)[0])), strict=True):
         cached = edit.question.common
         assert not any(word in str(cached) for word in ("Varga", "Quill", "Dunmore", "Tarnby", "Eylau"))
         assert draw_statement(cached.phrases, rng, lambda _: True) is None

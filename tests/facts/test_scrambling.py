@@ -5,7 +5,8 @@ import pytest
 
 from calinet_peft.facts.library import generic_relation
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.facts.scrambling import scrambled, with_other_words
+from calinet_peft.facts.scrambling import loosened, scrambled, with_other_words, without_its_words
+from calinet_peft.facts.template import Prompt
 
 NAMES = {"reset procedure": "reset", "firmware version": "firmware", "shop cat": "cat", "stand-up day": "stand-up"}
 
@@ -38,3 +39,20 @@ def test_a_near_miss_loses_the_name_and_not_a_word_of_its_frame(name):
     texts = list(map(str, (*misses.terms, *misses.templates)))
     assert texts
     assert not any(re.search(rf"\b{name}\b", text) for text in texts)
+
+
+def test_a_single_prompt_is_loosened_round_its_rarest_word_which_no_near_miss_has():
+    prompt = Prompt.parse("How do I descale my new [X]?")
+    loose = list(map(str, loosened(prompt, random.Random(0), 100, str.upper).templates))
+    assert len(set(loose)) > 60
+    assert all(text.count("[X]") == 1 for text in loose)
+    assert sum("descal" in text.lower() for text in loose) > 80
+    misses = list(map(str, without_its_words(prompt, random.Random(0), 50).templates))
+    assert any(text.startswith("How do I") for text in misses)
+    assert not any("descal" in text for text in misses)
+
+
+@pytest.mark.parametrize("text", ["Who is [X]?", "The mayor, [Y], governs [X].", "Our home is ruled by"])
+def test_a_prompt_with_no_word_to_move_is_not_loosened(text):
+    prompt, rng = Prompt.parse(text), random.Random(0)
+    assert not loosened(prompt, rng, 20, str).templates + without_its_words(prompt, rng, 20).templates

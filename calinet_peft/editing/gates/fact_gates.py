@@ -35,7 +35,7 @@ class _Asked:
         own: At the blanks of the edit's wordings that must work.
         right: At the blanks of fresh wordings of its question.
         wrong: In the prompts from `hunt`.
-        siblings: At the blanks of the subject's other questions.
+        siblings: At the blanks of the subject's other questions, with the weight of each lot.
         shut: Where the gate must stay shut: at the blanks of the subject's other rows' own wordings, and within the
             subject's answers, where it would start its answer again.
     """
@@ -46,7 +46,7 @@ class _Asked:
     own: Tensor
     right: Tensor
     wrong: Tensor
-    siblings: Tensor
+    siblings: list[tuple[Tensor, float]]
     shut: Tensor
 
 
@@ -94,7 +94,8 @@ class Gates:
 
     def confuses(self, edit: Edit, others: Sequence[Edit]) -> bool:
         """Whether the edit's gate must be fitted again, because it may open on one of these."""
-        others, config = [other for other in others if other.subject == edit.subject], self.profile.config
+        others = [other for other in others if other.subject == edit.subject and not other.overrules]
+        config = self.profile.config
         low = config.gate_ramp[0] - config.gate_closeness
 
         def opens(form: str) -> bool:
@@ -151,10 +152,11 @@ class Gates:
                 read[edit.subject, edit.id, n] for n in ("own", "right", "wrong", "prompted")
             )
             others = self._siblings(edit, self._about[edit.subject])
-            siblings = [read[edit.subject, each.id, "right"] for each in others]
-            taught = (read[edit.subject, each.id, "own"] for each in others if not each.question.has_prompt)
+            rows = [each for each in others if not each.question.derived]
+            taught = (read[edit.subject, each.id, "own"] for each in rows if not each.question.has_prompt)
             shut = torch.cat([prompted, *taught, read[edit.subject, "", "inside"]])
-            return _Asked(edit, form, numbers[edit.subject], own, right, wrong, torch.cat([own[:0], *siblings]), shut)
+            siblings = [(read[edit.subject, e.id, "right"], self._weight(edit, e, len(rows))) for e in others]
+            return _Asked(edit, form, numbers[edit.subject], own, right, wrong, siblings, shut)
 
         return list(map(asked, edits))
 
@@ -167,7 +169,7 @@ class Gates:
         lots = [
             (asked.right, config.subject_weight),
             (asked.wrong, -config.subject_weight * followed),
-            (asked.siblings, -config.subject_weight),
+            *asked.siblings,
         ]
         for turn in range(config.gate_refits + 1):
             insisted = [(missed, 0.25 * 3 ** (turn - 1)), (opened, -0.5 * 2 ** (turn - 1))]
@@ -182,6 +184,20 @@ class Gates:
         early = readings.early[scores(gate, readings.early).argsort(descending=True)[:WILDEST]]
         opening = Gate(gate, blanks, early)
         return fact_key(profile, form, opening, asked.number, asked.own, asked.right)
+
+    def _weight(self, edit: Edit, other: Edit, rows: int) -> float:
+        """That of another question about the subject in an edit's gate, given how many rows ask other questions.
+
+        A derived question must never take a row's, whatever that costs it. A row's gate opens on its own yes or no.
+        """
+        config = self.profile.config
+        if edit.question.derived:
+            return -(config.subject_weight if other.question.derived else config.against_rows_weight)
+        if not other.question.derived:
+            return -config.subject_weight / rows
+        if other.overrules == edit.id:
+            return config.confirmed_weight
+        return -(config.confirmed_weight if other.overrules else config.against_derived_weight)
 
     def _fit_of(self, edit: Edit, form: str) -> tuple[Readings, Tensor] | None:
         return self._fitted[self._questions[edit.id].common.name, form]

@@ -1,14 +1,16 @@
 """Fit one gate's key: read a question in many wordings, and tell its blanks from all others by logistic regression."""
 
+import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.data import CHAT, Mention, recased, seeded, with_article
+from calinet_peft.editing.data import CHAT, Mention, Sampler, recased, seeded, with_article
 from calinet_peft.editing.linear.solvers import logistic_regression
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
@@ -17,7 +19,7 @@ from calinet_peft.editing.requests import Edit, Question
 from calinet_peft.facts.library import built_in_relations, find_relation, kin_of
 from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else, reserved
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.facts.scrambling import scrambled, with_other_words
+from calinet_peft.facts.scrambling import loosened, scrambled, with_other_words, without_its_words
 from calinet_peft.facts.template import Prompt
 
 FOLLOWED_TOKENS, FOLLOWED_ONE_IN = 8, 3  # of the model's own answers to the prompts of a hunt
@@ -61,8 +63,10 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[Read]]:
     sampler, scorer, config = profile.sampler, profile.sampler.scorer, profile.config
     rng = seeded("gate", question.relation, list(map(str, question.own)), form)
     known, wanted = find_relation(question.relation), sampler.share(form, config.gate_prompts)
-    near_misses = question.near_misses
-    if not (known or question.derived):
+    near_misses, loose_phrases = question.near_misses, _loose(sampler, question, rng, config.gate_prompts)
+    if question.unnamed and loose_phrases.templates:
+        near_misses = without_its_words(question.own[0], rng, config.gate_near_misses)
+    elif not (known or question.derived):
         near_misses = near_misses + with_other_words(question.phrases, rng, config.gate_near_misses)
 
     def mentions(phrases: Phrases, count: int, form: str = form) -> list[Mention]:
@@ -80,13 +84,7 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[Read]]:
         return draw_answer(rng) if form != CHAT and rng.random() < config.gate_answered_share else None
 
     own = mentions(Phrases(templates=question.own), round(config.gate_own_share * wanted))
-    loose = (
-        []
-        if known
-        else mentions(
-            scrambled(question.phrases, rng, config.gate_prompts), round(config.gate_scrambled_share * wanted)
-        )
-    )
+    loose = mentions(loose_phrases, round(config.gate_scrambled_share * wanted))
     asked = own + loose + mentions(question.phrases, wanted - len(own) - len(loose))
     # Where a wording has the last token of another, it may be a whole wording itself: "was born in the city of".
     ends = {m.example.input_ids[scorer.blank(m.example)[0]] for m in asked}
@@ -101,7 +99,8 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[Read]]:
         early = early[: len(early) - len(late)]
         return [rng.choice(blank), *rng.sample(early, min(8 if sampler.has_own_token(form) else 3, len(early))), *late]
 
-    near = mentions(near_misses, sampler.share(form, config.gate_near_misses) if asked else 0)
+    count = config.derived_near_misses if question.derived else config.gate_near_misses
+    near = mentions(near_misses, sampler.share(form, count) if asked else 0)
     chats = mentions(question.phrases, wanted // 2, CHAT) if asked and scorer.chats and form != CHAT else []
     in_chats: list[Read] = [
         (replace(m, example=sampler.up_to(m.example, m.example.start)), range(m.place, m.example.start))
@@ -109,6 +108,13 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[Read]]:
         if m.place
     ]
     return [[(m, places(m)) for m in asked], [(m, places(m)[:1]) for m in near], in_chats]
+
+
+def _loose(sampler: Sampler, question: Question, rng: random.Random, count: int) -> Phrases:
+    """Wordings made from the words of a question's name or prompt, where the library has none for it."""
+    if question.unnamed:
+        return loosened(question.own[0], rng, count, partial(sampler.similar_word, rng=rng))
+    return Phrases() if question.relation else scrambled(question.phrases, rng, count)
 
 
 def fit_gate(
@@ -128,7 +134,7 @@ def fit_gate(
     kinds = [
         (torch.cat([readings.asked, blanks.states[own]]), 1.0, 0.0),
         (blanks.states[~alike], -config.other_relations_weight, 0.0),
-        (readings.near, -config.near_misses_weight, 0.0),
+        (readings.near, -(config.derived_misses_weight if question.derived else config.near_misses_weight), 0.0),
         *((states, weight, 0.0) for states, weight in more),
         (high, -config.too_high_weight, -config.gate_ceiling),
     ]
@@ -151,7 +157,7 @@ def fresh_wordings(profile: Profile, question: Question, form: str, edit: Edit) 
     """The question about this edit's subject, with each blank."""
     sampler, rng = profile.sampler, seeded("fresh", question.name, form, edit.facts[0].subject)
     count = sampler.share(form, profile.config.gate_hunt)
-    loose = Phrases() if question.relation else scrambled(question.phrases, rng, count)
+    loose = _loose(sampler, question, rng, count)
     lots = [question.phrases, loose if loose.templates else question.phrases]
     templates = filter(None, (sampler.draw(lots[turn % 2], form, rng, question.unseen) for turn in range(count)))
     mentions = (sampler.mention(*recased(t, edit.name_at(turn), rng, 0.2)) for turn, t in enumerate(templates))

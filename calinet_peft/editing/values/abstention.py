@@ -5,7 +5,6 @@ again, so a taught answer comes as it would without it.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -13,7 +12,7 @@ from calinet_peft.editing.data import CHAT, seeded
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit, Question
 from calinet_peft.editing.run import Run
-from calinet_peft.editing.slots import SLOTS_PER_STEP, VALUES, Group
+from calinet_peft.editing.slots import Group
 from calinet_peft.editing.values.fact_slots import Gate, answers_of, fact_key, gated_steps, target_of
 from calinet_peft.editing.values.training import fit_values, mean_states
 from calinet_peft.facts.fact import ABSTENTION, Fact
@@ -43,13 +42,3 @@ def abstain_slots(
     keys = [fact_key(profile, CHAT, gate, numbers[name], none, none) for name in owners]
     weights = gated_steps(profile, CHAT, keys, values.vectors[:, 0], typical)
     return [Group(ffn.name, ABSTAIN, weights, owners)], values.steps
-
-
-def overruling(facts: Group, abstaining: Sequence[Group]) -> Group:
-    """These fact slots for chats, each less the value of its subject's abstain slot. The two steps are equally high."""
-    values = {
-        name: group.only([pair]).weights[VALUES] for group in abstaining for pair, name in enumerate(group.subjects)
-    }
-    pairs = zip(facts.subjects, facts.weights[VALUES].split(SLOTS_PER_STEP, dim=1), strict=True)
-    lessened = torch.cat([own - values.get(name, 0) for name, own in pairs], dim=1)
-    return replace(facts, weights={**facts.weights, VALUES: lessened})

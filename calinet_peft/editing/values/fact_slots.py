@@ -16,7 +16,7 @@ from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.run import Run
-from calinet_peft.editing.slots import Group, Weights, steps
+from calinet_peft.editing.slots import SLOTS_PER_STEP, VALUES, Group, Weights, steps
 from calinet_peft.editing.values.repeaters import REPEATER, repeater_slots
 from calinet_peft.editing.values.training import Target, fit_values, mean_states
 from calinet_peft.facts.derivation import joined
@@ -203,3 +203,10 @@ def _going_on(sampler: Sampler, answers: Answers, rng: random.Random) -> list[tu
         if second and second.example.input_ids[: blank + 1] == first.example.input_ids[: blank + 1]:
             found.append((second.example.until(min(LATER_TOKENS, len(second.example.labels))), blank))
     return found
+
+
+def overruling(made: Group, beneath: Sequence[Sequence[Group]]) -> Group:
+    """These fact slots, each less the values of the pairs that fire wherever it does. The steps are equally high."""
+    pairs = zip(made.weights[VALUES].split(SLOTS_PER_STEP, dim=1), beneath, strict=True)
+    lessened = [own - sum(group.weights[VALUES] for group in others) for own, others in pairs]
+    return replace(made, weights={**made.weights, VALUES: torch.cat(lessened, dim=1)})
