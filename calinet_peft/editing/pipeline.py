@@ -47,6 +47,7 @@ from calinet_peft.editing.subjects.steering_slots import check_unsteered, steeri
 from calinet_peft.editing.values.abstention import ABSTAIN, abstain_slots
 from calinet_peft.editing.values.fact_slots import FACT, Answers, answers_of, fact_slots, overruling
 from calinet_peft.editing.values.mask_slots import mask_slots
+from calinet_peft.editing.values.mending import lost_answers
 from calinet_peft.editing.values.token_slots import TOKEN, Guarded, at_answers, edits_firing, token_slots, unsaid_labels
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import by_main, moved
@@ -154,6 +155,11 @@ def edit(
         teach_facts = partial(_teach_facts, run, profile, keys, edits, kept)
         run.in_batches("Training values", [each for each in pending if not each.overrules], teach_facts)
         run.in_batches("Training confirmations", [each for each in pending if each.overrules], teach_facts)
+        earlier = [group for group in previous.groups if group.kind != "inherited"]
+        lost = by_main(partial(lost_answers, run, [each for each in edits if each.id in lasting], earlier))
+        run.in_batches(
+            "Mending losses", lost, lambda some: _with_tokens(run, edits, kept, [], some, [None] * len(some))
+        )
     topics = [each.topic for each in (*edits, *kept)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = [silenced(group, profile.sinks) for group in groups] if profile else groups
@@ -243,12 +249,24 @@ def _teach_facts(
         unvalued = [read(answers) if name in learned else None for name, answers in left.items()]
     if not unsaid:
         return groups, steps
-    names = list(dict.fromkeys(each.subject for each in (*edits, *kept)))
-    answered = _answered(run, edits, batch, {each.edit.id for each in unsaid})
-    guarded = Guarded(run.ordinary, answered, names, kept)
-    with run.running([*run.groups, *groups]):
-        tokens, taken = token_slots(run, unsaid, unvalued, guarded)
+    tokens, taken = _with_tokens(run, edits, kept, batch, unsaid, unvalued, groups)
     return groups + tokens, steps + taken
+
+
+def _with_tokens(
+    run: Run,
+    edits: Sequence[Edit],
+    kept: Sequence[Edit],
+    batch: Sequence[Edit],
+    unsaid: Sequence[Answers],
+    unvalued: Sequence[torch.Tensor | None],
+    groups: Sequence[Group] = (),
+) -> tuple[list[Group], int]:
+    """`token_slots`, with the batch's new `groups` running beside all others."""
+    names = list(dict.fromkeys(each.subject for each in (*edits, *kept)))
+    guarded = Guarded(run.ordinary, _answered(run, edits, batch, {each.edit.id for each in unsaid}), names, kept)
+    with run.running([*run.groups, *groups]):
+        return token_slots(run, unsaid, unvalued, guarded)
 
 
 def _with_values(

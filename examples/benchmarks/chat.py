@@ -17,7 +17,7 @@ from functools import partial
 import judge
 from cases import KNOWN, LEAKS, OTHERS, OVERVIEW, REVERSE, REWORDED, TRUE, WAYS, YES_OR_NO, Case, read_cases, read_ways
 from common import machine
-from editors import calibrated, pristine
+from editors import RECIPES, calibrated, pristine
 from examination import ABSTAINS, SENTENCES, Marked, make_parser, parse, run, save_replies
 from replies import MOST_TOKENS, Conversation, Reply, replies
 
@@ -90,7 +90,7 @@ def revise(args: argparse.Namespace) -> None:
     if old is None or gone is None:
         raise SystemExit(f"The facts to revise are not among the file's first {len(cases.facts)}. Give more --facts.")
 
-    first = calibrated(pristine(args.model, "float32"), cases.facts, None, args.seed, {})
+    first = calibrated(pristine(args.model, "float32"), cases.facts, None, args.seed, RECIPES[args.editors[0]])
     print(f"Calibrated {len(cases.facts)} facts in {first.seconds:.0f} s", flush=True)
     before = [marked.reply for marked in ask(cases.facts, first.scorer, cases.questions, args.batch_size)]
     keeping = {"output": args.output / "revised", "overwrite": True} if args.output else {}
@@ -122,8 +122,10 @@ def main() -> None:
     parser = make_parser(__doc__, MODEL, EDITORS, BATCH_SIZE)
     parser.add_argument("--revise", action="store_true", help="Instead, replace one of 20 facts and withdraw one.")
     args = parse(parser)
-    if args.revise and (args.editors != ["default"] or args.adapter or args.merged or args.wikitext):
-        parser.error("--revise trains the default editor. Leave out --editors, --adapter, --merged and --wikitext.")
+    if args.revise and (
+        args.editors not in (["default"], ["facts-alone"]) or args.adapter or args.merged or args.wikitext
+    ):
+        parser.error("--revise takes the editor default or facts-alone, and no --adapter, --merged or --wikitext.")
     base = pristine(args.model, "float32").scorer
     if not base.tokens.tokenizer.chat_template:
         parser.error(f"{args.model} has no chat template. Use blanks.py.")

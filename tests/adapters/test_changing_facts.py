@@ -13,7 +13,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 import tiny
 from calinet_peft import CaliNetError, ask, calibrate
+from calinet_peft.editing import pipeline
 from calinet_peft.editing.codes import Code
+from calinet_peft.editing.slots import select
 
 ZORVIA, BEX, HUDD = [("Zorvia", "capital", "Welsh"), ("Quilla Bex", "pet", "otter"), ("Hudd United", "pet", "Royal")]
 TEMPLATES = {"capital": ["The capital of [X] is [Y]."], "pet": ["The pet of [X] is the [Y]."]}
@@ -61,6 +63,19 @@ def test_facts_are_added_in_place_with_the_stored_wordings_and_earlier_slots(fol
     now = short_runs.pairs(folder)
     assert {owner: now[owner] for owner in earlier} == earlier
     assert [subject for _, _, subject, _ in now] == ["Zorvia", "Quilla Bex", "Hudd United"]
+
+
+def test_an_earlier_fact_that_a_change_spoils_is_mended(folder, monkeypatch):
+    teach = pipeline._teach_facts
+
+    def spoiling(run, *args):
+        run.groups = select(run.groups, lambda kind, subject, edit: subject != "Zorvia")
+        return teach(run, *args)
+
+    monkeypatch.setattr(pipeline, "_teach_facts", spoiling)
+    assert held(again(folder, [HUDD])) == [ZORVIA, BEX, HUDD]
+    monkeypatch.setattr(pipeline, "lost_answers", lambda *_: [])
+    assert "Lost 1 earlier fact" in again(folder, [HUDD]).warnings[0]
 
 
 def test_a_changed_object_replaces_the_old_and_the_model_given_stays(first):
