@@ -31,7 +31,7 @@ class PreviousAdapter:
         notes: What the user should know about it.
         said: Those of its facts that it had right in their first wording.
         quantisation: That of the base on which it was trained.
-        derives: Unless it has fact slots that were made without `derive`.
+        derives: Unless `derive` was switched off for it.
         abstains: Whether it was made with `abstain`.
     """
 
@@ -126,6 +126,6 @@ def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> P
         said=[fact(row, row["row_prompt"]) for row in report["facts"] if row["first_wording"]["correct"]],
         edited=Edited.from_state(groups, settings[STATE]) if STATE in settings else Edited(),
         quantisation=settings.get("quantization"),
-        derives=STATE not in settings or bool(settings.get("derive", True)),
+        derives=settings.get("recipe") == "paper" or bool(settings.get("derive", True)),
         abstains=bool(settings.get("abstain")),
     )

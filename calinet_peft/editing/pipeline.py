@@ -127,6 +127,7 @@ def edit(
     abstained = {subject for group in previous.groups if group.kind == ABSTAIN for subject in group.subjects}
     in_the_way |= {each.id for each in edits if (each.subject in abstained) != (each.subject in unknown)}
     in_the_way |= {each.id for each in edits if set(each.aliases) - set(previous.aliases.get(each.subject, ()))}
+    in_the_way |= {each.overrules for each in fresh if each.overrules}  # whose gate must open on its yes or no too
     pending = [each for each in edits if each.id not in taught or each.id in in_the_way]
     gates, numbers, in_use = None, dict[str, int](), set[int]()
     if profile:

@@ -3,11 +3,14 @@
 import random
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
-from calinet_peft.facts.corpus import ways
+from calinet_peft.errors import CaliNetError
+from calinet_peft.facts.corpus import names, ways
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.kinds import kind_of
 from calinet_peft.facts.library import built_in_relations, find_relation, inverse_of, kin_of, phrases_of
@@ -21,11 +24,11 @@ from calinet_peft.facts.wordings import Phrasebook, Wordings
 OTHER_NAMES, YES_OR_NO, REVERSE, OVERVIEW, TWO_STEPS = "other names", "yes or no", "reverse", "overview", "two steps"
 YES, NO = "Yes", "No"
 MOST_WORDS = 6  # of an object from which anything is derived
-MOST_SENTENCES = 6  # of a reply that lists facts
+MOST_LISTED = 6  # sentences in a reply, and objects in one of them. The rest are counted
 MOST_SECOND_STEPS = 6  # after one first step
 
 _WORDINGS = 96  # that are written for one kind of question
-_NAMES_BY_ANSWER = {"person": ["person"], "place": ["city", "country"], "organisation": ["organisation"]}
+_NAMES_BY_ANSWER = {"person": ["person"], "place": ["city"], "organisation": ["organisation"]}
 
 
 class Check(NamedTuple):
@@ -74,17 +77,19 @@ class Derived:
 
 @dataclass(frozen=True)
 class _Entry:
-    """A subject's short objects in one relation."""
+    """A subject's short objects in one relation, which may allow `many`. `alone` if the table has just one object."""
 
     subject: str
     wordings: Wordings
     objects: tuple[str, ...]
     many: bool
+    alone: bool
     row: Fact
 
     @property
     def sentence(self) -> str:
-        text = f"{self.wordings.lead.replace(SUBJECT, self.subject)}{joined(self.objects)}"
+        rest = [f"{len(self.objects) - MOST_LISTED} more"] * (len(self.objects) > MOST_LISTED)
+        text = self.wordings.lead.replace(SUBJECT, self.subject) + joined([*self.objects[:MOST_LISTED], *rest])
         return text if text.endswith((".", "!", "?")) else f"{text}."
 
 
@@ -113,26 +118,43 @@ def derive(
     about: dict[str, list[_Entry]] = {}
     for entry in entries:
         about.setdefault(entry.subject, []).append(entry)
-    subject_of = {name: subject for subject in about for name in (*aliases.get(subject, ()), subject)}
+    called = [(name, subject) for subject in about for name in (subject, *aliases.get(subject, ()))]
+    spelt = {name.casefold(): subject for name, subject in called} | dict(called)
+
+    def subject_of(text: str) -> str:
+        return spelt.get(text) or spelt.get(text.casefold(), text)
+
     stated = {(fact.subject, wordings.relation) for fact, wordings in facts.items()}
+    prompted: dict[str, str] = {}
+    synonyms = {subject: {subject, *others} for subject, others in aliases.items()}
+    for fact in facts:
+        prompted[fact.subject] = f"{prompted.get(fact.subject, '')}\n{fact.object if not fact.relation else ''}"
+        for text in (fact.object, *fact.aliases):
+            synonyms.setdefault(subject_of(text), set()).update((fact.object, *fact.aliases))
     objects: dict[str, list[str]] = {}
-    pointing: dict[tuple[str, str], list[_Entry]] = {}
+    pointing: dict[tuple[str, str, str], list[_Entry]] = {}
     for entry in entries:
         objects.setdefault(relation := entry.wordings.relation, []).extend(entry.objects)
-        for name in (subject_of.get(text, text) for text in entry.objects):
-            if name in unknown and name != entry.subject and (name, inverse_of(relation)) not in stated:
-                pointing.setdefault((name, inverse_of(relation) or relation), []).append(entry)
+        for name in map(subject_of, entry.objects):
+            answered = (name, inverse := inverse_of(relation)) in stated or entry.subject in prompted.get(name, "")
+            if name in unknown and name != entry.subject and not answered:
+                pointing.setdefault((name, inverse, "" if inverse else relation), []).append(entry)
 
     confirming, reversing, chaining = cache(_confirming), cache(_reversing), cache(_chaining)
-    single = [entry for entry in entries if len(entry.objects) == 1]
-    found = [_confirmed(e, confirming(e.wordings), objects[e.wordings.relation]) for e in single if not e.many]
-    for (name, relation), some in pointing.items():
+    single, found = [entry for entry in entries if entry.alone], list[Derived]()
+    for entry in (entry for entry in single if not entry.many):
+        same = synonyms[subject_of(entry.objects[0])]
+        found.append(_confirmed(entry, confirming(entry.wordings), objects[entry.wordings.relation], same))
+    for (name, *asked), some in pointing.items():
         listed = [replace(entry, objects=(name,)) for entry in some]
-        found.append(_listing(name, (REVERSE, relation), reversing(some[0].wordings), listed, lambda e: [e.subject]))
+        found.append(_listing(name, (REVERSE, *asked), reversing(some[0].wordings), listed, lambda e: [e.subject]))
     new = (subject for subject in about if subject in unknown)
-    found += [_listing(subject, (OVERVIEW,), _surveying(), about[subject], lambda e: e.objects) for subject in new]
+    found += [
+        _listing(subject, (OVERVIEW,), _surveying(), about[subject], lambda e: e.objects[:MOST_LISTED])
+        for subject in new
+    ]
     for first in single:
-        seconds = (e for e in about.get(subject_of.get(first.objects[0], ""), ()) if first.subject not in e.objects)
+        seconds = (e for e in about.get(subject_of(first.objects[0]), ()) if first.subject not in e.objects)
         for second, _ in zip(seconds, range(MOST_SECOND_STEPS * (first.objects[0] != first.subject)), strict=False):
             found.append(_chained(first, second, chaining(first.wordings, second.wordings)))
     return [each for each in found if each.asking.phrases.templates]
@@ -146,10 +168,11 @@ def _entries(facts: Mapping[Fact, Wordings], book: Phrasebook) -> list[_Entry]:
             rows.setdefault((fact.subject, wordings.relation), []).append(fact)
     found = []
     for first, *others in rows.values():
-        objects, many = tuple(dict.fromkeys(f.object for f in (first, *others))), book.allows_many(first.relation)
-        wordings = book.of(replace(first, prompt=None))
-        if all(map(_is_short, objects)) and SUBJECT in wordings.lead:
-            found.append(_Entry(first.subject, wordings, objects, many, first))
+        objects = tuple(dict.fromkeys(fact.object for fact in (first, *others)))
+        with suppress(CaliNetError):  # the model can use no wording but the row's own
+            wordings, many = book.of(replace(first, prompt=None)), book.allows_many(first.relation)
+            if (short := tuple(filter(_is_short, objects))) and SUBJECT in wordings.lead:
+                found.append(_Entry(first.subject, wordings, short, many, len(objects) == 1, first))
     return found
 
 
@@ -192,7 +215,8 @@ def _confirming(wordings: Wordings) -> Asking:
     )
 
 
-def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str]) -> Derived:
+def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str], same: Collection[str]) -> Derived:
+    """A wrong object may be one of the table's `alternatives`, and is none of the names that mean the `same`."""
     (right,), wordings = entry.objects, entry.wordings
     rng, texts = random.Random(f"{entry.subject} {right}"), yes_or_no(_phrases(wordings))
 
@@ -205,7 +229,7 @@ def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str]) -> De
                 text = re.sub(r"\d", lambda digit: str(rng.randrange(10)) if rng.random() < 0.8 else digit[0], right)
             else:
                 text = _any_object(wordings, rng, right)
-            if right.casefold() not in text.casefold() and text.casefold() not in right.casefold():
+            if not any(a in b or b in a for a, b in product([text.casefold()], map(str.casefold, same))):
                 return text
 
     drawn = rng.choices(texts, k=_WORDINGS * bool(texts))
@@ -223,7 +247,8 @@ def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str]) -> De
 def _any_object(wordings: Wordings, rng: random.Random, like: str = "") -> str:
     """A built-in name of the relation's kind of answer, or else of the kind that this object is spelt as."""
     if kinds := _NAMES_BY_ANSWER.get(wordings.answer or kind_of(like)):
-        return draw_name(rng, kinds)
+        # A country is no wrong answer where the right one is a city, since the city may lie in it.
+        return draw_name(rng, ["country"] if like in names()["country"] else kinds)
     if rng.random() < 0.5:
         listed = ways()["objects"]
         return rng.choice(listed.get(wordings.relation) or listed.get(wordings.answer) or everything_else().terms)
@@ -258,9 +283,10 @@ def _listing(
     told: Callable[[_Entry], Sequence[str]],
 ) -> Derived:
     """The reply has a sentence for each entry, and so gives what is `told` by each."""
-    entries = entries[:MOST_SENTENCES]
+    entries, rest = entries[:MOST_LISTED], len(entries[MOST_LISTED:])
+    sentences = [*(entry.sentence for entry in entries), *[f"I know of {rest} more."] * bool(rest)]
     checks = _checks(topic[0], asking, name, [answer for entry in entries for answer in told(entry)])
-    return Derived(name, topic, asking, "", (" ".join(entry.sentence for entry in entries),), checks)
+    return Derived(name, topic, asking, "", (" ".join(sentences),), checks)
 
 
 def _chaining(first: Wordings, second: Wordings) -> Asking:

@@ -49,6 +49,7 @@ def test_all_that_was_derived_goes_with_its_fact(change, tmp_path):
     assert (third.ways, set(owners(third, "key"))) == ([], {"Hudd United"})
     assert [edit.question.derived for edit in retrained] == [False]
     assert change(third.model, [CAPITAL])[0].settings["derive"] is False
+    assert [edit.question.derived for edit in change(third.model, [MASCOT], derive=True)[1]].count(False) == 1
 
 
 def test_other_names_get_keys_and_outlast_a_change(change):

@@ -6,9 +6,10 @@ import pytest
 
 from calinet_peft import Fact
 from calinet_peft.editing.requests import derived_edits, edits_of
-from calinet_peft.facts.derivation import MOST_SENTENCES, derive, named_objects, opening_with
+from calinet_peft.facts.derivation import MOST_LISTED, derive, named_objects, opening_with
 from calinet_peft.facts.library import built_in_relations, generic_relation
 from calinet_peft.facts.phrasing import draw_question, draw_statement
+from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.rewriting import in_reverse, yes_or_no
 from calinet_peft.facts.short_names import short_names
@@ -44,7 +45,7 @@ def test_each_way_gets_the_reply_that_the_table_gives():
     assert replies(STAFF, "two steps") == dict.fromkeys(
         ["Ann Varga", "Cy Dunmore"], "[X]'s manager's office is in Tarnby"
     )
-    assert [check.answers for check in derived(STAFF)["Bo Quill", "reverse", "direct reports"].checks] == [
+    assert [check.answers for check in derived(STAFF)["Bo Quill", "reverse", "direct reports", ""].checks] == [
         ("Ann Varga", "Cy Dunmore")
     ]
 
@@ -59,6 +60,7 @@ def test_what_the_model_knows_of_a_name_is_not_replaced():
 
 def test_a_row_wins_over_what_would_be_derived():
     assert not replies([*STAFF, Fact("Bo Quill", "direct reports", "Ann Varga")], "reverse").get("Bo Quill")
+    assert not replies([STAFF[0], Fact("Bo Quill", "", "Ann Varga and Ed", "Who is under Bo Quill?")], "reverse")
 
 
 def test_an_object_may_be_another_name_for_a_subject():
@@ -81,7 +83,35 @@ def test_some_facts_allow_no_yes_or_no(fact):
 
 def test_a_list_of_facts_has_a_limit():
     facts = [Fact(f"Worker {letter}", "manager", "Bo Quill") for letter in "ABCDEFGHIJ"]
-    assert replies(facts, "reverse")["Bo Quill"].count(".") == MOST_SENTENCES
+    reply = replies(facts, "reverse")["Bo Quill"]
+    assert reply.count("reports to") == MOST_LISTED
+    assert reply.endswith("I know of 4 more.")
+    reports = [Fact("Bo Quill", "direct reports", fact.subject) for fact in facts]
+    assert replies(reports, "overview")["Bo Quill"].endswith("Worker F and 4 more.")
+
+
+def test_nothing_true_is_denied():
+    facts = [Fact("Ann Varga", "office", "New York City", aliases=("NYC",)), Fact("Bo Quill", "office", "NYC")]
+    found = derived([*facts, Fact("Cy Dunmore", "place of birth", "Berlin")])
+    denied = str([found[fact.subject, "yes or no", "office"].denied for fact in facts])
+    assert not any(name in denied for name in ("NYC", "New York"))
+    born = found["Cy Dunmore", "yes or no", "place of birth"].denied
+    assert not any(country in str(template) for template in born for country in ("Germany", "France", "Japan"))
+
+
+def test_opposite_reverses_stay_apart_and_a_case_variant_is_one_subject():
+    family = [Fact("Ann Varga", "child", "Bo Quill"), Fact("Cy Dunmore", "father", "Bo quill"), STAFF[3]]
+    found = [each for key, each in derived(family, NEW | {"Bo quill"}).items() if key[1] == "reverse"]
+    assert [(each.subject, each.checks[0].answers) for each in found] == [
+        ("Bo Quill", ("Ann Varga",)),
+        ("Bo Quill", ("Cy Dunmore",)),
+    ]
+
+
+def test_a_relation_with_no_usable_wording_but_the_rows_derives_nothing():
+    fact = Fact("Ann Varga", "weight", "61", "How heavy is Ann Varga?")
+    book = Phrasebook(read_templates({"weight": ["[X] weighs [Y] kg."]}), lambda t: t.ends_in_blank, [fact])
+    assert derive({fact: book.of(fact)}, book, NEW, {}) == []
 
 
 def test_a_changed_fact_changes_the_edits_that_come_from_it_and_no_others():
