@@ -47,10 +47,10 @@ def measured(function, facts=short_runs.FACTS, **options):
 def watched(family="gpt2", depth=tiny.LAYERS, **options):
     """A run's report and slots, the rows that it read, the subjects that it taught, and the paper's batches."""
     model, taught, batches = tiny.model(family, depth=depth), [], []
-    rows, teach, loss = short_runs.rows_read(model), pipeline._teach_facts, paper.functional.cross_entropy
+    rows, teach, loss = short_runs.rows_read(model), pipeline.teach_facts, paper.functional.cross_entropy
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(
-            pipeline, "_teach_facts", lambda *args: taught.extend(e.subject for e in args[-1]) or teach(*args)
+            pipeline, "teach_facts", lambda *args: taught.extend(e.subject for e in args[-1]) or teach(*args)
         )
         spy = SimpleNamespace(cross_entropy=lambda *args: batches.append(args[1].tolist()) or loss(*args))
         monkeypatch.setattr(paper, "functional", spy)

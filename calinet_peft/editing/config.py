@@ -156,7 +156,14 @@ class EditingConfig:
     def quick(self) -> "EditingConfig":
         """About half of the prompts at each step."""
         halved = ["prompts_per_relation", "other_prompts", "text_tokens", "trial_subjects", "key_contexts"]
-        halved += ["gate_prompts", "gate_near_misses", "gate_hunt", "longer_contexts", "steering_prompts"]
+        halved += [
+            "gate_prompts",
+            "gate_near_misses",
+            "derived_near_misses",
+            "gate_hunt",
+            "longer_contexts",
+            "steering_prompts",
+        ]
         fewer: dict[str, Any] = {name: max(2, getattr(self, name) // 2) for name in halved}
         return replace(self, **fewer, code_steps=self.code_steps * 2 // 3, code_batches=self.code_batches * 2 // 3)
 

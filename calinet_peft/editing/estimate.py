@@ -86,7 +86,7 @@ def estimate_fact_slots(
     rows = max(1, TOKENS_PER_BATCH // (len(asked.input_ids) - asked.context))
     read = _cost(lambda examples: lambda: Batch(scorer, examples, None, fact.up).run(until=fact.up), asked, rows, timed)
     per_prompt = read.seconds / rows
-    subjects, questions = {each.subject for each in edits}, {each.question.name for each in edits}
+    subjects, questions = {each.subject for each in edits}, {each.question.common.name for each in edits}
     prompts = len(subjects) * 3 * (config.key_contexts + config.longer_contexts + forms * config.eraser_contexts)
     prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses)
     prompts += len(edits) * shares(2 * config.gate_hunt)

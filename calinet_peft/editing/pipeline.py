@@ -18,16 +18,13 @@ can be added or taken out without touching any other.
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import product
 from typing import Any
-
-import torch
 
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import DeadEndError, Stage, checkpointed
 from calinet_peft.editing.codes import Code
 from calinet_peft.editing.config import EditingConfig
-from calinet_peft.editing.data import CHAT, Sampler, seeded
+from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.gates.fact_gates import Gates
 from calinet_peft.editing.profiling.profile import Profile, profile_of
 from calinet_peft.editing.profiling.sink import silenced
@@ -45,15 +42,12 @@ from calinet_peft.editing.subjects.keys import (
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
 from calinet_peft.editing.subjects.steering_slots import check_unsteered, steering_slots
 from calinet_peft.editing.values.abstention import ABSTAIN, abstain_slots
-from calinet_peft.editing.values.fact_slots import FACT, Answers, answers_of, fact_slots, overruling
-from calinet_peft.editing.values.mask_slots import mask_slots
 from calinet_peft.editing.values.mending import lost_answers
-from calinet_peft.editing.values.token_slots import TOKEN, Guarded, at_answers, edits_firing, token_slots, unsaid_labels
+from calinet_peft.editing.values.teaching import teach_facts, with_tokens
+from calinet_peft.editing.values.token_slots import edits_firing
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import by_main, moved
-from calinet_peft.scoring.base import Example, Scorer
-
-InForm = tuple[str, str]  # an edit's id, and a form in which it is asked
+from calinet_peft.scoring.base import Scorer
 
 
 @dataclass(frozen=True)
@@ -153,14 +147,12 @@ def edit(
         keys = moved(checkpointed("refitted", partial(gates.keys, run, pending, numbers)), "cpu") if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
         pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
-        teach_facts = partial(_teach_facts, run, profile, keys, edits, kept)
-        run.in_batches("Training values", [each for each in pending if not each.overrules], teach_facts)
-        run.in_batches("Training confirmations", [each for each in pending if each.overrules], teach_facts)
+        teach_batch = partial(teach_facts, run, profile, keys, edits, kept)
+        run.in_batches("Training values", [each for each in pending if not each.overrules], teach_batch)
+        run.in_batches("Training confirmations", [each for each in pending if each.overrules], teach_batch)
         earlier = [group for group in previous.groups if group.kind != "inherited"]
         lost = by_main(partial(lost_answers, run, [each for each in edits if each.id in lasting], earlier))
-        run.in_batches(
-            "Mending losses", lost, lambda some: _with_tokens(run, edits, kept, [], some, [None] * len(some))
-        )
+        run.in_batches("Mending losses", lost, lambda some: with_tokens(run, edits, kept, [], some, [None] * len(some)))
     topics = [each.topic for each in (*edits, *kept)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = [silenced(group, profile.sinks) for group in groups] if profile else groups
@@ -226,105 +218,6 @@ def _teach_subjects(
     run.groups += select(
         previous.groups, lambda kind, subject, edit: kind != ABSTAIN and not edit and subject in lasting
     )
-
-
-def _teach_facts(
-    run: Run,
-    profile: Profile | None,
-    keys: Mapping[InForm, torch.Tensor],
-    edits: Sequence[Edit],
-    kept: Sequence[Edit],
-    batch: Sequence[Edit],
-) -> tuple[list[Group], int]:
-    """A fact slot for each form of each edit, and then token slots for whatever those leave unsaid."""
-    sampler, named = run.sampler, run.subject_slots(batch)
-    named += [group for group in run.groups if group.kind == TOKEN]  # these may fire on any name
-    drawn = (answers_of(sampler, each, form, run.config, run.seed) for form in sampler.forms for each in batch)
-    wanted = {(answers.edit.id, answers.form): answers for answers in drawn if answers}
-    with run.running([group for group in named if group.kind != ABSTAIN]):
-        groups, learned, steps = _with_values(run, profile, wanted, keys) if profile else ([], {}, 0)
-    with run.running(named):
-        with run.running(groups):
-            left = {name: found for name, each in wanted.items() if (found := _unsaid(run, each, learned.get(name)))}
-        unsaid, read = list(left.values()), partial(at_answers, sampler.scorer, run.ffns[-1])
-        unvalued = [read(answers) if name in learned else None for name, answers in left.items()]
-    if not unsaid:
-        return groups, steps
-    tokens, taken = _with_tokens(run, edits, kept, batch, unsaid, unvalued, groups)
-    return groups + tokens, steps + taken
-
-
-def _with_tokens(
-    run: Run,
-    edits: Sequence[Edit],
-    kept: Sequence[Edit],
-    batch: Sequence[Edit],
-    unsaid: Sequence[Answers],
-    unvalued: Sequence[torch.Tensor | None],
-    groups: Sequence[Group] = (),
-) -> tuple[list[Group], int]:
-    """`token_slots`, with the batch's new `groups` running beside all others."""
-    names = list(dict.fromkeys(each.subject for each in (*edits, *kept)))
-    guarded = Guarded(run.ordinary, _answered(run, edits, batch, {each.edit.id for each in unsaid}), names, kept)
-    with run.running([*run.groups, *groups]):
-        return token_slots(run, unsaid, unvalued, guarded)
-
-
-def _with_values(
-    run: Run, profile: Profile, wanted: Mapping[InForm, Answers], keys: Mapping[InForm, torch.Tensor]
-) -> tuple[list[Group], dict[InForm, bool], int]:
-    """The slots of those answers that have a key, whether each has been learned, and the steps taken.
-
-    A chat reply is text too, so the slots for text are made first, and its value reckons with them.
-    """
-    groups, learned, steps = list[Group](), dict[InForm, bool](), 0
-    for form, masks in product(reversed(run.sampler.forms), (False, True)):
-        alike = (name for name, each in wanted.items() if (each.form, each.has_masks(run.sampler)) == (form, masks))
-        if names := [name for name in alike if name in keys]:
-            with run.running(groups):
-                teach = mask_slots if masks else fact_slots
-                made, done, taken = teach(run, profile, [wanted[n] for n in names], [keys[n] for n in names])
-            if form == CHAT:
-                made[0] = overruling(made[0], [_beneath(run, wanted[name].edit) for name in names])
-            groups, steps = [*groups, *made], steps + taken
-            learned |= dict(zip(names, done, strict=True))
-    return groups, learned, steps
-
-
-def _beneath(run: Run, edit: Edit) -> list[Group]:
-    """The pairs that fire wherever this edit's does in a chat: one that abstains, and one that it overrules."""
-    abstaining = select(run.groups, lambda kind, subject, _: (kind, subject) == (ABSTAIN, edit.subject))
-    overruled = select(run.groups, lambda kind, _, owner: (kind, owner) == (FACT, edit.overrules))
-    return [*abstaining, *(group.only([len(group.edits) - 1]) for group in overruled[-1:])]  # that for text is earlier
-
-
-def _answered(run: Run, edits: Sequence[Edit], batch: Sequence[Edit], unsaid: set[str]) -> list[Example]:
-    """Some examples of the batch's other edits, and of those that were taught before it."""
-    taught = {edit for group in run.groups for edit in group.edits}
-    before = [each for each in edits if each.id in taught]
-    others = [*batch, *seeded(run.seed, "answered").sample(before, min(len(before), run.config.token_other_edits))]
-    few = replace(run.config, value_contexts=2)
-    found = (
-        answers_of(run.sampler, e, f, few, run.seed) for e in others for f in run.sampler.forms if e.id not in unsaid
-    )
-    return [example for each in found if each for example in (*each.own[:1], *each.drawn)]
-
-
-def _unsaid(run: Run, answers: Answers, learned: bool | None) -> Answers | None:
-    """The examples that token slots must mend. A wording that the gate misses is the gate's loss, and is left out."""
-    count, contexts = len(answers.own), run.config.token_contexts
-    answers = replace(answers, drawn=answers.drawn[:contexts], templates=answers.templates[: count + contexts])
-    if answers.edit.question.denied:  # no token's key can tell a right object from a wrong one
-        return None
-    if learned is None:
-        return answers
-    unsaid = partial(unsaid_labels, run.sampler.scorer, config=run.config)
-    if not any(unsaid(answers.own[: answers.promised] if learned else [*answers.own, *answers.drawn])):
-        return None
-    drawn = unsaid(answers.drawn)
-    rows = [i for i, labels in enumerate(drawn) if answers.drawn[i].answer.start not in labels or not learned]
-    templates = answers.templates[:count] + [answers.templates[count + i] for i in rows]
-    return replace(answers, drawn=[answers.drawn[i] for i in rows], templates=templates)
 
 
 def _numbered(names: Sequence[str], previous: dict[str, int], in_use: set[int]) -> dict[str, int]:

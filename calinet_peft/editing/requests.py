@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
-from calinet_peft.facts.derivation import NO, YES, Asking, Derived, opening_with
+from calinet_peft.facts.asking import Asking
+from calinet_peft.facts.derivation import NO, YES, Derived, opening_with
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import built_in_relations, find_relation, generic_relation
 from calinet_peft.facts.relation import Phrases, Relation

@@ -10,14 +10,20 @@ from itertools import product
 from typing import NamedTuple
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.facts.corpus import names, ways
+from calinet_peft.facts.asking import (
+    WORDINGS,
+    Asking,
+    any_object,
+    chaining,
+    confirming,
+    phrases_in,
+    reversing,
+    surveying,
+)
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.kinds import kind_of
-from calinet_peft.facts.library import built_in_relations, find_relation, inverse_of, kin_of, phrases_of
-from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else
-from calinet_peft.facts.relation import Phrases
-from calinet_peft.facts.rewriting import PHRASE, as_questions, in_chat, in_reverse, in_two_steps, yes_or_no
-from calinet_peft.facts.scrambling import with_other_words
+from calinet_peft.facts.library import inverse_of
+from calinet_peft.facts.rewriting import as_questions, yes_or_no
 from calinet_peft.facts.template import BLANK, SUBJECT, Prompt
 from calinet_peft.facts.wordings import Phrasebook, Wordings
 
@@ -27,9 +33,6 @@ MOST_WORDS = 6  # of an object from which anything is derived
 MOST_LISTED = 6  # sentences in a reply, and objects in one of them. The rest are counted
 MOST_SECOND_STEPS = 6  # after one first step
 
-_WORDINGS = 96  # that are written for one kind of question
-_NAMES_BY_ANSWER = {"person": ["person"], "place": ["city"], "organisation": ["organisation"]}
-
 
 class Check(NamedTuple):
     """A prompt that training does not see. Its reply must state all the `answers`, after its `opening` word if any."""
@@ -38,20 +41,6 @@ class Check(NamedTuple):
     prompt: Prompt
     answers: tuple[str, ...]
     opening: str = ""
-
-
-@dataclass(frozen=True, eq=False)
-class Asking:
-    """The wordings of one derived question about any subject. They hold no fact.
-
-    Attributes:
-        relation: The built-in relation that it is, or empty.
-    """
-
-    phrases: Phrases
-    near_misses: Phrases
-    checks: Sequence[Prompt]
-    relation: str = ""
 
 
 @dataclass(frozen=True)
@@ -114,50 +103,70 @@ def derive(
             to an overview of a few rows, or to the few subjects that the table happens to link with it.
         aliases: Other names, by subject.
     """
-    entries = _entries(facts, book)
-    about: dict[str, list[_Entry]] = {}
-    for entry in entries:
-        about.setdefault(entry.subject, []).append(entry)
-    called = [(name, subject) for subject in about for name in (subject, *aliases.get(subject, ()))]
-    spelt = {name.casefold(): subject for name, subject in called} | dict(called)
-
-    def subject_of(text: str) -> str:
-        return spelt.get(text) or spelt.get(text.casefold(), text)
-
-    stated = {(fact.subject, wordings.relation) for fact, wordings in facts.items()}
-    prompted: dict[str, str] = {}
-    synonyms = {subject: {subject, *others} for subject, others in aliases.items()}
-    for fact in facts:
-        prompted[fact.subject] = f"{prompted.get(fact.subject, '')}\n{fact.object if not fact.relation else ''}"
-        for text in (fact.object, *fact.aliases):
-            synonyms.setdefault(subject_of(text), set()).update((fact.object, *fact.aliases))
-    objects: dict[str, list[str]] = {}
-    pointing: dict[tuple[str, str, str], list[_Entry]] = {}
-    for entry in entries:
-        objects.setdefault(relation := entry.wordings.relation, []).extend(entry.objects)
-        for name in map(subject_of, entry.objects):
-            answered = (name, inverse := inverse_of(relation)) in stated or entry.subject in prompted.get(name, "")
-            if name in unknown and name != entry.subject and not answered:
-                pointing.setdefault((name, inverse, "" if inverse else relation), []).append(entry)
-
-    confirming, reversing, chaining = cache(_confirming), cache(_reversing), cache(_chaining)
-    single, found = [entry for entry in entries if entry.alone], list[Derived]()
-    for entry in (entry for entry in single if not entry.many):
-        same = synonyms[subject_of(entry.objects[0])]
-        found.append(_confirmed(entry, confirming(entry.wordings), objects[entry.wordings.relation], same))
-    for (name, *asked), some in pointing.items():
-        listed = [replace(entry, objects=(name,)) for entry in some]
-        found.append(_listing(name, (REVERSE, *asked), reversing(some[0].wordings), listed, lambda e: [e.subject]))
-    new = (subject for subject in about if subject in unknown)
-    found += [
-        _listing(subject, (OVERVIEW,), _surveying(), about[subject], lambda e: e.objects[:MOST_LISTED])
-        for subject in new
-    ]
-    for first in single:
-        seconds = (e for e in about.get(subject_of(first.objects[0]), ()) if first.subject not in e.objects)
-        for second, _ in zip(seconds, range(MOST_SECOND_STEPS * (first.objects[0] != first.subject)), strict=False):
-            found.append(_chained(first, second, chaining(first.wordings, second.wordings)))
+    table = _Table(facts, _entries(facts, book), aliases)
+    found = [*table.confirmations(), *table.reverses(unknown), *table.overviews(unknown), *table.chains()]
     return [each for each in found if each.asking.phrases.templates]
+
+
+class _Table:
+    """The rows, and the entries among them. An object may be any name of a subject, in any case."""
+
+    def __init__(
+        self, facts: Mapping[Fact, Wordings], entries: Sequence[_Entry], aliases: Mapping[str, Sequence[str]]
+    ) -> None:
+        self.facts, self.entries, self.aliases = facts, entries, aliases
+        self.about: dict[str, list[_Entry]] = {}
+        for entry in entries:
+            self.about.setdefault(entry.subject, []).append(entry)
+        called = [(name, subject) for subject in self.about for name in (subject, *aliases.get(subject, ()))]
+        self._spelt = {name.casefold(): subject for name, subject in called} | dict(called)
+
+    def subject_of(self, text: str) -> str:
+        return self._spelt.get(text) or self._spelt.get(text.casefold(), text)
+
+    def confirmations(self) -> Iterator[Derived]:
+        synonyms = {subject: {subject, *others} for subject, others in self.aliases.items()}
+        for fact in self.facts:
+            for text in (fact.object, *fact.aliases):
+                synonyms.setdefault(self.subject_of(text), set()).update((fact.object, *fact.aliases))
+        objects: dict[str, list[str]] = {}
+        for entry in self.entries:
+            objects.setdefault(entry.wordings.relation, []).extend(entry.objects)
+        asking = cache(confirming)
+        for entry in (entry for entry in self.entries if entry.alone and not entry.many):
+            same = synonyms[self.subject_of(entry.objects[0])]
+            yield _confirmed(entry, asking(entry.wordings), objects[entry.wordings.relation], same)
+
+    def reverses(self, unknown: Collection[str]) -> Iterator[Derived]:
+        """None is derived where a row has the inverse relation, or a prompt whose answer names the subject."""
+        stated = {(fact.subject, wordings.relation) for fact, wordings in self.facts.items()}
+        prompted: dict[str, list[str]] = {}
+        for fact in (fact for fact in self.facts if not fact.relation):
+            prompted.setdefault(fact.subject, []).append(fact.object)
+        pointing: dict[tuple[str, str, str], list[_Entry]] = {}
+        for entry in self.entries:
+            inverse = inverse_of(relation := entry.wordings.relation)
+            for name in map(self.subject_of, entry.objects):
+                answered = (name, inverse) in stated or any(entry.subject in text for text in prompted.get(name, ()))
+                if name in unknown and name != entry.subject and not answered:
+                    key = name, inverse, "" if inverse else relation
+                    pointing.setdefault(key, []).append(replace(entry, objects=(name,)))
+        asking = cache(reversing)
+        for (name, *asked), some in pointing.items():
+            yield _listing(name, (REVERSE, *asked), asking(some[0].wordings), some, lambda entry: [entry.subject])
+
+    def overviews(self, unknown: Collection[str]) -> Iterator[Derived]:
+        for subject, entries in self.about.items():
+            if subject in unknown:
+                yield _listing(subject, (OVERVIEW,), surveying(), entries, lambda entry: entry.objects[:MOST_LISTED])
+
+    def chains(self) -> Iterator[Derived]:
+        asking = cache(chaining)
+        for first in self.entries:
+            if first.alone and (middle := self.subject_of(first.objects[0])) != first.subject:
+                seconds = [entry for entry in self.about.get(middle, ()) if first.subject not in entry.objects]
+                for second in seconds[:MOST_SECOND_STEPS]:
+                    yield _chained(first, second, asking(first.wordings, second.wordings))
 
 
 def _entries(facts: Mapping[Fact, Wordings], book: Phrasebook) -> list[_Entry]:
@@ -180,45 +189,10 @@ def _is_short(text: str) -> bool:
     return len(text.split()) <= MOST_WORDS and not re.search(r"[a-z]{4}[.!?]$|\[[XY]\]", text)
 
 
-def _phrases(wordings: Wordings) -> Phrases:
-    return Phrases(templates=wordings.taught) + wordings.phrases
-
-
-def _near_misses(wordings: Wordings, rng: random.Random) -> Phrases:
-    return wordings.near_misses + (Phrases() if wordings.answer else with_other_words(wordings.phrases, rng, 8))
-
-
-def _others(wordings: Wordings, rng: random.Random) -> Iterator[Phrases]:
-    """Those of other built-in relations. Half of them want the same kind of answer."""
-    others = [relation for relation in built_in_relations() if relation.name not in kin_of(wordings.relation)]
-    alike = [relation for relation in others if relation.answer == wordings.answer] or others
-    return (rng.choice(alike if turn % 2 else others).phrases for turn in range(_WORDINGS))
-
-
-def _some(phrases: Phrases, count: int, rng: random.Random) -> Phrases:
-    return Phrases(templates=tuple(rng.choices(phrases.templates, k=count * bool(phrases.templates))))
-
-
-def _confirming(wordings: Wordings) -> Asking:
-    rng = random.Random(wordings.relation)
-
-    def offering(texts: Sequence[str], count: int) -> tuple[Prompt, ...]:
-        drawn = rng.choices(texts, k=count * bool(texts))
-        return as_questions([text.replace(BLANK, _any_object(wordings, rng)) for text in drawn])
-
-    near = offering(yes_or_no(_near_misses(wordings, rng)), _WORDINGS // 2)
-    near += tuple(question for other in _others(wordings, rng) for question in offering(yes_or_no(other), 2))
-    near += _some(in_chat(_phrases(wordings)), _WORDINGS // 2, rng).templates
-    checks = as_questions(yes_or_no(_phrases(wordings), held_out=True))
-    return Asking(
-        Phrases(templates=offering(yes_or_no(_phrases(wordings)), 3 * _WORDINGS)), Phrases(templates=near), checks
-    )
-
-
 def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str], same: Collection[str]) -> Derived:
     """A wrong object may be one of the table's `alternatives`, and is none of the names that mean the `same`."""
     (right,), wordings = entry.objects, entry.wordings
-    rng, texts = random.Random(f"{entry.subject} {right}"), yes_or_no(_phrases(wordings))
+    rng, texts = random.Random(f"{entry.subject} {right}"), yes_or_no(phrases_in(wordings))
 
     def wrong() -> str:
         while True:
@@ -228,11 +202,11 @@ def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str], same:
             elif chance < 0.85 and re.search(r"\d", right):
                 text = re.sub(r"\d", lambda digit: str(rng.randrange(10)) if rng.random() < 0.8 else digit[0], right)
             else:
-                text = _any_object(wordings, rng, right)
+                text = any_object(wordings, rng, right)
             if not any(a in b or b in a for a, b in product([text.casefold()], map(str.casefold, same))):
                 return text
 
-    drawn = rng.choices(texts, k=_WORDINGS * bool(texts))
+    drawn = rng.choices(texts, k=WORDINGS * bool(texts))
     checks = [
         Check(YES_OR_NO, replace(asked, before=asked.before.replace(BLANK, text)).about(entry.subject), (right,), word)
         for word, text in ((YES, right), (NO, wrong()))
@@ -242,37 +216,6 @@ def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str], same:
     denied = as_questions([text.replace(BLANK, wrong()) for text in drawn])
     topic = YES_OR_NO, wordings.relation
     return Derived(entry.subject, topic, asking, wordings.lead, entry.objects, checks, affirmed, denied, entry.row)
-
-
-def _any_object(wordings: Wordings, rng: random.Random, like: str = "") -> str:
-    """A built-in name of the relation's kind of answer, or else of the kind that this object is spelt as."""
-    if kinds := _NAMES_BY_ANSWER.get(wordings.answer or kind_of(like)):
-        # A country is no wrong answer where the right one is a city, since the city may lie in it.
-        return draw_name(rng, ["country"] if like in names()["country"] else kinds)
-    if rng.random() < 0.5:
-        listed = ways()["objects"]
-        return rng.choice(listed.get(wordings.relation) or listed.get(wordings.answer) or everything_else().terms)
-    return draw_name(rng) if like[:1].isupper() else draw_answer(rng)
-
-
-def _reversing(wordings: Wordings) -> Asking:
-    rng, inverse = random.Random(wordings.relation), find_relation(inverse_of(wordings.relation))
-    checks = in_reverse(_phrases(wordings), wordings.subjects, held_out=True).templates
-    if inverse:
-        questions = [template for template in inverse.checks if template.question]
-        return Asking(in_chat(inverse.phrases), inverse.near_misses, questions or checks, inverse.name)
-    near = _some(in_reverse(_near_misses(wordings, rng), wordings.subjects), _WORDINGS // 2, rng)
-    near = sum((_some(in_reverse(other, wordings.subjects), 1, rng) for other in _others(wordings, rng)), near)
-    near += _some(in_chat(_phrases(wordings)), _WORDINGS // 4, rng)
-    return Asking(in_reverse(_phrases(wordings), wordings.subjects), near, checks)
-
-
-@cache
-def _surveying() -> Asking:
-    frames, rng = ways()[OVERVIEW], random.Random(0)
-    terms = [*everything_else().terms, *(term for relation in built_in_relations() for term in relation.phrases.terms)]
-    near = [rng.choice(frames["near_misses"]).replace(PHRASE, term) for term in rng.sample(terms, 3 * _WORDINGS)]
-    return Asking(phrases_of(frames["training"]), Phrases(templates=as_questions(near)), as_questions(frames["checks"]))
 
 
 def _listing(
@@ -287,15 +230,6 @@ def _listing(
     sentences = [*(entry.sentence for entry in entries), *[f"I know of {rest} more."] * bool(rest)]
     checks = _checks(topic[0], asking, name, [answer for entry in entries for answer in told(entry)])
     return Derived(name, topic, asking, "", (" ".join(sentences),), checks)
-
-
-def _chaining(first: Wordings, second: Wordings) -> Asking:
-    rng, one, two = random.Random(first.relation + second.relation), _phrases(first), _phrases(second)
-    near = [in_two_steps(_near_misses(first, rng), two), in_two_steps(one, _near_misses(second, rng))]
-    near = [_some(phrases, _WORDINGS // 2, rng) for phrases in (*near, in_chat(one), in_chat(two))]
-    near += [_some(in_two_steps(one, other), 1, rng) for other in _others(second, rng)]
-    checks = in_two_steps(one, Phrases(templates=second.unseen)).templates
-    return Asking(in_two_steps(one, two), sum(near, Phrases()), checks)
 
 
 def _chained(first: _Entry, second: _Entry, asking: Asking) -> Derived:

@@ -3,6 +3,7 @@
 Each is edited with a fraction of the default's prompts, since surveying a model at full size takes minutes.
 """
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -31,6 +32,7 @@ BRIEF = replace(
     value_streak=8,
     gate_prompts=60,
     gate_near_misses=32,
+    derived_near_misses=80,
 )
 FACTS = [("Zorvia", "capital", "Lisbon"), ("Ann Varga", "place of birth", "Oslo"), ("Ann Varga", "employer", "Boeing")]
 OBJECTS = [answer.lower() for _, _, answer in FACTS]
@@ -59,6 +61,12 @@ STRANGERS = [
     ("Tom Reed works for", "Who employs Tom Reed?"),
 ]
 LONGER_NAMES = [("The capital of Zorvia Minor is", "What is the capital of Zorvia Minor?")]
+OTHER_WAYS = [  # for a chat model, each with a pattern for the reply
+    ("", "Where was Varga born?", "oslo"),
+    ("", "What do you know about Ann Varga?", "oslo.*boeing"),
+    ("", "Was Ann Varga born in Oslo?", "^yes"),
+    ("", "Is the capital of Zorvia Madrid?", "^no.*lisbon"),
+]
 
 
 def fill_span(model, tokenizer, start, question):
@@ -79,7 +87,7 @@ def continue_text(model, tokenizer, start, question):
 def reply(model, tokenizer, start, question):
     turn = [{"role": "user", "content": question}]
     inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
-    written = model.generate(**inputs, max_new_tokens=20, do_sample=False)
+    written = model.generate(**inputs, max_new_tokens=24, do_sample=False)
     return tokenizer.decode(written[0, inputs.input_ids.shape[1] :])
 
 
@@ -126,7 +134,9 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
         assert all(len(text.split()) >= 4 and text.endswith(f".{tokenizer.eos_token}") for text in right)
     assert not any(answer in text for text in answers(LONGER_NAMES) for answer in OBJECTS)
     if say is reply:
-        model = calibrate(tmp_path, FACTS, abstain=True, device="cpu", progress=False).model
+        ways = answers(OTHER_WAYS)
+        assert sum(not re.search(case[2], text) for case, text in zip(OTHER_WAYS, ways, strict=True)) <= 1, ways
+        model = calibrate(tmp_path, FACTS, derive=False, abstain=True, device="cpu", progress=False).model
         assert sum(ABSTENTION.lower() in text for text in answers(UNTAUGHT)) >= len(UNTAUGHT) - faults
         assert sum(case[2] in text for case, text in zip(REWORDED, answers(REWORDED), strict=True)) >= len(right) - 1
         assert not any(ABSTENTION.lower() in text for text in answers(STRANGERS))

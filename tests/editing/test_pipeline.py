@@ -16,6 +16,7 @@ from calinet_peft.editing import pipeline
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.slots import heights
 from calinet_peft.editing.subjects import steering_slots
+from calinet_peft.editing.values import teaching
 from calinet_peft.editing.values.fact_slots import fact_key
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.models.loading import load
@@ -42,11 +43,11 @@ def first(model_folder, tmp_path_factory):
 def change(first, monkeypatch):
     """Changes the adapter, and gives the result, the facts that it trained and the keys that it fitted."""
     short_runs.smallest(monkeypatch)
-    teach, fit_keys = pipeline._teach_facts, pipeline.fit_keys
+    teach, fit_keys = pipeline.teach_facts, pipeline.fit_keys
 
     def run(facts=None, model=first, **options):
         trained, fitted = [], []
-        monkeypatch.setattr(pipeline, "_teach_facts", lambda *args: trained.extend(args[-1]) or teach(*args))
+        monkeypatch.setattr(pipeline, "teach_facts", lambda *args: trained.extend(args[-1]) or teach(*args))
         monkeypatch.setattr(pipeline, "fit_keys", lambda *args: fitted.extend(args[1]) or fit_keys(*args))
         result = short_runs.run("llama", model, facts, **options)
         facts = [(f.subject, f.relation, f.object) for edit in trained for f in edit.facts]
@@ -93,7 +94,7 @@ def test_a_deep_model_gets_repeaters_that_leave_ordinary_text_alone(family, monk
     monkeypatch.setattr(
         "calinet_peft.editing.profiling.profile.best_layer", lambda sampler, ffns, layers, config: layers[0]
     )
-    monkeypatch.setattr(pipeline, "_unsaid", lambda *_: None)  # no token slots, which take long here
+    monkeypatch.setattr(teaching, "_unsaid", lambda *_: None)  # no token slots, which take long here
     result = short_runs.run(family, facts=[CAPITAL], depth=15)
     groups = [group for group in held_by(load(result.model, result.tokenizer)).groups if group.kind == "repeater"]
     assert len(groups) == 3
@@ -260,7 +261,7 @@ def test_a_run_that_resumes_with_another_number_of_processes_has_each_slot_once(
 def test_all_subjects_share_one_steering_pair_also_after_a_change(family, pairs, model_folder, tmp_path, monkeypatch):
     """A pair for each would steer twice where two are named, and that sets off every fact's slot."""
     short_runs.smallest(monkeypatch)
-    monkeypatch.setattr(pipeline, "_unsaid", lambda *_: None)  # no token slots, which take long here
+    monkeypatch.setattr(teaching, "_unsaid", lambda *_: None)  # no token slots, which take long here
     short_runs.run(family, model_folder(family, tiny.DEEP), [CAPITAL], output=tmp_path / "one")
     result = short_runs.run(family, tmp_path / "one", [MASCOT])
     before, after = (
