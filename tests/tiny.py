@@ -32,6 +32,7 @@ EDITING = EditingConfig(
     eraser_contexts=4,
     gate_prompts=20,
     gate_near_misses=8,
+    derived_near_misses=8,
     gate_hunt=8,
     value_contexts=5,
     value_steps=60,
