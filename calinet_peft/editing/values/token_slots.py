@@ -190,7 +190,7 @@ def _keys(
         if len(places) == 1 and places[0][0] >= states.needed:
             continue  # a key that is fitted to one chance context mends no other, and may fire anywhere
         positives = torch.stack([states.own[row][place] for row, place in places])
-        near = [states.own[0][:0], *(rows[place][None] for row, place in places for rows in states.near[row])]
+        near = [states.own[0][:0], *(rows[place : place + 1] for row, place in places for rows in states.near[row])]
         elsewhere = [rows[[t != label for t in e.labels]] for e, rows in zip(states.examples, states.own, strict=True)]
         kinds = [
             (positives, insistence**turn),
@@ -229,7 +229,11 @@ def _read(run: Run, answers: Answers, unvalued: Tensor | None, names: Sequence[s
         found = (sampler.mention(template, other, answers.answer) for other in others)
         return [m.example for m in found if m and m.example != example and len(m.example.labels) == len(example.labels)]
 
-    near = [misses(*each) for each in zip(examples, answers.templates, strict=True)]
+    near, needed = [misses(*each) for each in zip(examples, answers.templates, strict=True)], len(answers.own) or 1
+    for row, unsaid in enumerate(unsaid_labels(sampler.scorer, examples[needed:], config), start=needed):
+        # Only the first round mends these, so no more of a long answer is read than that needs.
+        cut = (e if sampler.scorer.reads_ahead else e.until(unsaid[-1] + 1) for e in near[row] if unsaid)
+        near[row] = list(cut)
     unasked = {sampler.draw_any(rng): None for _ in range(config.token_other_questions)}
     question, masks = answers.edit.question, answers.answer if isinstance(sampler.scorer, MaskedScorer) else None
     unasked |= {
