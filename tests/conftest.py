@@ -30,8 +30,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Real checkpoints take minutes each, so they start first, while other workers do the rest."""
-    items.sort(key=lambda item: not item.get_closest_marker("checkpoint"))
+    """Real checkpoints take minutes each, so they start first. The first takes about as long as the others together.
+
+    Each of two workers starts with one half of the list, and takes over from the other when it runs out.
+    """
+    real = [item for item in items if item.get_closest_marker("checkpoint")]
+    rest, half = [item for item in items if item not in real], max(0, len(items) // 2 - 1)
+    items[:] = [*real[:1], *rest[:half], *real[1:], *rest[half:]]
 
 
 @pytest.hookimpl(tryfirst=True)

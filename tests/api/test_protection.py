@@ -28,8 +28,8 @@ def rehearse(monkeypatch):
     """Runs `calibrate` without training, and gives the result, the facts to teach and to spare, and the checks."""
     seen = {}
 
-    def edit(job, scorer, taught, kept, unknown):
-        seen["facts"] = SimpleNamespace(taught=taught, kept=kept)
+    def edit(job, scorer, plan, kept):
+        seen["facts"] = SimpleNamespace(taught=plan.taught, kept=kept)
         return [], {}
 
     def locality(eval_set, scorer):

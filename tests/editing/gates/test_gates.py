@@ -99,7 +99,7 @@ def test_a_hunt_asks_about_the_subject_and_in_no_wording_of_the_checks():
     found, (edit,), book = prepared("gpt2")
     sampler, key = found.profile.sampler, key_of("gpt2", found, edit)
     (leaks,) = hunt(found.profile, "blanks", [(edit.question, key, FACT.subject)])
-    lots = leaks, fresh_wordings(found.profile, edit.question, "blanks", FACT.subject)
+    lots = leaks, fresh_wordings(found.profile, edit.question, "blanks", edit)
     wrong, right = ({sampler.tokens.text(m.example.input_ids).strip().lower() for m, _ in lot} for lot in lots)
     checks = {t.about(FACT.subject).before.strip().lower() for each in book.everyday() for t in each.unseen}
     assert min(len(wrong), len(right)) > 10
@@ -112,7 +112,7 @@ def test_a_hunt_asks_about_the_subject_and_in_no_wording_of_the_checks():
 
 def test_a_gate_that_leaks_in_the_hunt_is_fitted_against_what_it_found(monkeypatch):
     found, (edit,), _ = prepared("bert")
-    key, asked = key_of("bert", found, edit), fresh_wordings(found.profile, edit.question, "blanks", FACT.subject)
+    key, asked = key_of("bert", found, edit), fresh_wordings(found.profile, edit.question, "blanks", edit)
     states = at_blanks("bert", [mention.example for mention, _ in asked])
     opening = int(scores(key, states).argmax())
     monkeypatch.setattr(gates, "hunt", lambda *_: [[asked[opening]]])
@@ -123,7 +123,7 @@ def test_a_gate_that_leaks_in_the_hunt_is_fitted_against_what_it_found(monkeypat
 
 def test_a_gate_is_fitted_against_its_subjects_other_questions():
     (alone, (edit,), _), (both, (_, other), _) = prepared("bert"), prepared("bert", Fact("Zorvia", "currency", "otter"))
-    asked = fresh_wordings(both.profile, other.question, "blanks", FACT.subject)
+    asked = fresh_wordings(both.profile, other.question, "blanks", other)
     states = at_blanks("bert", [mention.example for mention, _ in asked])
     before, after = (scores(key_of("bert", each, edit), states).max() for each in (alone, both))
     assert after < before - 0.3
