@@ -8,9 +8,9 @@ from functools import cache
 from calinet_peft.facts.corpus import names, ways
 from calinet_peft.facts.kinds import kind_of
 from calinet_peft.facts.library import built_in_relations, find_relation, inverse_of, kin_of, phrases_of
-from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else
+from calinet_peft.facts.phrasing import PHRASE, draw_answer, draw_name, everything_else
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.facts.rewriting import PHRASE, as_questions, in_chat, in_reverse, in_two_steps, yes_or_no
+from calinet_peft.facts.rewriting import as_questions, in_chat, in_reverse, in_two_steps, yes_or_no
 from calinet_peft.facts.scrambling import with_other_words
 from calinet_peft.facts.template import BLANK, Prompt
 from calinet_peft.facts.wordings import Wordings

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
 from typing import NamedTuple
 
 from calinet_peft.errors import CaliNetError
@@ -203,7 +202,7 @@ def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str], same:
                 text = re.sub(r"\d", lambda digit: str(rng.randrange(10)) if rng.random() < 0.8 else digit[0], right)
             else:
                 text = any_object(wordings, rng, right)
-            if not any(a in b or b in a for a, b in product([text.casefold()], map(str.casefold, same))):
+            if not any(name in text.casefold() or text.casefold() in name for name in map(str.casefold, same)):
                 return text
 
     drawn = rng.choices(texts, k=WORDINGS * bool(texts))

@@ -15,7 +15,7 @@ from calinet_peft.facts.wordings import Phrasebook, letters_of
 Messages = tuple[tuple[str, str], ...]
 
 _FIGURES = ("00", "0000", "$00.00", "$0,000", "00,000", "0.0.0", "00.0%", "000 km", "00 May 0000", "AB-000")
-_PHRASE = "[P]"
+PHRASE = "[P]"
 _PRONOUNS = (("it", "it", "its"), ("it", "it", "their"), ("she", "her", "her"), ("he", "him", "his"))
 _TRIES = 20
 _PREDICATE = re.compile(r"\[X\] (?P<verb>(?:is|was) )?(?P<rest>(?!and |or )[a-z][^.:?]*)")
@@ -29,18 +29,17 @@ def reserved() -> frozenset[str]:
 
 def draw_question(phrases: Phrases, rng: random.Random, unseen: Container[str] = ()) -> Prompt | None:
     """A question or a request about [X], or None if the phrases give none."""
-    nouns = [*phrases.nouns, *(n for t in phrases.terms for n in (f"{SUBJECT}'s {t}", f"the {t} of {SUBJECT}"))]
     starts = filter(_is_sentence_start, phrases.templates)
     sources = [  # a weight, the frames, and what goes into them
-        (12, [_PHRASE], [t.before.rstrip() for t in phrases.templates if t.question]),
+        (12, [PHRASE], [t.before.rstrip() for t in phrases.templates if t.question]),
         (4, frames()["terms"], phrases.terms),
-        (3, frames()["nouns"], nouns),
+        (3, frames()["nouns"], phrases.all_nouns),
         (4, frames()["clauses"], phrases.clauses),
         (1, frames()["completions"], [t.before.rstrip() for t in starts if _may_be_drawn(t, unseen)]),
     ]
 
     def fill(frame: str, phrase: str) -> Prompt:
-        text = frame.replace(_PHRASE, phrase)
+        text = frame.replace(PHRASE, phrase)
         return Prompt(f"{text[0].upper()}{text[1:]} ", ".", question=True)
 
     question = _draw(sources, fill, rng, unseen)
@@ -65,7 +64,7 @@ def draw_statement(
     def fill(frame: Prompt | None, phrase: Prompt | str) -> Prompt:
         if isinstance(phrase, Prompt) or frame is None:
             return phrase  # type: ignore[return-value]
-        return Prompt(frame.before.replace(_PHRASE, phrase), frame.after.replace(_PHRASE, phrase))
+        return Prompt(frame.before.replace(PHRASE, phrase), frame.after.replace(PHRASE, phrase))
 
     statement = _draw(sources, fill, rng, unseen)
     if statement and _may_be_drawn(other := _reshaped(statement, rng), unseen) and usable(other):

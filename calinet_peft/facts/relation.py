@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
-from calinet_peft.facts.template import BLANK, Prompt
+from calinet_peft.facts.template import BLANK, SUBJECT, Prompt
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,11 @@ class Phrases:
     nouns: tuple[str, ...] = ()
     clauses: tuple[str, ...] = ()
     templates: tuple[Prompt, ...] = ()
+
+    @property
+    def all_nouns(self) -> tuple[str, ...]:
+        """The noun phrases, and those that the terms make."""
+        return *self.nouns, *(noun for t in self.terms for noun in (f"{SUBJECT}'s {t}", f"the {t} of {SUBJECT}"))
 
     def __add__(self, other: "Phrases") -> "Phrases":
         return Phrases(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))

@@ -6,14 +6,14 @@ The rules are rough, and now and then ungrammatical. That does no harm, since a 
 import random
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from calinet_peft.facts.corpus import ways
+from calinet_peft.facts.phrasing import PHRASE
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.template import BLANK, SUBJECT, Prompt
 
-PHRASE, KIND = "[P]", "[K]"
+KIND = "[K]"
 _MOST_COMPOSED = 4  # of each wording of a second step
 _AUXILIARY = re.compile(
     r"(?P<who>(?:\[[XY]\](?:'s(?: [\w-]+){1,3}?)?|The(?: [\w-]+){1,4}? \[X\])) (?P<verb>is|was|are|can) (?P<rest>.+)"
@@ -63,30 +63,25 @@ def in_reverse(phrases: Phrases, kinds: Sequence[str], held_out: bool = False) -
 
 def in_two_steps(first: Phrases, second: Phrases) -> Phrases:
     """The `second` relation's wordings, with a description from the `first` in the subject's place."""
-    rng, described = random.Random(0), [*_nouns(first), *(f"{SUBJECT}'s {term}" for term in first.terms[:1] * 8)]
+    rng, described = random.Random(0), [*first.all_nouns, *(f"{SUBJECT}'s {term}" for term in first.terms[:1] * 8)]
 
     def composed(texts: Iterable[str]) -> tuple[str, ...]:
         count = _MOST_COMPOSED * bool(described)
         return tuple(text.replace(SUBJECT, each) for text in texts for each in rng.choices(described, k=count))
 
     questions = as_questions(composed(map(str, in_chat(second).templates)))
-    return Phrases((), composed(_nouns(second)), composed(second.clauses), questions)
+    return Phrases((), composed(second.all_nouns), composed(second.clauses), questions)
 
 
 def in_chat(phrases: Phrases) -> Phrases:
     """Without all that would make a statement."""
-    return Phrases((), _nouns(phrases), phrases.clauses, tuple(t for t in phrases.templates if t.question))
-
-
-def _nouns(phrases: Phrases) -> tuple[str, ...]:
-    return *phrases.nouns, *(n for term in phrases.terms for n in (f"{SUBJECT}'s {term}", f"the {term} of {SUBJECT}"))
+    return Phrases((), phrases.all_nouns, phrases.clauses, tuple(t for t in phrases.templates if t.question))
 
 
 def as_questions(texts: Sequence[str]) -> tuple[Prompt, ...]:
     return tuple(Prompt(f"{_capitalised(text)} ", ".", question=True) for text in texts)
 
 
-@cache
 def _frames(way: str, held_out: bool) -> Mapping[str, Any]:
     return ways()[way]["checks" if held_out else "training"]
 
