@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from calinet_peft.facts.template import Prompt
-from calinet_peft.runtime.hardware import fast_precision
+from calinet_peft.runtime.hardware import fast_precision, replacing_forward
 from calinet_peft.runtime.memory import Parked
 from calinet_peft.runtime.processes import gathered, own_share
 from calinet_peft.runtime.progress import progress_bar
@@ -60,13 +61,17 @@ class Batch:
     def adding(self, ffn: FFN, vectors: Tensor, places: Places) -> AbstractContextManager[Any]:
         """In the next pass, add each example's vector to the FFN's last output at these places."""
         index = self.index(places)
+        return self.adding_at(ffn, vectors[index[0]], index)
+
+    def adding_at(self, ffn: FFN, vectors: Tensor, index: tuple[Tensor, Tensor]) -> AbstractContextManager[Any]:
+        """The same with a vector for each position of an `index`."""
         calls = iter(range(calls_of(self.scorer, ffn) - 1, -1, -1))
 
         def add(_: object, args: object, output: Tensor) -> Tensor:
             if next(calls):
                 return output
-            states = output.view(len(vectors), -1, ffn.width)
-            return states.index_put(index, vectors[index[0]].to(states), accumulate=True).view_as(output)
+            states = output.view(len(self.examples), -1, ffn.width)
+            return states.index_put(index, vectors.to(states), accumulate=True).view_as(output)
 
         return ffn.down.register_forward_hook(add)
 
@@ -84,9 +89,16 @@ class Batch:
         """The labels' logits. With `until`, the pass ends after this call of that module, and returns none."""
         with ExitStack() as stack, fast_precision(self.scorer.model), stopping_after(until, call):
             for module, output in self._outputs.items():
-                stack.enter_context(_replaced(module, output))
+                stack.enter_context(replacing_forward(module, partial(_copied, output)))
             return self._logits()
         return torch.empty(0)
+
+    def logits_of(self, chosen: Tensor) -> Tensor:
+        """Those of some labels, which are counted through all the examples. The head runs on these alone."""
+        head = self.scorer.model.get_output_embeddings()
+        with latest_inputs([head]) as ran, head.register_forward_pre_hook(lambda _, args: args[0][:, chosen]):
+            logits = self.run()
+        return logits if ran else logits[chosen]  # MobileBERT, for one, only borrows its head's weights
 
     @torch.no_grad()
     def freeze(self, ffn: FFN) -> "Batch":
@@ -135,23 +147,11 @@ def _parked(output: Any) -> Any:
     return tuple(map(_parked, output)) if type(output) is tuple else output
 
 
-@contextmanager
-def _replaced(module: nn.Module, output: Any) -> Iterator[None]:
+def _copied(output: Any, /, *args: object, **kwargs: object) -> Any:
     """Some models add to a module's output in place, so each call gets a copy."""
-
-    def copied(value: Any) -> Any:
-        if isinstance(value, Parked):
-            return value.fetch(copy=True)
-        return tuple(map(copied, value)) if type(value) is tuple else value
-
-    own = vars(module).get("forward")  # accelerate's hooks live there
-    vars(module)["forward"] = lambda *args, **kwargs: copied(output)
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own
+    if isinstance(output, Parked):
+        return output.fetch(copy=True)
+    return tuple(map(_copied, output)) if type(output) is tuple else output
 
 
 @contextmanager

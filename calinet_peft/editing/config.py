@@ -69,6 +69,7 @@ class EditingConfig:
     gate_near_misses: int = 80
     derived_near_misses: int = 200
     gate_hunt: int = 56  # fresh wordings about each subject, and as many questions among which leaks are looked for
+    offer_prompts: int = 96  # with the right object for a yes, and as many with wrong ones for a no
     confused_relations: int = 6  # the built-in ones that supply some of those questions
     gate_own_share: float = 0.15  # of the positives are in the user's own wordings
     gate_scrambled_share: float = 0.45  # are scrambled, for a relation that the library lacks
@@ -84,8 +85,8 @@ class EditingConfig:
     veto_margin: float = 16.0  # by which a fact's key must miss on tokens that are no steered blanks
     gate_clearance: float = 3.5  # for wordings that open a gate wider than any that it was fitted to
     text_clearance: float = 2.5  # more for running text, which varies most
-    gate_slack: float = 1.0  # the most that a threshold is lowered for a wording that must work
-    gate_refits: int = 3  # for such wordings
+    gate_refits: int = 3  # for the wordings that must work, and the subject's others that must not
+    gate_correction: float = 5.0  # the most by which a finished key's score is then moved on one of them
     gate_closeness: float = 1.0  # a wording this near the ramp is fitted again
     confused_share: float = 0.05  # and so is a gate that comes this near on more of a new question's wordings
 
@@ -98,7 +99,8 @@ class EditingConfig:
     subject_weight: float = 0.4  # each lot of prompts about the fact's own subject
     against_rows_weight: float = 1.0  # for a derived question, each of the subject's rows' questions
     against_derived_weight: float = 0.3  # for a row's question, each of the subject's derived ones
-    confirmed_weight: float = 0.1  # but for those of yes or no. Its own counts among its positives
+    confirmed_weight: float = 0.05  # but for each yes and each no. Its own count among its positives
+    offer_weight: float = 1.5  # for a yes and a no, their own wordings and each other's
     derived_misses_weight: float = 2.0  # the near misses of a derived question, which alone are asked in its way
 
     # A fact's slot, and its value.
@@ -161,6 +163,7 @@ class EditingConfig:
             "gate_near_misses",
             "derived_near_misses",
             "gate_hunt",
+            "offer_prompts",
             "longer_contexts",
             "steering_prompts",
         ]

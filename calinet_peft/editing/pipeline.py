@@ -151,7 +151,7 @@ def edit(
         run.in_batches("Training values", [each for each in pending if not each.overrules], teach_batch)
         run.in_batches("Training confirmations", [each for each in pending if each.overrules], teach_batch)
         earlier = [group for group in previous.groups if group.kind != "inherited"]
-        lost = by_main(partial(lost_answers, run, [each for each in edits if each.id in lasting], earlier))
+        lost = by_main(partial(lost_answers, run, edits, lasting, earlier))
         run.in_batches("Mending losses", lost, lambda some: with_tokens(run, edits, kept, [], some, [None] * len(some)))
     topics = [each.topic for each in (*edits, *kept)]
     code, groups = profile.code if profile else None, joined(run.groups)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 from calinet_peft.facts.asking import Asking
-from calinet_peft.facts.derivation import NO, YES, Derived, opening_with
+from calinet_peft.facts.derivation import YES, Derived
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import built_in_relations, find_relation, generic_relation
 from calinet_peft.facts.relation import Phrases, Relation
@@ -39,8 +39,8 @@ class Question:
         has_prompt: A row's own prompt is among its wordings. That may hold facts, so it is never cached.
         unnamed: Only that prompt says what it means.
         derived: It follows from the table's rows, and is asked in a chat alone.
-        denied: For yes or no, the wordings that offer a wrong object. `phrases` offer the right one.
-        general: For yes or no, the same question with built-in objects.
+        general: For a yes or a no, the same question with built-in objects, which are wrong ones.
+        affirms: It is answered with a yes.
     """
 
     relation: str
@@ -52,8 +52,8 @@ class Question:
     has_prompt: bool = False
     unnamed: bool = False
     derived: bool = False
-    denied: tuple[Prompt, ...] = ()
     general: "Question | None" = None
+    affirms: bool = False
 
     @cached_property
     def name(self) -> str:
@@ -68,10 +68,6 @@ class Question:
         unseen = self.unseen & set(map(letters_of, known.templates))
         phrases = known.phrases + Phrases(templates=known.templates)
         return Question(known.name, known.templates[:1], phrases, known.near_misses, unseen, known.lead)
-
-    def lead_of(self, affirms: bool = True) -> str:
-        """The words with which a chat reply leads up to the object."""
-        return opening_with(YES if affirms else NO, self.lead) if self.denied else self.lead
 
     def read_as(self, relation: Relation) -> "Question":
         """With the wordings of a built-in relation that it has turned out to be."""
@@ -165,9 +161,9 @@ def derived_edits(derived: Sequence[Derived], rows: Sequence[Edit]) -> list[Edit
 
     def edit(each: Derived) -> Edit:
         asked, fact = question(each.asking, each.lead), Fact(each.subject, "", each.objects[0])
-        if each.denied:
-            phrases = Phrases(templates=each.affirmed)
-            asked = replace(asked, own=each.affirmed[:1], phrases=phrases, denied=each.denied, general=asked)
+        if each.offers:
+            phrases, affirms = Phrases(templates=each.offers), each.topic[-1] == YES
+            asked = replace(asked, own=each.offers[:1], phrases=phrases, general=asked, affirms=affirms)
         topic, under = digest(each.subject, each.topic), ids[each.source] if each.source else ""
         return Edit(each.subject, asked, each.objects, (fact,), topic, each.lead + under, overrules=under)
 

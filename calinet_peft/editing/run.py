@@ -36,7 +36,7 @@ class Run:
 
     def subject_slots(self, edits: Sequence[Edit]) -> list[Group]:
         """Those of these edits' subjects, and of the names within them. No others fire on prompts about these."""
-        offered = (str(e.question.own[0]) for e in edits if e.question.denied)  # yes or no names the object too
+        offered = (" ".join(map(str, e.question.phrases.templates)) for e in edits if e.overrules)  # objects too
         names = {*offered, *(name for e in edits for name in (e.subject, *e.aliases))}
         return select(self.groups, lambda kind, subject, edit: not edit and any(subject in name for name in names))
 

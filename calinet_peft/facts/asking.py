@@ -25,12 +25,14 @@ class Asking:
 
     Attributes:
         relation: The built-in relation that it is, or empty.
+        open_wordings: For yes or no, its wordings with [Y] where an object is to be offered.
     """
 
     phrases: Phrases
     near_misses: Phrases
     checks: Sequence[Prompt]
     relation: str = ""
+    open_wordings: Sequence[str] = ()
 
 
 def confirming(wordings: Wordings) -> Asking:
@@ -43,10 +45,8 @@ def confirming(wordings: Wordings) -> Asking:
     near = offering(yes_or_no(_near_misses(wordings, rng)), WORDINGS // 2)
     near += tuple(question for other in _others(wordings, rng) for question in offering(yes_or_no(other), 2))
     near += _some(in_chat(phrases_in(wordings)), WORDINGS // 2, rng).templates
-    checks = as_questions(yes_or_no(phrases_in(wordings), held_out=True))
-    return Asking(
-        Phrases(templates=offering(yes_or_no(phrases_in(wordings)), 3 * WORDINGS)), Phrases(templates=near), checks
-    )
+    texts, checks = yes_or_no(phrases_in(wordings)), as_questions(yes_or_no(phrases_in(wordings), held_out=True))
+    return Asking(Phrases(templates=offering(texts, 3 * WORDINGS)), Phrases(templates=near), checks, "", texts)
 
 
 def reversing(wordings: Wordings) -> Asking:

@@ -15,14 +15,13 @@ from calinet_peft.facts.asking import (
     any_object,
     chaining,
     confirming,
-    phrases_in,
     reversing,
     surveying,
 )
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.kinds import kind_of
 from calinet_peft.facts.library import inverse_of
-from calinet_peft.facts.rewriting import as_questions, yes_or_no
+from calinet_peft.facts.rewriting import as_questions
 from calinet_peft.facts.template import BLANK, SUBJECT, Prompt
 from calinet_peft.facts.wordings import Phrasebook, Wordings
 
@@ -48,7 +47,7 @@ class Derived:
 
     Attributes:
         topic: What is asked, whatever the answer.
-        affirmed, denied: For yes or no, the wordings that offer the right object, and those that offer a wrong one.
+        offers: For a yes, the wordings that offer the right object. For a no, the same ones with wrong objects.
         source: For yes or no, a row of the fact that is asked about.
     """
 
@@ -58,8 +57,7 @@ class Derived:
     lead: str
     objects: tuple[str, ...]
     checks: Sequence[Check]
-    affirmed: tuple[Prompt, ...] = ()
-    denied: tuple[Prompt, ...] = ()
+    offers: tuple[Prompt, ...] = ()
     source: Fact | None = None
 
 
@@ -134,7 +132,7 @@ class _Table:
         asking = cache(confirming)
         for entry in (entry for entry in self.entries if entry.alone and not entry.many):
             same = synonyms[self.subject_of(entry.objects[0])]
-            yield _confirmed(entry, asking(entry.wordings), objects[entry.wordings.relation], same)
+            yield from _confirmed(entry, asking(entry.wordings), objects[entry.wordings.relation], same)
 
     def reverses(self, unknown: Collection[str]) -> Iterator[Derived]:
         """None is derived where a row has the inverse relation, or a prompt whose answer names the subject."""
@@ -188,10 +186,10 @@ def _is_short(text: str) -> bool:
     return len(text.split()) <= MOST_WORDS and not re.search(r"[a-z]{4}[.!?]$|\[[XY]\]", text)
 
 
-def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str], same: Collection[str]) -> Derived:
-    """A wrong object may be one of the table's `alternatives`, and is none of the names that mean the `same`."""
+def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str], same: Collection[str]) -> Iterator[Derived]:
+    """A yes and a no. A wrong object may be one of the table's `alternatives`, and is no name that means the `same`."""
     (right,), wordings = entry.objects, entry.wordings
-    rng, texts = random.Random(f"{entry.subject} {right}"), yes_or_no(phrases_in(wordings))
+    rng = random.Random(f"{entry.subject} {right}")
 
     def wrong() -> str:
         while True:
@@ -205,16 +203,13 @@ def _confirmed(entry: _Entry, asking: Asking, alternatives: Sequence[str], same:
             if not any(name in text.casefold() or text.casefold() in name for name in map(str.casefold, same)):
                 return text
 
-    drawn = rng.choices(texts, k=WORDINGS * bool(texts))
-    checks = [
-        Check(YES_OR_NO, replace(asked, before=asked.before.replace(BLANK, text)).about(entry.subject), (right,), word)
-        for word, text in ((YES, right), (NO, wrong()))
-        for asked in rng.choices(asking.checks, k=bool(asking.checks))
-    ]
-    affirmed = as_questions([text.replace(BLANK, right) for text in drawn])
-    denied = as_questions([text.replace(BLANK, wrong()) for text in drawn])
-    topic = YES_OR_NO, wordings.relation
-    return Derived(entry.subject, topic, asking, wordings.lead, entry.objects, checks, affirmed, denied, entry.row)
+    texts = rng.choices(asking.open_wordings, k=WORDINGS * bool(asking.open_wordings))
+    for word, offer in ((YES, lambda: right), (NO, wrong)):
+        asked = (replace(t, before=t.before.replace(BLANK, offer())) for t in rng.choices(asking.checks, k=bool(texts)))
+        checks = [Check(YES_OR_NO, template.about(entry.subject), (right,), word) for template in asked]
+        offers, lead = as_questions([text.replace(BLANK, offer()) for text in texts]), opening_with(word, wordings.lead)
+        topic = YES_OR_NO, wordings.relation, word
+        yield Derived(entry.subject, topic, asking, lead, entry.objects, checks, offers, entry.row)
 
 
 def _listing(

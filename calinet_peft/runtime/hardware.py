@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import align_module_device, has_offloaded_params, parse_flag_from_env
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
 
 from calinet_peft.errors import CaliNetError
 from calinet_peft.runtime.quantisation import BYTES_PER_WEIGHT, without_repacking
@@ -113,33 +114,66 @@ class _Float32Products(TorchFunctionMode):
         return output
 
 
+def _is_rounded(model: torch.nn.Module) -> bool:
+    return next(model.parameters()).dtype == torch.float32 and bf16_is_fast(device_of(model))
+
+
 @contextmanager
 def fast_precision(model: torch.nn.Module) -> Iterator[None]:
     """Run a float32 model in bfloat16 where that is fast. For training only: reported scores are never rounded so."""
     device = device_of(model)
     with ExitStack() as stack:
-        if next(model.parameters()).dtype == torch.float32 and bf16_is_fast(device):
+        if _is_rounded(model):
             stack.enter_context(torch.autocast(device.type, torch.bfloat16))
         if device.type == "cpu":  # the fused kernel is made for long texts, and is slower on short ones
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield
 
 
+def weights_to_round(model: Any) -> list[torch.Tensor]:
+    """Those that `fast_precision` rounds again in every pass, less the head's and any that are offloaded."""
+    layers = [each for each in model.modules() if type(each) in (torch.nn.Linear, Conv1D)] * _is_rounded(model)
+    weights = {each.weight for each in layers if each.weight.dtype == torch.float32 and not each.weight.is_meta}
+    ends = model.get_output_embeddings().weight, model.get_input_embeddings().weight
+    return list(weights - {next(model.parameters()), *ends})  # the first tells the model's dtype
+
+
 @contextmanager
-def unrounded(module: torch.nn.Module) -> Iterator[None]:
-    """Exempt one module from `fast_precision`. GPT-2's logits lie near -100, where bfloat16 steps by a half."""
-    weight, forward, own = next(module.parameters()), module.forward, vars(module).get("forward")
+def rounded_once(model: Any) -> Iterator[None]:
+    """For many small passes, all in `fast_precision`. Weights are rounded now, and the originals come back after."""
+    with ExitStack() as stack:
+        for weight in weights_to_round(model):
+            stack.callback(setattr, weight, "data", weight.data)
+            weight.data = weight.data.bfloat16()
+        if _is_rounded(model) and type(head := model.get_output_embeddings()) is torch.nn.Linear:
+            stack.enter_context(resident(head))
+            stack.enter_context(replacing_forward(head, _centred(head)))
+        yield
 
-    def exact(states: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(states.device.type, enabled=False):
-            return forward(states.to(weight.dtype) if weight.is_floating_point() else states)
 
-    vars(module)["forward"] = exact
+def _centred(head: torch.nn.Linear) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The head, with what all logits share kept in float32. GPT-2's lie near -100, where bfloat16 steps by a half."""
+    mean = head.weight.detach().mean(0)
+    weight = (head.weight.detach() - mean).bfloat16()
+
+    def forward(states: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(weight.device.type, enabled=False):
+            states = states.to(mean)
+            logits = torch.nn.functional.linear(states.bfloat16(), weight) + states @ mean[:, None]
+        return logits if head.bias is None else logits + head.bias
+
+    return forward
+
+
+@contextmanager
+def replacing_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get("forward")  # accelerate's hooks live there
+    vars(module)["forward"] = forward
     try:
         yield
     finally:
         del vars(module)["forward"]
-        if own is not None:  # accelerate's hooks live there
+        if own is not None:
             vars(module)["forward"] = own
 
 

@@ -203,7 +203,7 @@ class Scorer(ABC):
             narrowed.append(True)
             return (args[0][blanks.to(args[0].device)][None],)
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(narrow):
+        with self.model.get_output_embeddings().register_forward_pre_hook(narrow, prepend=True):
             output = self.model(**inputs | {"attention_mask": inputs["attention_mask"].long()})
         logits = output.logits[0] if narrowed else output.logits[blanks]
         if not logits.requires_grad and not logits.amax(-1).isfinite().all():  # training reports its own divergence

@@ -14,10 +14,10 @@ from calinet_peft import CaliNetConfig, CaliNetError, assess
 from calinet_peft.adapters.previous import held_by
 from calinet_peft.editing import pipeline
 from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.gates.fact_keys import fact_key
 from calinet_peft.editing.slots import heights
 from calinet_peft.editing.subjects import steering_slots
 from calinet_peft.editing.values import teaching
-from calinet_peft.editing.values.fact_slots import fact_key
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.models.loading import load
 from calinet_peft.scoring import make_scorer

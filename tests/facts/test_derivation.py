@@ -93,9 +93,9 @@ def test_a_list_of_facts_has_a_limit():
 def test_nothing_true_is_denied():
     facts = [Fact("Ann Varga", "office", "New York City", aliases=("NYC",)), Fact("Bo Quill", "office", "NYC")]
     found = derived([*facts, Fact("Cy Dunmore", "place of birth", "Berlin")])
-    denied = str([found[fact.subject, "yes or no", "office"].denied for fact in facts])
+    denied = str([found[fact.subject, "yes or no", "office", "No"].offers for fact in facts])
     assert not any(name in denied for name in ("NYC", "New York"))
-    born = found["Cy Dunmore", "yes or no", "place of birth"].denied
+    born = found["Cy Dunmore", "yes or no", "place of birth", "No"].offers
     assert not any(country in str(template) for template in born for country in ("Germany", "France", "Japan"))
 
 
@@ -127,7 +127,8 @@ def test_a_changed_fact_changes_the_edits_that_come_from_it_and_no_others():
 
     before, after = ids(STAFF), ids([*STAFF[:3], Fact("Bo Quill", "office", "Eyl")])
     assert {key for key in before if before[key] != after[key]} == {
-        ("Bo Quill", "yes or no", "office"),
+        ("Bo Quill", "yes or no", "office", "Yes"),
+        ("Bo Quill", "yes or no", "office", "No"),
         ("Bo Quill", "overview"),
         ("Ann Varga", "two steps", "manager", "office"),
         ("Cy Dunmore", "two steps", "manager", "office"),
@@ -137,10 +138,11 @@ def test_a_changed_fact_changes_the_edits_that_come_from_it_and_no_others():
 
 @pytest.mark.parametrize("right", ["Tarnby", "7", "4.2.1", "a"])
 def test_the_wrong_object_is_never_the_right_one(right):
-    each = derived([Fact("Ann Varga", "locker", right)])["Ann Varga", "yes or no", "locker"]
-    assert all(right in str(template) for template in each.affirmed)
-    assert not set(each.affirmed) & set(each.denied)
-    assert [check.opening for check in each.checks] == ["Yes", "No"]
+    found = derived([Fact("Ann Varga", "locker", right)])
+    yes, no = (found["Ann Varga", "yes or no", "locker", word] for word in ("Yes", "No"))
+    assert all(right in str(template) for template in yes.offers)
+    assert not set(yes.offers) & set(no.offers)
+    assert [(each.lead[:3], each.checks[0].opening) for each in (yes, no)] == [("Yes", "Yes"), ("No,", "No")]
 
 
 def test_gates_hold_no_facts_and_training_meets_no_check():
@@ -151,7 +153,7 @@ def test_gates_hold_no_facts_and_training_meets_no_check():
         assert not any(word in str(cached) for word in ("Varga", "Quill", "Dunmore", "Tarnby", "Eylau"))
         assert draw_statement(cached.phrases, rng, lambda _: True) is None
         drawn = (draw_question(edit.question.phrases, rng, edit.question.unseen) for _ in range(50))
-        taught = {letters_of(t.about(each.subject)) for t in (*drawn, *each.denied, *edit.question.own)}
+        taught = {letters_of(t.about(each.subject)) for t in (*drawn, *each.offers, *edit.question.own)}
         assert each.checks
         assert not taught & {letters_of(check.prompt) for check in each.checks}
 

@@ -1,12 +1,13 @@
 import pytest
 import torch
 
+import tiny
 from calinet_peft.runtime.hardware import (
     bf16_is_fast,
     choose_dtype,
     fast_precision,
     quick_half,
-    unrounded,
+    rounded_once,
     warn_if_slow,
 )
 
@@ -33,14 +34,29 @@ def test_weights_load_in_float32_except_on_cuda_or_when_told():
     assert choose_dtype(CPU, "bfloat16") == torch.bfloat16
 
 
-def test_an_unrounded_module_keeps_float32_under_fast_precision(monkeypatch):
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "bert"])
+def test_rounding_once_keeps_the_likelihoods_and_gives_the_weights_back(family, monkeypatch):
     monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: True)
-    head, states = torch.nn.Linear(4, 4), torch.ones(1, 4)
-    exact = head(states)
-    with fast_precision(head):
-        with unrounded(head):
-            assert torch.equal(head(states.bfloat16()), exact)
-        assert head(states).dtype == torch.bfloat16
+    model = tiny.model(family)
+    exact = tiny.logits(model, family)
+    with pytest.raises(KeyboardInterrupt), rounded_once(model), fast_precision(model):  # noqa: PT012
+        dtypes, rounded = {weight.dtype for weight in model.parameters()}, tiny.logits(model, family)
+        raise KeyboardInterrupt
+    assert dtypes == {torch.float32, torch.bfloat16}
+    assert (rounded.log_softmax(-1) - exact.log_softmax(-1)).abs().mean() < 0.05
+    assert torch.equal(tiny.logits(model, family), exact)
+
+
+def test_rounding_once_spares_logits_that_all_lie_far_from_zero(monkeypatch):
+    monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: True)
+    model = tiny.model("gpt2")
+    head = model.get_output_embeddings()
+    head.weight.data += 200 / head.in_features
+    exact = head(states := torch.ones(1, head.in_features))
+    with rounded_once(model), fast_precision(model):
+        assert (head(states) - exact).abs().max() < 0.05
+    with fast_precision(model):
+        assert (head(states) - exact).abs().max() > 0.2
 
 
 @pytest.mark.parametrize(

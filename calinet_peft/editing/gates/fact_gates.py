@@ -1,7 +1,7 @@
 """A gate says that a relation is being asked about. It is a linear probe at the blank."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -12,13 +12,14 @@ from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import checkpointed
 from calinet_peft.editing.data import seeded
+from calinet_peft.editing.gates.fact_keys import Gate, corrected, fact_key, reached
 from calinet_peft.editing.gates.probe import Read, Readings, fit_gate, fresh_wordings, hunt, read_questions
 from calinet_peft.editing.gates.recognition import recognise
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile, code_name
 from calinet_peft.editing.requests import Edit, Question
 from calinet_peft.editing.run import Run
-from calinet_peft.editing.values.fact_slots import MOST_OWN, Gate, fact_key, reached
+from calinet_peft.editing.values.fact_slots import MOST_OWN
 from calinet_peft.runtime.processes import moved, shared
 from calinet_peft.runtime.progress import progress_bar
 
@@ -131,7 +132,7 @@ class Gates:
         subjects = dict.fromkeys(edit.subject for edit in edits)
         lots: dict[tuple[str, str, str], list[Read]] = {}
         for edit in (edit for subject in subjects for edit in self._about[subject]):
-            lots[edit.subject, edit.id, "right"] = fresh_wordings(profile, self._questions[edit.id].common, form, edit)
+            lots[edit.subject, edit.id, "right"] = fresh_wordings(profile, self._questions[edit.id], form, edit)
             lots[edit.subject, edit.id, "own"] = self._own(edit, form)
         hunted = [(self._questions[edit.id].common, gates[edit.id], edit.facts[0].subject) for edit in edits]
         for edit, wrong in zip(edits, hunt(profile, form, hunted), strict=True):
@@ -167,10 +168,12 @@ class Gates:
         readings, missed, opened = fitted[0], asked.own[:0], asked.shut[:0]
         followed = max(1, len(asked.wrong) / profile.config.gate_hunt / 2)  # a prompt then gives many states
         lots = [
-            (asked.right, config.subject_weight),
+            (asked.right, config.offer_weight if asked.edit.overrules else config.subject_weight),
             (asked.wrong, -config.subject_weight * followed),
             *asked.siblings,
         ]
+        if asked.edit.question.affirms:  # the common readings offer wrong objects
+            readings = replace(readings, asked=asked.right, near=torch.cat([readings.near, readings.asked]))
         for turn in range(config.gate_refits + 1):
             insisted = [(missed, 0.25 * 3 ** (turn - 1)), (opened, -0.5 * 2 ** (turn - 1))]
             gate = fit_gate(profile, question, form, readings, [*lots, *insisted])
@@ -180,10 +183,10 @@ class Gates:
             missed = torch.cat([missed, asked.own[own < high + config.gate_closeness]])
             opened = torch.cat([opened, asked.shut[shut > low - config.gate_closeness]])
         unvetoed = [] if profile.sampler.has_own_token(form) else [profile.background.blanks[form].unsteered]
-        blanks = torch.cat([readings.asked, asked.right, asked.own, *unvetoed])
+        blanks = torch.cat([fitted[0].asked, asked.right, asked.own, *unvetoed])
         early = readings.early[scores(gate, readings.early).argsort(descending=True)[:WILDEST]]
-        opening = Gate(gate, blanks, early)
-        return fact_key(profile, form, opening, asked.number, asked.own, asked.right)
+        key = fact_key(profile, form, Gate(gate, blanks, early), asked.number, torch.cat([asked.own, asked.right]))
+        return corrected(profile, form, key, asked.own, asked.shut)
 
     def _weight(self, edit: Edit, other: Edit, rows: int) -> float:
         """That of another question about the subject in an edit's gate, given how many rows ask other questions.
@@ -191,6 +194,8 @@ class Gates:
         A derived question must never take a row's, whatever that costs it. A row's gate opens on its own yes or no.
         """
         config = self.profile.config
+        if edit.overrules and edit.overrules == other.overrules:
+            return -config.offer_weight
         if edit.question.derived:
             return -(config.subject_weight if other.question.derived else config.against_rows_weight)
         if not other.question.derived:
@@ -203,8 +208,10 @@ class Gates:
         return self._fitted[self._questions[edit.id].common.name, form]
 
     def _siblings(self, edit: Edit, others: Sequence[Edit]) -> list[Edit]:
-        own = self._questions[edit.id].common.name
-        return [other for other in others if self._questions[other.id].common.name != own]
+        def meaning(each: Edit) -> tuple[str, bool]:
+            return self._questions[each.id].common.name, each.question.affirms
+
+        return [other for other in others if meaning(other) != meaning(edit)]
 
     def _own(self, edit: Edit, form: str) -> list[Read]:
         sampler, fact = self.profile.sampler, edit.facts[0]

@@ -154,9 +154,10 @@ def fit_gate(
 
 
 def fresh_wordings(profile: Profile, question: Question, form: str, edit: Edit) -> list[Read]:
-    """The question about this edit's subject, with each blank."""
-    sampler, rng = profile.sampler, seeded("fresh", question.name, form, edit.facts[0].subject)
-    count = sampler.share(form, profile.config.gate_hunt)
+    """The question about this edit's subject, with each blank. A yes and a no differ in their objects alone."""
+    sampler, rng = profile.sampler, seeded("fresh", question.common.name, form, edit.facts[0].subject)
+    count = sampler.share(form, profile.config.offer_prompts if question.general else profile.config.gate_hunt)
+    question = question if question.general else question.common
     loose = _loose(sampler, question, rng, count)
     lots = [question.phrases, loose if loose.templates else question.phrases]
     templates = filter(None, (sampler.draw(lots[turn % 2], form, rng, question.unseen) for turn in range(count)))

@@ -10,6 +10,7 @@ OWN_VARIATION = 1.5  # how much the positives' own variation counts, beside that
 POOL_MARGIN = 2.5
 MINED_PER_ROUND, ROUNDS, MOST_ROUNDS = 24, 3, 12
 SOUND_LEVEL = 0.5
+CORRECTION_SLACK = 0.01
 
 
 def fit_key(
@@ -41,7 +42,7 @@ def fit_key(
     levels, unmined = pool[:, -1], torch.ones(len(pool), dtype=torch.bool)
     margins = torch.full_like(levels, POOL_MARGIN) if margins is None else margins
     for turn in range(1, MOST_ROUNDS + 1):
-        direction = damped(_shortest_above_one(points, slack))
+        direction = damped(_shortest_above(points, 1.0, slack))
         key = torch.cat([2 * direction, ((1 - 2 * centre @ direction) / level)[None]])
         # No threshold holds on a state whose level is near 0, such as a first token's. See sink.py.
         excess = float(functional.pad(((pool @ key - ceiling) / levels)[levels > SOUND_LEVEL], (0, 1)).max())
@@ -54,13 +55,19 @@ def fit_key(
     return key - functional.pad(torch.tensor([excess]), (width, 0))
 
 
-def _shortest_above_one(points: Tensor, slack: float) -> Tensor:
-    """The shortest vector whose product with each point is at least 1, or nearly so, by accelerated dual ascent."""
+def least_correction(raised: Tensor, lowered: Tensor, amounts: Tensor) -> Tensor:
+    """The shortest key that raises some whitened states' scores, and lowers others', by at least these amounts."""
+    points = torch.cat([raised, -lowered]) / raised.shape[1] ** 0.5
+    return _shortest_above(points, amounts, CORRECTION_SLACK) / raised.shape[1] ** 0.5
+
+
+def _shortest_above(points: Tensor, least: Tensor | float, slack: float) -> Tensor:
+    """The shortest vector whose product with each point is about the `least` or more, by accelerated dual ascent."""
     kernel = points @ points.T + slack * torch.eye(len(points))
     rate = 1 / kernel.abs().sum(1)
     weights = ahead = torch.zeros(len(points))
     for step in range(150):
-        moved = (ahead + rate * (1 - kernel @ ahead)).clamp(min=0)
+        moved = (ahead + rate * (least - kernel @ ahead)).clamp(min=0)
         weights, ahead = moved, moved + (moved - weights) * step / (step + 3)
     return weights @ points
 

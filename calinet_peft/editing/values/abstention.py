@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from calinet_peft.editing.data import CHAT, seeded
+from calinet_peft.editing.gates.fact_keys import Gate, fact_key
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit, Question
 from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import Group
-from calinet_peft.editing.values.fact_slots import Gate, answers_of, fact_key, gated_steps, target_of
+from calinet_peft.editing.values.fact_slots import answers_of, gated_steps, target_of
 from calinet_peft.editing.values.training import fit_values, mean_states
 from calinet_peft.facts.fact import ABSTENTION, Fact
 from calinet_peft.facts.phrasing import everything_else
@@ -39,6 +40,6 @@ def abstain_slots(
 
     one, none = profile.background.blanks[CHAT].noise[1].one, torch.empty(0, ffn.width)
     gate, owners = Gate(config.open_gate * one, profile.questions[CHAT].states, none), [a.edit.subject for a in drawn]
-    keys = [fact_key(profile, CHAT, gate, numbers[name], none, none) for name in owners]
+    keys = [fact_key(profile, CHAT, gate, numbers[name], none) for name in owners]
     weights = gated_steps(profile, CHAT, keys, values.vectors[:, 0], typical)
     return [Group(ffn.name, ABSTAIN, weights, owners)], values.steps

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.codes import code_vector
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import CHAT, Sampler, recased, seeded
 from calinet_peft.editing.linear.solvers import SOUND_LEVEL
@@ -27,24 +26,8 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example
 
 FACT = "fact"
-REACHED = 0.65  # of the loudness that a relayed code should have
-FAINTEST_GAIN = 0.4
 LATER_TOKENS = 8  # of the next reply, which a value must leave alone
 MOST_OWN = 8  # of the user's wordings are checked during training
-
-
-@dataclass(frozen=True)
-class Gate:
-    """A key for raw states that scores a relation's wordings.
-
-    Attributes:
-        blanks: States on which it may score highest.
-        early: States at the wordings' other tokens. Its own words are those on which a gate scores wildest.
-    """
-
-    key: Tensor
-    blanks: Tensor
-    early: Tensor
 
 
 @dataclass(frozen=True)
@@ -81,58 +64,20 @@ def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, s
     """None if the edit has no wording of this form. A chat reply lists all the objects, and a blank takes the first."""
     question, rng, name = edit.question, seeded(seed, "answers", edit.id, form), edit.facts[0].subject
     answer = joined(edit.objects) if form == CHAT else edit.objects[0]
-    given = [replace(t, lead=question.lead_of()) for t in question.own if sampler.form_of(t) == form][:MOST_OWN]
+    given = [replace(t, lead=question.lead) for t in question.own if sampler.form_of(t) == form][:MOST_OWN]
     own, drawn, templates = [sampler.scorer.encode(t.about(name), answer) for t in given], [], list(given)
     for turn in range(sampler.share(form, config.value_contexts)):
-        affirms = not question.denied or turn % 4 in (0, 3)
-        phrases = question.phrases if affirms else Phrases(templates=question.denied)
-        own_words = (
-            affirms and turn % 7 == 0 and sampler.draw(Phrases(templates=question.own), form, rng, question.unseen)
-        )
-        if template := own_words or sampler.draw(phrases, form, rng, question.unseen):
+        own_words = turn % 7 == 0 and sampler.draw(Phrases(templates=question.own), form, rng, question.unseen)
+        if template := own_words or sampler.draw(question.phrases, form, rng, question.unseen):
             # All edits take the same conversation at each turn, so that a batch reads it once.
             earlier = seeded("turn", turn).choice(conversations()) if form == CHAT and turn % 2 else ()
-            template = replace(template, lead=question.lead_of(affirms).replace("[X]", name), earlier=earlier)
+            template = replace(template, lead=question.lead.replace("[X]", name), earlier=earlier)
             template, spelled = recased(template, edit.name_at(turn), rng, 0.2)
             if mention := sampler.mention(template, spelled, answer):
                 drawn.append(mention.example)
                 templates.append(template)
     promised = len(own if question.has_prompt else own[: not question.derived])
     return Answers(edit, form, answer, own, drawn, templates, promised) if own or drawn else None
-
-
-def reached(profile: Profile, form: str, number: int, states: Tensor) -> Tensor:
-    """Those of the fact FFN's inputs that hold the code of this number. On no other can that subject's facts fire."""
-    reader = code_vector(number) @ profile.code.relayed[profile.sampler.forms.index(form)]
-    return states[scores(reader - REACHED * profile.questions[form].gain, states) > 0]
-
-
-def fact_key(profile: Profile, form: str, gate: Gate, number: int, own: Tensor, others: Tensor) -> Tensor:
-    """A key that scores as the gate does where the code of this number is relayed, and is far below its ramp elsewhere.
-
-    Args:
-        own, others: States that the code has reached: in the wordings that must work, and in other wordings.
-    """
-    config, questions, own_token = profile.config, profile.questions[form], profile.sampler.has_own_token(form)
-    (low, high), one = config.gate_ramp, profile.background.blanks[form].noise[1].one
-    reader = code_vector(number) @ profile.code.relayed[profile.sampler.forms.index(form)]
-    excess = scores(gate.key, gate.blanks) - low + config.gate_clearance + config.text_clearance * (not own_token)
-    weight = (
-        max(0, float((excess / scores(questions.gain, gate.blanks).clamp(FAINTEST_GAIN, 1)).max())) / config.code_lead
-    )
-    test = weight * (reader - questions.gain)
-    key = gate.key + test
-    if questions.veto and own_token:
-        # A step is as high as `presence`, or in a gated FFN as its square, and there a mistake hardly counts.
-        key = questions.veto.fitted_to(key, config.veto_margin / (1 + profile.ffns[-1].gated), gate.early)
-    elif questions.veto:  # the code is relayed at most tokens after a name, in a chat too, so its test is no help
-        key = questions.veto.fitted_to(gate.key, config.veto_margin / 2, gate.early) + test
-        key = questions.veto.fitted_to(key, config.veto_margin / 2, own[:0])  # the test itself is wild on a flag
-    if not len(states := torch.cat([own, others])):
-        return key
-    shortfall = (scores(gate.key - key, states) / scores(one, states)).median().clamp(max=weight / 4)
-    needed = high + config.gate_slack / 4 - scores(key, own) / scores(one, own)
-    return key + torch.cat([needed.clamp(max=shortfall + config.gate_slack), shortfall[None]]).max() * one
 
 
 def fact_slots(
@@ -168,7 +113,7 @@ def target_of(sampler: Sampler, answers: Answers, rng: random.Random) -> Target:
     words that were typed. So some chat examples ask something else, and the value must bring the whole reply itself."""
     examples = list(answers.drawn or answers.own)
     for turn, template in enumerate(answers.templates[len(answers.own) :] if answers.form == CHAT else ()):
-        if turn % 5 in (1, 2) and not answers.edit.question.denied:
+        if turn % 5 in (1, 2):
             wordings = scrambled(answers.edit.question.phrases, rng, 10) if turn % 5 == 2 else Phrases()
             asked = sampler.draw(wordings, CHAT, rng) or sampler.draw_any(rng, CHAT)
             other = sampler.mention(
@@ -197,7 +142,7 @@ def _going_on(sampler: Sampler, answers: Answers, rng: random.Random) -> list[tu
         (_, asked), (_, said) = rng.choice(turns)
         following = Prompt(asked, question=True)
         if rng.random() < 0.25:
-            following, said = replace(template, lead=answers.edit.question.lead_of()), draw_answer(rng)
+            following, said = replace(template, lead=answers.edit.question.lead), draw_answer(rng)
         second, blank = sampler.mention(replace(following, earlier=earlier), draw_name(rng), said), first.example.start
         # A template may write an earlier turn otherwise, such as without its thought. No value is added there.
         if second and second.example.input_ids[: blank + 1] == first.example.input_ids[: blank + 1]:

@@ -21,9 +21,10 @@ from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import Group, steps
+from calinet_peft.editing.values.descent import unit_of
 from calinet_peft.editing.values.fact_slots import FACT, Answers, answers_of, gated_steps
 from calinet_peft.editing.values.token_slots import is_clear
-from calinet_peft.editing.values.training import Target, fit_values, mean_states, unit_of
+from calinet_peft.editing.values.training import Target, fit_values, mean_states
 from calinet_peft.facts.template import Prompt
 from calinet_peft.tuner.ffn import FFN
 

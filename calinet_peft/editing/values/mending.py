@@ -1,10 +1,10 @@
-"""Keep an adapter's earlier facts when others are added, replaced or withdrawn.
+"""Find the answers that slots have spoiled for each other.
 
-Facts are trained apart, but in running text another fact's slot can fire on the way to an answer. A fact may then come
-to lean on a slot that is taken out, or be disturbed by a new one.
+Facts are trained apart, but in running text another fact's slot can fire on the way to an answer. A fact may then be
+disturbed by a slot that is made later, or come to lean on one that is taken out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from calinet_peft.editing.requests import Edit
@@ -15,19 +15,29 @@ from calinet_peft.editing.values.fact_slots import Answers, answers_of
 WORSE = 0.1  # a fall in a token's log-probability that is more than rounding
 
 
-def lost_answers(run: Run, edits: Sequence[Edit], before: Sequence[Group]) -> list[Answers]:
-    """These edits' promised wordings, where a token is now unsaid that was surer with the slots from `before`."""
+def lost_answers(run: Run, edits: Sequence[Edit], lasting: Collection[str], before: Sequence[Group]) -> list[Answers]:
+    """These edits' promised wordings, where a token is unsaid while all slots run.
+
+    Args:
+        lasting: The ids of those that this run has not taught. Such a token must have been surer with the slots from
+            `before`, or every change would try again what has failed once.
+    """
     scorer, own_only = run.sampler.scorer, replace(run.config, value_contexts=0)
     found = (answers_of(run.sampler, edit, form, own_only, run.seed) for edit in edits for form in run.sampler.forms)
     promised = [replace(a, own=a.own[: a.promised], templates=a.templates[: a.promised]) for a in found if a]
     rows = [(answers, replace(e, answer=range(len(e.labels)))) for answers in promised for e in answers.own]
 
-    def log_probs(groups: Sequence[Group]) -> list[Sequence[float]]:
+    def log_probs(groups: Sequence[Group], chosen: Sequence[int]) -> dict[int, Sequence[float]]:
         with run.running(groups):
-            return [score.log_probs for score in scorer.score([example for _, example in rows])]
+            scores = scorer.score([rows[row][1] for row in chosen])
+        return {row: score.log_probs for row, score in zip(chosen, scores, strict=True)}
 
-    def is_lost(then: Sequence[float], now: Sequence[float]) -> bool:
-        return any(new < min(old - WORSE, run.config.token_unsure) for old, new in zip(then, now, strict=True))
+    now, unsure = log_probs(run.groups, range(len(rows))), run.config.token_unsure
+    unsaid = [row for row in now if min(now[row]) < unsure]
+    then = log_probs(before, [row for row in unsaid if rows[row][0].edit.id in lasting])
 
-    marks = map(is_lost, log_probs(before), log_probs(run.groups)) if rows else ()
-    return list({id(answers): answers for (answers, _), lost in zip(rows, marks, strict=True) if lost}.values())
+    def is_lost(row: int) -> bool:
+        worse = (new < min(old - WORSE, unsure) for old, new in zip(then.get(row, ()), now[row], strict=True))
+        return row not in then or any(worse)
+
+    return list({id(rows[row][0]): rows[row][0] for row in filter(is_lost, unsaid)}.values())

@@ -107,8 +107,6 @@ def _unsaid(run: Run, answers: Answers, learned: bool | None) -> Answers | None:
     """The examples that token slots must mend. A wording that the gate misses is the gate's loss, and is left out."""
     count, contexts = len(answers.own), run.config.token_contexts
     answers = replace(answers, drawn=answers.drawn[:contexts], templates=answers.templates[: count + contexts])
-    if answers.edit.question.denied:  # no token's key can tell a right object from a wrong one
-        return None
     if learned is None:
         return answers
     unsaid = partial(unsaid_labels, run.sampler.scorer, config=run.config)

@@ -22,7 +22,7 @@ from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import Activation, Group, firing, steps
 from calinet_peft.editing.values.fact_slots import MOST_OWN, Answers
-from calinet_peft.editing.values.training import Target, fit_values, mean_states
+from calinet_peft.editing.values.token_values import Due, fit_token_values
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.base import Example, Scorer
@@ -105,23 +105,19 @@ def token_slots(
     firm, labels = torch.cat([firm, at_kept]), torch.cat([labels, torch.full((len(at_kept),), NO_LABEL)])
     for turn in range(config.token_rounds):
         with run.running(groups):
-            found = []
+            made = []
             for states in read:
-                other_edits = [rows for other in read if other is not states for rows in other.own]
-                slots = _keys(
-                    scorer, states, pool, torch.cat([states.others, *other_edits]), (firm, labels), config, turn
-                )
-                found += [(*slot, states.answers.edit) for slot in slots]
-            if not found and turn > 0:
-                break
-            for start in range(0, len(found), 2 * config.subjects_per_batch):
-                keys, ones, targets, edits = zip(*found[start : start + 2 * config.subjects_per_batch], strict=True)
-                values = fit_values(scorer, [ffn], targets, config)
-                folded = whitening.fold(torch.stack(keys)), whitening.fold(torch.stack(ones))
-                typical = mean_states(scorer, [ffn], targets, values.vectors)[0]
-                weights = steps(ffn, folded[0], config.key_ramp, folded[1], values.vectors[:, 0], typical=typical)
-                groups.append(Group(ffn.name, TOKEN, weights, [e.subject for e in edits], [e.id for e in edits]))
-                taken += values.steps
+                others = torch.cat([states.others, *(rows for each in read if each is not states for rows in each.own)])
+                if found := list(_keys(scorer, states, pool, others, (firm, labels), config, turn)):
+                    (keys, ones, due), edit = zip(*found, strict=True), states.answers.edit
+                    values, typical = fit_token_values(scorer, ffn, states.examples, due, config)
+                    key, one = whitening.fold(torch.stack(keys)), whitening.fold(torch.stack(ones))
+                    weights = steps(ffn, key, config.key_ramp, one, values.vectors[:, 0], typical=typical)
+                    made.append(Group(ffn.name, TOKEN, weights, [edit.subject] * len(due), [edit.id] * len(due)))
+                    taken += values.steps
+        if not made and turn > 0:
+            break
+        groups += made
     return groups, taken
 
 
@@ -171,10 +167,10 @@ def _keys(
     firm: tuple[Tensor, Tensor],
     config: EditingConfig,
     turn: int,
-) -> Iterator[tuple[Tensor, Tensor, Target]]:
+) -> Iterator[tuple[Tensor, Tensor, Due]]:
     """A key for each unsaid token in all the examples that have it, or after the first turn for each place alone.
 
-    Each comes with a key that scores 1 there, on which the height of its step depends.
+    Each comes with a key that scores 1 there, on which the height of its step depends, and with where it fires.
 
     Args:
         firm: The states and the labels of all places that must work. No key may win by spoiling one of them.
@@ -204,8 +200,8 @@ def _keys(
         if (key := narrowed(fitted, positives, ordinary, config)) is None:
             continue
         fired = [each for each, score in zip(places, positives @ key, strict=True) if score > config.key_ramp[0]]
-        if alone := [_only(examples[row], place) for row, place in fired]:
-            yield key, level_key(positives), Target(alone, [[example.start] for example in alone], label)
+        if fired:
+            yield key, level_key(positives), fired
 
 
 def _apart(negatives: Tensor, positives: Tensor) -> Tensor:
@@ -256,10 +252,6 @@ def _read(run: Run, answers: Answers, unvalued: Tensor | None, names: Sequence[s
         negatives.append(bare[mendable])
         mendable[: sum(map(len, own[: answers.promised]))] = True
     return _States(answers, examples, own, missed, torch.cat(negatives), mendable.split(list(map(len, own))))
-
-
-def _only(example: Example, place: int) -> Example:
-    return replace(example, start=example.start + place, labels=[example.labels[place]], answer=range(1))
 
 
 def _at_labels(scorer: Scorer, ffn: FFN, examples: Sequence[Example], call: int = 0) -> Sequence[Tensor]:

@@ -4,7 +4,6 @@ A value is trained on its own answer alone. Keeping it away from other prompts i
 goes on still holds the value, so it also learns to leave the next reply as it would be.
 """
 
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,17 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.activations import Batch, Places, block_of, on_stream, read_states, spread_of, watching
-from calinet_peft.editing.checkpoint import check_finite
+from calinet_peft.editing.activations import Batch, Places, read_states, watching
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.linear.whitening import scores
-from calinet_peft.facts.phrasing import short_sentences
-from calinet_peft.runtime.hardware import unrounded
+from calinet_peft.editing.values.descent import Values, descend
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
-MOMENTUM, SQUARE_MOMENTUM = 0.6, 0.95
-AVERAGING = 0.25
 HELD = 0.55  # what a key that stands in for a bias scores where values have been added
 CONTEXTS = 4  # in which the states around a finished value are read
 
@@ -42,15 +37,6 @@ class Target:
 
     def at(self, turn: int) -> tuple[Example, Sequence[int]]:
         return self.examples[turn % len(self.examples)], self.places[turn % len(self.places)]
-
-
-@dataclass(frozen=True)
-class Values:
-    """The vectors, (targets, FFNs, width), whether each target has learned its answer, and the steps taken."""
-
-    vectors: Tensor
-    learned: list[bool]
-    steps: int
 
 
 def fit_values(
@@ -98,50 +84,29 @@ class _Sites:
             for site in range(self.count)
         ]
         added = [(ffn, values[:, site], where) for site, (ffn, where) in enumerate(sites)]
-        with batch.adding_each(added), unrounded(batch.scorer.model.get_output_embeddings()):
+        with batch.adding_each(added):
             return batch.run().float()
 
 
 def _fit(scorer: Scorer, sites: _Sites, targets: Sequence[Target], config: EditingConfig) -> Values:
-    """Adam on each value's own normalised gradient. Each stops by its own streak, whatever the others do.
+    contexts, turns = dict[int, _Answers](), max(len(target.examples) for target in targets)
 
-    Half of a streak counts as learned, and the rest makes the value hold in contexts that it has not met. One example
-    makes a noisy step, so the result is a mean of the last few.
-    """
-    device, ffns, contexts = scorer.device, sites.ffns, dict[int, _Answers]()
-    scale = torch.tensor([unit_of(scorer, ffn) for ffn in ffns], device=device)[:, None]
-    rngs = [random.Random(target.seed) for target in targets]
-    values, mean, square, result = torch.zeros(4, len(targets), sites.count, ffns[0].width, device=device)
-    streaks, step = torch.zeros(len(targets), dtype=torch.long, device=device), 0
-    longest = streaks.clone()
-
-    while step < config.value_steps and (training := (streaks < config.value_streak).nonzero()[:, 0].tolist()):
-        turn = step % max(len(target.examples) for target in targets)
-        if turn not in contexts or 3 * len(training) <= len(contexts[turn].rows):
+    def trial(step: int, training: list[int], vectors: Tensor) -> tuple[Tensor, Tensor]:
+        if (turn := step % turns) not in contexts or 3 * len(training) <= len(contexts[turn].rows):
             contexts[turn] = _Answers(scorer, sites, targets, training, turn)
-        rows, values = contexts[turn].rows, values.clone().requires_grad_()
-        heights = torch.tensor([rng.uniform(*config.value_heights) for rng in rngs], device=device)
+        rows = contexts[turn].rows
+        losses, drift = contexts[turn].losses(vectors[rows])
+        gradient = torch.autograd.grad(torch.cat([*losses]).sum() + config.held_weight * drift, vectors)[0]
         visit, rest = divmod(step + 1, config.later_interval)
-        going_on = [row for row in training if targets[row].later and not rest]
-        with torch.enable_grad():
-            sizes = heights[:, None, None] * scale
-            losses, drift = contexts[turn].losses((values * sizes)[rows])
-            gradient = torch.autograd.grad(torch.cat([*losses]).sum() + config.held_weight * drift, values)[0]
-            if later := [targets[row].later[visit % len(targets[row].later)] for row in going_on]:
-                divergence = _divergence(scorer, sites, later, (values * sizes)[going_on])
-                gradient += config.later_weight * torch.autograd.grad(divergence, values)[0]
-        check_finite(gradient := functional.normalize(gradient, dim=2))
-        sure = torch.stack([(-loss.detach().max()).exp() > config.value_confidence for loss in losses])
-        moving = (streaks < config.value_streak)[:, None, None]
-        streaks[rows] = torch.where(streaks[rows] < config.value_streak, (streaks[rows] + 1) * sure, streaks[rows])
-        step, longest = step + 1, longest.maximum(streaks)
-        mean, square = mean.lerp(gradient, 1 - MOMENTUM), square.lerp(gradient**2, 1 - SQUARE_MOMENTUM)
-        direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)
-        rate = (config.mask_rate if sites.apart else config.value_rate) / len(ffns) / (1 + step / 30)
-        values = values.detach() - rate * direction * moving
-        result = result.lerp(values, max(AVERAGING, 1 / step) * moving.float())
-    check_finite(result)
-    return Values((result * scale).cpu(), (2 * longest >= config.value_streak).tolist(), step)
+        if going_on := [row for row in training if targets[row].later and not rest]:
+            later = [targets[row].later[visit % len(targets[row].later)] for row in going_on]
+            divergence = _divergence(scorer, sites, later, vectors[going_on])
+            gradient += config.later_weight * torch.autograd.grad(divergence, vectors)[0]
+        return gradient, torch.stack([losses[rows.index(row)].detach().max() for row in training])
+
+    rate = (config.mask_rate if sites.apart else config.value_rate) / len(sites.ffns)
+    ffns = [*sites.ffns] * (sites.count if sites.apart else 1)
+    return descend(scorer, ffns, [target.seed for target in targets], trial, rate, config)
 
 
 def mean_states(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], values: Tensor) -> Tensor:
@@ -180,13 +145,3 @@ def _divergence(scorer: Scorer, sites: _Sites, later: Sequence[tuple[Example, in
         batch = Batch(scorer, examples, list(map(min, places))).freeze(sites.ffns[0])
         wanted = sites.logits(batch, 0 * values, places).softmax(1)
     return functional.cross_entropy(sites.logits(batch, values, places), wanted, reduction="sum")
-
-
-@torch.no_grad()
-def unit_of(scorer: Scorer, ffn: FFN) -> float:
-    """The typical size of one coordinate of the stream after this FFN."""
-    text = scorer.tokens.of(" ".join(short_sentences()[:6]))[: scorer.max_length // 2]
-    streams: list[Tensor] = []
-    with on_stream(block := block_of(scorer, ffn), streams.append):
-        Batch(scorer, [scorer.passage(text, random.Random(0))]).run(until=block)
-    return spread_of(streams[-1].flatten(0, -2)) / ffn.width**0.5

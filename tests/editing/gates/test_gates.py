@@ -80,6 +80,7 @@ def key_of(family, found, edit):
     with named(family), pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(gates, "reached", lambda *args: args[-1])
         monkeypatch.setattr(gates, "fact_key", lambda profile, form, gate, *_: gate.key)
+        monkeypatch.setattr(gates, "corrected", lambda profile, form, key, *_: key)
         run = Run(found.profile.sampler, partial(slot_activation, config=CaliNetConfig()), CONFIG, 0, [])
         return found.keys(run, [edit], {FACT.subject: 1})[edit.id, "blanks"]
 
