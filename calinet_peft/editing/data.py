@@ -14,6 +14,7 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.corpus import background
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import (
+    Messages,
     conversations,
     draw_name,
     draw_question,
@@ -238,6 +239,16 @@ def with_article(template: Prompt, rng: random.Random) -> Prompt:
         return template
     article = rng.choice(["the", "the", "the", "a", "our", "my"])
     return replace(template, before=template.before.replace(f" {SUBJECT}", f" {article} {SUBJECT}"))
+
+
+def conversation_at(turn: int) -> Messages:
+    """The same for every subject and question, so that a batch of them reads it once."""
+    return seeded("turn", turn).choice(conversations())
+
+
+def in_turn(template: Prompt, turn: int) -> Prompt:
+    """If it follows a conversation, then that of this turn."""
+    return replace(template, earlier=conversation_at(turn)) if template.earlier else template
 
 
 def recased(template: Prompt, name: str, rng: random.Random, chance: float = 0.15) -> tuple[Prompt, str]:

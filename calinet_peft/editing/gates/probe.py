@@ -10,7 +10,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.data import CHAT, Mention, Sampler, recased, seeded, with_article
+from calinet_peft.editing.data import CHAT, Mention, Sampler, in_turn, recased, seeded, with_article
 from calinet_peft.editing.linear.solvers import logistic_regression
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
@@ -71,9 +71,9 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[Read]]:
 
     def mentions(phrases: Phrases, count: int, form: str = form) -> list[Mention]:
         found = []
-        for _ in range(count):
+        for turn in range(count):
             if template := sampler.draw(phrases, form, rng, question.unseen):
-                name = draw_name(rng, known.subjects if known else ())
+                template, name = in_turn(template, turn), draw_name(rng, known.subjects if known else ())
                 found.append(sampler.mention(*recased(with_article(template, rng), name, rng), answer()))
         return list(filter(None, found))
 
@@ -161,7 +161,8 @@ def fresh_wordings(profile: Profile, question: Question, form: str, edit: Edit) 
     loose = _loose(sampler, question, rng, count)
     lots = [question.phrases, loose if loose.templates else question.phrases]
     templates = filter(None, (sampler.draw(lots[turn % 2], form, rng, question.unseen) for turn in range(count)))
-    mentions = (sampler.mention(*recased(t, edit.name_at(turn), rng, 0.2)) for turn, t in enumerate(templates))
+    named = (recased(in_turn(t, turn), edit.name_at(turn), rng, 0.2) for turn, t in enumerate(templates))
+    mentions = (sampler.mention(*each) for each in named)
     return [(mention, sampler.scorer.blank(mention.example)[:1]) for mention in mentions if mention]
 
 
@@ -199,7 +200,8 @@ def _likely_leaks(profile: Profile, form: str, question: Question, key: Tensor, 
     drawn = list(
         filter(None, (sampler.draw(sources[turn % len(sources)], form, rng, question.unseen) for turn in turns))
     )
-    asked = (recased(template, name, rng) for template in compress(drawn, ~_may_mean(question, list(map(str, drawn)))))
+    unmeant = compress(drawn, ~_may_mean(question, list(map(str, drawn))))
+    asked = (recased(in_turn(template, turn), name, rng) for turn, template in enumerate(unmeant))
     return [each for each in asked if sampler.mention(*each)]
 
 

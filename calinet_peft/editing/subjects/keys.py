@@ -10,7 +10,7 @@ from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.codes import FLAG, OVERRIDE, SIZE, code_vector
-from calinet_peft.editing.data import BLANKS, CHAT, Mention, seeded, with_article
+from calinet_peft.editing.data import BLANKS, CHAT, Mention, in_turn, seeded, with_article
 from calinet_peft.editing.linear.solvers import POOL_MARGIN, fit_key, level_key
 from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.profiling.background import MOST_CONTRASTS
@@ -192,7 +192,7 @@ def _contexts(profile: Profile, called: _Name, rng: random.Random, count: int) -
     def text() -> str:
         return " ".join(rng.choice(paragraphs()).split()[: rng.randint(*TEXT_WORDS)]).rstrip(",.") + "."
 
-    return [each.following(text()) if turn % 7 == 4 else each for turn, each in enumerate(drawn)]
+    return [each.following(text()) if turn % 7 == 4 else in_turn(each, turn) for turn, each in enumerate(drawn)]
 
 
 def _name_pairs(profile: Profile, called: _Name, names: Names, rng: random.Random) -> list[Pair]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from calinet_peft.editing.config import EditingConfig
-from calinet_peft.editing.data import CHAT, Sampler, recased, seeded
+from calinet_peft.editing.data import CHAT, Sampler, conversation_at, recased, seeded
 from calinet_peft.editing.linear.solvers import SOUND_LEVEL
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
@@ -69,8 +69,7 @@ def answers_of(sampler: Sampler, edit: Edit, form: str, config: EditingConfig, s
     for turn in range(sampler.share(form, config.value_contexts)):
         own_words = turn % 7 == 0 and sampler.draw(Phrases(templates=question.own), form, rng, question.unseen)
         if template := own_words or sampler.draw(question.phrases, form, rng, question.unseen):
-            # All edits take the same conversation at each turn, so that a batch reads it once.
-            earlier = seeded("turn", turn).choice(conversations()) if form == CHAT and turn % 2 else ()
+            earlier = conversation_at(turn) if form == CHAT and turn % 2 else ()
             template = replace(template, lead=question.lead.replace("[X]", name), earlier=earlier)
             template, spelled = recased(template, edit.name_at(turn), rng, 0.2)
             if mention := sampler.mention(template, spelled, answer):
