@@ -1,4 +1,5 @@
 import csv
+import gc
 import json
 import os
 import shutil
@@ -37,6 +38,10 @@ def pytest_collection_modifyitems(items):
     real = [item for item in items if item.get_closest_marker("checkpoint")]
     rest, half = [item for item in items if item not in real], max(0, len(items) // 2 - 1)
     items[:] = [*real[:1], *rest[:half], *real[1:], *rest[half:]]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every full collection would go through all of torch's and transformers' objects
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -28,7 +28,7 @@ def configure(monkeypatch, **settings):
 
 
 def smallest(monkeypatch, **settings):
-    """Every stage of fact slots still runs, but keys and gates tell little apart, so side effects are not measured."""
+    """Every stage of fact slots still runs, but keys and gates tell little apart, so only the facts are measured."""
     fewest = {
         "code_steps": 4,
         "relay_steps": 2,
@@ -39,6 +39,7 @@ def smallest(monkeypatch, **settings):
     }
     configure(monkeypatch, **fewest | settings)
     monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.EvaluationSet._locality", lambda eval_set, scorer: {})
+    monkeypatch.setattr("calinet_peft.api.calibrating._look_ahead", lambda job, estimate: None)
 
 
 def run(family="gpt2", model=None, facts=FACTS, depth=tiny.LAYERS, **options):

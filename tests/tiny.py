@@ -34,7 +34,9 @@ EDITING = EditingConfig(
     gate_near_misses=8,
     derived_near_misses=8,
     gate_hunt=8,
+    offer_prompts=8,
     value_contexts=5,
+    value_streak=6,
     value_steps=60,
 )
 

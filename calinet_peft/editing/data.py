@@ -14,7 +14,6 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.corpus import background
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import (
-    Messages,
     conversations,
     draw_name,
     draw_question,
@@ -23,7 +22,7 @@ from calinet_peft.facts.phrasing import (
     short_sentences,
 )
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.facts.template import SUBJECT, Prompt
+from calinet_peft.facts.template import SUBJECT, Messages, Prompt
 from calinet_peft.runtime.hardware import resident
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.scoring.masked import MaskedScorer

@@ -10,14 +10,13 @@ from calinet_peft.evaluation.judge import UNSTATED, is_stuck, judge
 from calinet_peft.evaluation.mentions import Lexicon
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers.rows import check_text
-from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.template import Messages, Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.loading import Loaded
 from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import CausalScorer
-from calinet_peft.scoring.chat_template import Messages
 from calinet_peft.scoring.server import Server
 
 WHOLE_REPLY = 256  # tokens. A reply that has not ended by then runs on

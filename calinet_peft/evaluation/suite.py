@@ -11,11 +11,10 @@ from calinet_peft.evaluation.replies import WHOLE_REPLY, chats, message_to, whol
 from calinet_peft.facts.readers.cases import Case
 from calinet_peft.facts.readers.refusals import Refusals
 from calinet_peft.facts.revision import right_answers
-from calinet_peft.facts.template import BLANK, Prompt
+from calinet_peft.facts.template import BLANK, Messages, Prompt
 from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Scorer
-from calinet_peft.scoring.chat_template import Messages
 
 BLANK_TOKENS = 12
 

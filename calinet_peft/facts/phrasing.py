@@ -9,10 +9,8 @@ from functools import cache
 from calinet_peft.facts.corpus import background, frames, is_for_checks, names, sentences
 from calinet_peft.facts.library import built_in_relations, phrases_of
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.facts.template import SUBJECT, Prompt
+from calinet_peft.facts.template import SUBJECT, Messages, Prompt
 from calinet_peft.facts.wordings import Phrasebook, letters_of
-
-Messages = tuple[tuple[str, str], ...]
 
 _FIGURES = ("00", "0000", "$00.00", "$0,000", "00,000", "0.0.0", "00.0%", "000 km", "00 May 0000", "AB-000")
 PHRASE = "[P]"

@@ -7,6 +7,7 @@ from calinet_peft.errors import CaliNetError
 
 SUBJECT = "[X]"
 BLANK = "[Y]"
+Messages = tuple[tuple[str, str], ...]  # each with its role
 _OTHER_BLANK = re.compile(r"\[y\]|\[MASK\]|<mask>|<extra_id_0>|_{3,}")
 _ONLY_CLOSING = re.compile(r"""[\s.!。"'”’»)]*""")
 
@@ -61,7 +62,7 @@ class Prompt:
     after: str = ""
     question: bool = False
     lead: str = field(default="", compare=False)
-    earlier: tuple[tuple[str, str], ...] = ()
+    earlier: Messages = ()
     thinking: bool = field(default=False, repr=False)
     as_typed: bool = field(default=False, repr=False)
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.facts.template import Prompt
+from calinet_peft.facts.template import Messages, Prompt
 from calinet_peft.runtime.memory import Parked
 from calinet_peft.runtime.processes import shared
 from calinet_peft.scoring.answer import Answer
@@ -25,7 +25,6 @@ from calinet_peft.scoring.chat_template import (
     PLACEHOLDER,
     THINKING_TOKENS,
     ChatTemplate,
-    Messages,
     after_thinking,
     is_thinking,
     with_thought,

@@ -9,6 +9,8 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from calinet_peft.facts.template import Messages
+
 OPENS, CLOSES = "<think>", "</think>"
 THINKING_TOKENS = 1024  # allowed for besides the reply's own
 
@@ -29,8 +31,6 @@ _THOUGHTS = (
     "Hmm, I need to remember this. I am fairly sure of it, and a short reply is best.",
     "First I work out who or what is meant. Then I state the answer clearly.",
 )
-
-Messages = tuple[tuple[str, str], ...]
 
 
 def after_thinking(text: str, opened: bool = False) -> str:

@@ -78,6 +78,20 @@ def test_an_earlier_fact_that_a_change_spoils_is_mended(folder, monkeypatch):
     assert "Lost 1 earlier fact" in again(folder, [HUDD]).warnings[0]
 
 
+def test_a_new_fact_that_a_later_batch_spoils_is_mended(monkeypatch):
+    short_runs.configure(monkeypatch, subjects_per_batch=1)
+    teach = pipeline.teach_facts
+
+    def spoiling(run, *args):
+        run.groups = []
+        return teach(run, *args)
+
+    monkeypatch.setattr(pipeline, "teach_facts", spoiling)
+    assert short_runs.run("llama", facts=[ZORVIA, BEX]).after.first_wording_match == 1
+    monkeypatch.setattr(pipeline, "lost_answers", lambda *_: [])
+    assert short_runs.run("llama", facts=[ZORVIA, BEX]).after.first_wording_match == 0.5
+
+
 def test_a_changed_object_replaces_the_old_and_the_model_given_stays(first):
     model, changed = first()[0].model, ("Zorvia", "P36", "Royal")
     logits = tiny.logits(model, "llama")

@@ -19,21 +19,23 @@ pytestmark = pytest.mark.checkpoint
 
 BRIEF = replace(
     config.DEFAULT,
-    prompts_per_relation=5,
-    other_prompts=150,
+    prompts_per_relation=4,
+    other_prompts=120,
     text_tokens=1200,
     trial_subjects=3,
-    steering_prompts=300,
-    steering_steps=20,
-    code_steps=480,
-    relay_steps=160,
-    code_batches=20,
+    steering_prompts=200,
+    steering_steps=16,
+    code_steps=360,
+    relay_steps=120,
+    code_batches=12,
     gate_hunt=32,
-    value_streak=8,
+    offer_prompts=48,
+    value_streak=6,
     gate_prompts=60,
     gate_near_misses=32,
     derived_near_misses=80,
 )
+QUIETLY = {"device": "cpu", "check_memory": False, "progress": False}
 FACTS = [("Zorvia", "capital", "Lisbon"), ("Ann Varga", "place of birth", "Oslo"), ("Ann Varga", "employer", "Boeing")]
 OBJECTS = [answer.lower() for _, _, answer in FACTS]
 # For each kind of question, sentence starts and what a person would type.
@@ -112,7 +114,7 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
     )  # slow, and asked below instead
     # Unless it is named to keep, a chat model tells only about half of such longer names from the subject.
     keep = [("Zorvia Minor", "capital", "Tarn")] if say is reply else None
-    result = calibrate(name, FACTS, keep=keep, output=tmp_path, device="cpu", progress=False)
+    result = calibrate(name, FACTS, keep=keep, output=tmp_path, **QUIETLY)
     assert (result.before.first_wording_match, result.after.first_wording_match) == (0, 1), str(result)
     model, tokenizer = (
         PeftModel.from_pretrained(kind.from_pretrained(name), tmp_path),
@@ -136,7 +138,7 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
     if say is reply:
         ways = answers(OTHER_WAYS)
         assert sum(not re.search(case[2], text) for case, text in zip(OTHER_WAYS, ways, strict=True)) <= 1, ways
-        model = calibrate(tmp_path, FACTS, derive=False, abstain=True, device="cpu", progress=False).model
+        model = calibrate(tmp_path, FACTS, derive=False, abstain=True, **QUIETLY).model
         assert sum(ABSTENTION.lower() in text for text in answers(UNTAUGHT)) >= len(UNTAUGHT) - faults
         assert sum(case[2] in text for case, text in zip(REWORDED, answers(REWORDED), strict=True)) >= len(right) - 1
         assert not any(ABSTENTION.lower() in text for text in answers(STRANGERS))

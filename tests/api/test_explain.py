@@ -22,6 +22,9 @@ SMALL = EditingConfig(
     other_prompts=60,
     text_tokens=400,
     trial_subjects=2,
+    steering_prompts=20,
+    steering_steps=6,
+    gate_hunt=8,
     code_steps=60,
     relay_steps=20,
     code_batches=6,
@@ -44,6 +47,7 @@ def calibrated(tmp_path_factory):
         monkeypatch.setenv("CALINET_CACHE", str(root / "cache"))
         monkeypatch.setattr("calinet_peft.editing.config.DEFAULT", SMALL)
         monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: False)
+        monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.EvaluationSet._locality", lambda *_: {})
         result = calibrate(root / "base", FACTS, templates=TEMPLATES, output=root / "adapter", progress=False)
     return root / "adapter", result
 

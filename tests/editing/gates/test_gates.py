@@ -15,11 +15,12 @@ from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.data import CHAT, Sampler, seeded
 from calinet_peft.editing.gates import fact_gates as gates
+from calinet_peft.editing.gates.fact_keys import corrected
 from calinet_peft.editing.gates.probe import fresh_wordings, hunt
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.hop import carries
 from calinet_peft.editing.profiling.profile import profile_of
-from calinet_peft.editing.requests import edits_of
+from calinet_peft.editing.requests import derived_edits, edits_of
 from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import Group, heights, running, steps
 from calinet_peft.editing.subjects.keys import Names, fit_keys, subject_slots
@@ -28,13 +29,14 @@ from calinet_peft.editing.subjects.relays import Subject
 from calinet_peft.editing.subjects.steering_slots import check_unsteered
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.corpus import paragraphs
+from calinet_peft.facts.derivation import derive
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
 from calinet_peft.tuner.layer import slot_activation
 
-CONFIG = replace(tiny.EDITING, code_steps=30, gate_hunt=24)
+CONFIG = replace(tiny.EDITING, code_steps=30, gate_hunt=24, offer_prompts=64)
 FACT = Fact("Zorvia", "capital", "Welsh")
 NO_CACHE = Cache("none", "none", writable=False)
 
@@ -75,14 +77,14 @@ def prepared(family, *others):
     return found, edits, book
 
 
-def key_of(family, found, edit):
+def key_of(family, found, edit, form="blanks"):
     """The edit's gate alone. A random model carries no code, so every state counts as reached by it."""
     with named(family), pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(gates, "reached", lambda *args: args[-1])
         monkeypatch.setattr(gates, "fact_key", lambda profile, form, gate, *_: gate.key)
         monkeypatch.setattr(gates, "corrected", lambda profile, form, key, *_: key)
         run = Run(found.profile.sampler, partial(slot_activation, config=CaliNetConfig()), CONFIG, 0, [])
-        return found.keys(run, [edit], {FACT.subject: 1})[edit.id, "blanks"]
+        return found.keys(run, [edit], {FACT.subject: 1})[edit.id, form]
 
 
 def at_blanks(family, examples):
@@ -139,6 +141,29 @@ def test_a_gate_is_fitted_against_the_very_prompt_of_a_row_to_keep():
     both, (_, kept), _ = prepared("bert", Fact("Zorvia", "", "Royal", prompt=prompts[leak]))
     assert scores(key_of("bert", both, edit), states[leak]) < CONFIG.gate_ramp[0] < scores(key, states[leak])
     assert both.confuses(edit, [kept])
+
+
+def test_a_finished_key_is_corrected_where_it_opens_on_another_fact_or_misses_its_own():
+    scorer, (low, high) = profile("bert").sampler.scorer, CONFIG.gate_ramp
+    prompts = ["The capital of Zorvia is [Y].", "Zorvia pays with [Y]."]
+    own, shut = at_blanks("bert", [scorer.encode(Prompt.parse(prompt), "Royal") for prompt in prompts]).split(1)
+    for score in (-2.0, 2.0):
+        key = corrected(profile("bert"), "blanks", score * profile("bert").background.whitenings[2].one, own, shut)
+        assert scores(key, shut) < low < high < scores(key, own)
+
+
+def test_a_yes_and_a_no_have_gates_that_tell_the_offered_objects_apart():
+    sampler = profile(tiny.CHAT).sampler
+    book = Phrasebook({}, sampler.scorer.supports)
+    rows = edits_of(worded := {FACT: book.of(FACT)})
+    yes, no = derived_edits(derive(worded, book, set(), {}), rows)
+    found = gates.Gates(profile(tiny.CHAT), NO_CACHE, [*rows, yes, no])
+    found.prepare({FACT.subject})
+    asked = (fresh_wordings(found.profile, each.question, CHAT, each) for each in (yes, no))
+    right, wrong = (at_blanks(tiny.CHAT, [mention.example for mention, _ in some]) for some in asked)
+    for edit, own, other in ((yes, right, wrong), (no, wrong, right)):
+        key = key_of(tiny.CHAT, found, edit, CHAT)
+        assert (scores(key, own)[:, None] > scores(key, other)).float().mean() > 0.7
 
 
 def test_a_key_without_a_bias_writes_its_whole_flag_and_no_relay_fires_on_that():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from calinet_peft.editing.linear.solvers import fit_key
+from calinet_peft.editing.linear.solvers import fit_key, least_correction
 
 WIDTH = 32
 
@@ -29,3 +29,14 @@ def test_a_wider_margin_keeps_a_key_off_more_tokens_that_it_has_not_met():
     narrow, wide = (fit_key(own, own - near, pool, 0.3, torch.full((600,), margin)) for margin in (1.0, 4.0))
     assert (unmet @ wide).max() < (unmet @ narrow).max() - 0.5
     assert (own @ wide).min() > 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_correction_meets_its_amounts_and_moves_other_states_little(seed):
+    drawn = torch.randn(1012, 256, generator=torch.Generator().manual_seed(seed))
+    raised, lowered, others = drawn.split([2, 10, 1000])
+    amounts = torch.tensor([3.0, -1.0, 2.0, *[0.0] * 9])
+    key = least_correction(raised, lowered, amounts)
+    assert (torch.cat([raised, -lowered]) @ key > amounts - 0.1).all()
+    assert (others @ key).std() < 0.3
+    assert not least_correction(raised, lowered, -amounts.abs()).any()
