@@ -135,7 +135,7 @@ def calls_of(scorer: Scorer, ffn: FFN) -> int:
     """How often an FFN runs in one pass. ALBERT, for one, runs the same layer again and again."""
     if ffn.up not in _calls:
         calls: list[object] = []
-        with ffn.up.register_forward_pre_hook(lambda module, _: calls.append(module)):
+        with ffn.up.register_forward_pre_hook(lambda module, _: calls.append(module)), fast_precision(scorer.model):
             scorer.logits([scorer.opening(Prompt("The cat sat on the ", "."))])
         _calls[ffn.up] = len(calls)
     return _calls[ffn.up]

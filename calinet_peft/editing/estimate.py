@@ -25,7 +25,7 @@ from calinet_peft.editing.requests import Edit
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import Prompt
-from calinet_peft.runtime.hardware import resident, weights_to_round
+from calinet_peft.runtime.hardware import resident, rounded_bytes
 from calinet_peft.runtime.memory import CPU, Allocations, in_bytes
 from calinet_peft.runtime.processes import portion, process_count
 from calinet_peft.scoring.base import Example, Scorer
@@ -127,9 +127,7 @@ def estimate_fact_slots(
         seconds += 2 * config.code_batches * context.seconds
         seconds += (1.5 * config.code_steps + config.relay_steps) * step.seconds
     embeddings = 4 * scorer.model.get_input_embeddings().weight.numel()  # a copy in float32 finds similar names
-    for weight in weights_to_round(scorer.model):
-        memory[weight.device] += weight.nbytes // 2
-    return Estimate(memory + Counter({CPU: embeddings}), seconds)
+    return Estimate(memory + rounded_bytes(scorer.model) + Counter({CPU: embeddings}), seconds)
 
 
 def estimate_paper_slots(

@@ -43,7 +43,7 @@ from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
 from calinet_peft.editing.subjects.steering_slots import check_unsteered, steering_slots
 from calinet_peft.editing.values.abstention import ABSTAIN, abstain_slots
 from calinet_peft.editing.values.mending import lost_answers
-from calinet_peft.editing.values.teaching import teach_facts, with_tokens
+from calinet_peft.editing.values.teaching import mend, teach_facts
 from calinet_peft.editing.values.token_slots import edits_firing
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import by_main, moved
@@ -152,7 +152,7 @@ def edit(
         run.in_batches("Training confirmations", [each for each in pending if each.overrules], teach_batch)
         earlier = [group for group in previous.groups if group.kind != "inherited"]
         lost = by_main(partial(lost_answers, run, edits, lasting, earlier))
-        run.in_batches("Mending losses", lost, lambda some: with_tokens(run, edits, kept, [], some, [None] * len(some)))
+        run.in_batches("Mending losses", lost, partial(mend, run, edits, kept))
     topics = [each.topic for each in (*edits, *kept)]
     code, groups = profile.code if profile else None, joined(run.groups)
     groups = [silenced(group, profile.sinks) for group in groups] if profile else groups

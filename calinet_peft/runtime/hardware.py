@@ -1,6 +1,7 @@
 """Choose the device and the precision from the hardware, and reach weights that `device_map` has offloaded."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 AS_STORED = "auto"  # transformers' word for a checkpoint's own dtype
 _WEIGHTS_AT_ONCE = 2**20  # that are widened to float32
+_ROWS_AT_ONCE = 4096  # of a head, that are centred
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -130,7 +132,15 @@ def fast_precision(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def weights_to_round(model: Any) -> list[torch.Tensor]:
+def rounded_bytes(model: Any) -> Counter[torch.device]:
+    """The memory that `rounded_once` and `centred_head` take."""
+    head, needed = model.get_output_embeddings(), Counter[torch.device]()
+    for weight in _weights_to_round(model):
+        needed[weight.device] += 2 * weight.numel()
+    return needed + Counter({device_of(head): 2 * head.weight.numel() * _is_rounded(model)})
+
+
+def _weights_to_round(model: Any) -> list[torch.Tensor]:
     """Those that `fast_precision` rounds again in every pass, less the head's and any that are offloaded."""
     layers = [each for each in model.modules() if type(each) in (torch.nn.Linear, Conv1D)] * _is_rounded(model)
     weights = {each.weight for each in layers if each.weight.dtype == torch.float32 and not each.weight.is_meta}
@@ -142,27 +152,36 @@ def weights_to_round(model: Any) -> list[torch.Tensor]:
 def rounded_once(model: Any) -> Iterator[None]:
     """For many small passes, all in `fast_precision`. Weights are rounded now, and the originals come back after."""
     with ExitStack() as stack:
-        for weight in weights_to_round(model):
+        for weight in _weights_to_round(model):
             stack.callback(setattr, weight, "data", weight.data)
             weight.data = weight.data.bfloat16()
-        if _is_rounded(model) and type(head := model.get_output_embeddings()) is torch.nn.Linear:
-            stack.enter_context(resident(head))
-            stack.enter_context(replacing_forward(head, _centred(head)))
         yield
 
 
-def _centred(head: torch.nn.Linear) -> Callable[[torch.Tensor], torch.Tensor]:
-    """The head, with what all logits share kept in float32. GPT-2's lie near -100, where bfloat16 steps by a half."""
-    mean = head.weight.detach().mean(0)
-    weight = (head.weight.detach() - mean).bfloat16()
+@contextmanager
+def centred_head(model: Any) -> Iterator[None]:
+    """Where `fast_precision` would round logits, keep what all share in float32.
+
+    GPT-2's lie near -100, where bfloat16 steps by a half.
+    """
+    head = model.get_output_embeddings()
+    if not (_is_rounded(model) and type(head) is torch.nn.Linear):
+        yield
+        return
 
     def forward(states: torch.Tensor) -> torch.Tensor:
         with torch.autocast(weight.device.type, enabled=False):
             states = states.to(mean)
             logits = torch.nn.functional.linear(states.bfloat16(), weight) + states @ mean[:, None]
-        return logits if head.bias is None else logits + head.bias
+        return logits if bias is None else logits + bias
 
-    return forward
+    with resident(head), torch.no_grad():
+        mean, bias = head.weight.mean(0), head.bias
+        weight = torch.empty_like(head.weight, dtype=torch.bfloat16)
+        for rounded, rows in zip(*(each.split(_ROWS_AT_ONCE) for each in (weight, head.weight)), strict=True):
+            rounded.copy_(rows - mean)
+    with replacing_forward(head, forward):
+        yield
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import torch
 import tiny
 from calinet_peft.runtime.hardware import (
     bf16_is_fast,
+    centred_head,
     choose_dtype,
     fast_precision,
     quick_half,
@@ -47,13 +48,13 @@ def test_rounding_once_keeps_the_likelihoods_and_gives_the_weights_back(family, 
     assert torch.equal(tiny.logits(model, family), exact)
 
 
-def test_rounding_once_spares_logits_that_all_lie_far_from_zero(monkeypatch):
+def test_a_centred_head_spares_logits_that_all_lie_far_from_zero(monkeypatch):
     monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: True)
     model = tiny.model("gpt2")
     head = model.get_output_embeddings()
     head.weight.data += 200 / head.in_features
     exact = head(states := torch.ones(1, head.in_features))
-    with rounded_once(model), fast_precision(model):
+    with centred_head(model), fast_precision(model):
         assert (head(states) - exact).abs().max() < 0.05
     with fast_precision(model):
         assert (head(states) - exact).abs().max() > 0.2

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 
 import torch
 from torch import Tensor
@@ -115,11 +115,15 @@ class Gates:
 
     def keys(self, run: Run, edits: Sequence[Edit], numbers: Mapping[str, int]) -> dict[tuple[str, str], Tensor]:
         """The keys of these edits' fact slots, by each one's id and form. Every process must make this call."""
-        edits, size = sorted(edits, key=lambda edit: edit.subject), self.profile.config.subjects_per_batch
-        found: dict[tuple[str, str], Tensor] = {}
+        batches, found = list[list[Edit]](), dict[tuple[str, str], Tensor]()
+        for _, own in groupby(sorted(edits, key=lambda edit: edit.subject), lambda edit: edit.subject):
+            if not batches or len(batches[-1]) >= self.profile.config.subjects_per_batch:
+                batches.append([])
+            batches[-1] += own  # together, since each of a subject's gates reads all its questions
         with progress_bar("Fitting gates to their subjects", len(edits)) as bar:
-            for batch in (edits[start : start + size] for start in range(0, len(edits), size)):
-                with run.running(run.subject_slots(batch)):
+            for batch in batches:
+                about = [edit for subject in {edit.subject for edit in batch} for edit in self._about[subject]]
+                with run.running(run.subject_slots(about)):
                     asked = [each for form in self.profile.sampler.forms for each in self._ask(batch, form, numbers)]
                 keys = shared(lambda own: list(map(self._key, own)), asked, torch.device("cpu"))
                 found |= {(each.edit.id, each.form): key for each, key in zip(asked, keys, strict=True)}
@@ -215,7 +219,8 @@ class Gates:
 
     def _own(self, edit: Edit, form: str) -> list[Read]:
         sampler, fact = self.profile.sampler, edit.facts[0]
-        templates = [template for template in edit.question.own if sampler.form_of(template) == form][:MOST_OWN]
+        own = () if edit.overrules else edit.question.own  # a yes and a no that were forced open might fire together
+        templates = [template for template in own if sampler.form_of(template) == form][:MOST_OWN]
         found = (
             sampler.mention(t, fact.subject, fact.object if sampler.scorer.reads_ahead else None) for t in templates
         )

@@ -12,7 +12,7 @@ from calinet_peft.editing.activations import Batch, block_of, on_stream, spread_
 from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.facts.phrasing import short_sentences
-from calinet_peft.runtime.hardware import rounded_once
+from calinet_peft.runtime.hardware import centred_head
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import FFN
 
@@ -46,7 +46,7 @@ def descend(
     values, mean, square, result = torch.zeros(4, len(seeds), len(ffns), ffns[0].width, device=device)
     streaks, step, rngs = torch.zeros(len(seeds), dtype=torch.long, device=device), 0, list(map(random.Random, seeds))
     longest = streaks.clone()
-    with rounded_once(scorer.model):
+    with centred_head(scorer.model):
         while step < config.value_steps and (training := (streaks < config.value_streak).nonzero()[:, 0].tolist()):
             heights = torch.tensor([rng.uniform(*config.value_heights) for rng in rngs], device=device)
             with torch.enable_grad():

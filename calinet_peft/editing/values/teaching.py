@@ -43,11 +43,20 @@ def teach_facts(
         unvalued = [read(answers) if name in learned else None for name, answers in left.items()]
     if not unsaid:
         return groups, steps
-    tokens, taken = with_tokens(run, edits, kept, batch, unsaid, unvalued, groups)
+    tokens, taken = _with_tokens(run, edits, kept, batch, unsaid, unvalued, groups)
     return groups + tokens, steps + taken
 
 
-def with_tokens(
+def mend(run: Run, edits: Sequence[Edit], kept: Sequence[Edit], lost: Sequence[Answers]) -> tuple[list[Group], int]:
+    """Token slots for answers that have been taught, and the steps taken."""
+    valued = {edit for group in run.groups if group.kind == FACT for edit in group.edits}
+    with run.running(run.subject_slots([answers.edit for answers in lost])):
+        read = partial(at_answers, run.sampler.scorer, run.ffns[-1])
+        unvalued = [read(answers) if answers.edit.id in valued else None for answers in lost]
+    return _with_tokens(run, edits, kept, [], lost, unvalued)
+
+
+def _with_tokens(
     run: Run,
     edits: Sequence[Edit],
     kept: Sequence[Edit],

@@ -15,6 +15,7 @@ from calinet_peft.editing.activations import Batch, Places, read_states, watchin
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.values.descent import Values, descend
+from calinet_peft.runtime.hardware import rounded_once
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
@@ -106,7 +107,8 @@ def _fit(scorer: Scorer, sites: _Sites, targets: Sequence[Target], config: Editi
 
     rate = (config.mask_rate if sites.apart else config.value_rate) / len(sites.ffns)
     ffns = [*sites.ffns] * (sites.count if sites.apart else 1)
-    return descend(scorer, ffns, [target.seed for target in targets], trial, rate, config)
+    with rounded_once(scorer.model):
+        return descend(scorer, ffns, [target.seed for target in targets], trial, rate, config)
 
 
 def mean_states(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], values: Tensor) -> Tensor:
