@@ -27,7 +27,7 @@ def configure(monkeypatch, **settings):
     monkeypatch.setattr(editing, "DEFAULT", replace(editing.DEFAULT, **settings))
 
 
-def smallest(monkeypatch, **settings):
+def smallest(monkeypatch, estimating=False, **settings):
     """Every stage of fact slots still runs, but keys and gates tell little apart, so only the facts are measured."""
     fewest = {
         "code_steps": 4,
@@ -39,7 +39,8 @@ def smallest(monkeypatch, **settings):
     }
     configure(monkeypatch, **fewest | settings)
     monkeypatch.setattr("calinet_peft.evaluation.evaluation_set.EvaluationSet._locality", lambda eval_set, scorer: {})
-    monkeypatch.setattr("calinet_peft.api.calibrating._look_ahead", lambda job, estimate: None)
+    if not estimating:
+        monkeypatch.setattr("calinet_peft.api.calibrating._look_ahead", lambda job, estimate: None)
 
 
 def run(family="gpt2", model=None, facts=FACTS, depth=tiny.LAYERS, **options):

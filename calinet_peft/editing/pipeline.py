@@ -27,7 +27,6 @@ from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.gates.fact_gates import Gates
 from calinet_peft.editing.profiling.profile import Profile, profile_of
-from calinet_peft.editing.profiling.sink import silenced
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import Activation, Group, firing, joined, select
@@ -125,7 +124,7 @@ def edit(
     pending = [each for each in edits if each.id not in taught or each.id in in_the_way]
     gates, numbers, in_use = None, dict[str, int](), set[int]()
     if profile:
-        in_use = numbers_in_use(profile, run.inherited)
+        run.sinks, in_use = profile.sinks, numbers_in_use(profile, run.inherited)
         if not (in_use or previous.numbers):
             by_main(partial(check_unsteered, profile, run.inherited, activation))
         numbers = _numbered([each.subject for each in edits], previous.numbers, in_use)
@@ -154,8 +153,7 @@ def edit(
         lost = by_main(partial(lost_answers, run, edits, lasting, earlier))
         run.in_batches("Mending losses", lost, partial(mend, run, edits, kept))
     topics = [each.topic for each in (*edits, *kept)]
-    code, groups = profile.code if profile else None, joined(run.groups)
-    groups = [silenced(group, profile.sinks) for group in groups] if profile else groups
+    code, groups = profile.code if profile else None, run.finished(joined(run.groups))
     aliases = {each.subject: each.aliases for each in edits if each.aliases}
     return Edited([*run.inherited, *groups], code, numbers, topics, run.steps, aliases)
 

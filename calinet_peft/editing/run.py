@@ -12,6 +12,7 @@ from calinet_peft.editing.checkpoint import checkpointed
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.profiling.ordinary import ordinary_states
+from calinet_peft.editing.profiling.sink import Sink, silenced
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Activation, Group, joined, running, select
 from calinet_peft.runtime.processes import moved, process_count, shared
@@ -29,10 +30,15 @@ class Run:
     ) -> None:
         self.sampler, self.activation, self.config, self.seed = sampler, activation, config, seed
         self.ffns, self.inherited = find_ffns(sampler.scorer.model), inherited
-        self.groups, self.steps = list[Group](), 0
+        self.groups, self.steps, self.sinks = list[Group](), 0, dict[str, Sink]()
+
+    def finished(self, groups: Sequence[Group]) -> list[Group]:
+        """As an adapter stores them."""
+        return [group if group.kind == "inherited" else silenced(group, self.sinks) for group in groups]
 
     def running(self, groups: Sequence[Group]) -> AbstractContextManager[None]:
-        return running(groups, self.ffns, self.activation)
+        """Slots run as they will be stored, since a gate feels any change in the height of the relay before it."""
+        return running(self.finished(groups), self.ffns, self.activation)
 
     def subject_slots(self, edits: Sequence[Edit]) -> list[Group]:
         """Those of these edits' subjects, and of the names within them. No others fire on prompts about these."""

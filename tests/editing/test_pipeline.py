@@ -15,7 +15,8 @@ from calinet_peft.adapters.previous import held_by
 from calinet_peft.editing import pipeline
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.gates.fact_keys import fact_key
-from calinet_peft.editing.slots import heights
+from calinet_peft.editing.profiling.sink import MULTIPLIER
+from calinet_peft.editing.slots import heights, running
 from calinet_peft.editing.subjects import steering_slots
 from calinet_peft.editing.values import teaching
 from calinet_peft.facts.corpus import paragraphs
@@ -58,6 +59,17 @@ def change(first, monkeypatch):
 
 def only(pairs, wanted):
     return {owner: data for owner, data in pairs.items() if wanted(*owner[1:3])}
+
+
+def test_slots_are_trained_behind_the_very_slots_that_are_stored(monkeypatch):
+    def rows(groups):
+        return {row.numpy().tobytes() for group in groups for row in group.weights[MULTIPLIER]}
+
+    short_runs.smallest(monkeypatch)
+    ran = []
+    monkeypatch.setattr("calinet_peft.editing.run.running", lambda *args: ran.extend(args[0]) or running(*args))
+    model = short_runs.run("llama", facts=[CAPITAL], depth=tiny.DEEP).model
+    assert rows(ran) == rows(held_by(load(model, tiny.tokenizer("llama"))).groups)
 
 
 def test_replacing_a_fact_trains_it_alone_and_drops_its_old_slots(first, change):

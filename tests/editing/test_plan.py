@@ -20,6 +20,7 @@ def change(monkeypatch):
     short_runs.smallest(monkeypatch, rare_name=0, unfinished_name=0, value_steps=2)
     teach, trained = pipeline.teach_facts, []
     monkeypatch.setattr(teaching, "_unsaid", lambda *_: None)  # no token slots, which take long here
+    monkeypatch.setattr(pipeline, "lost_answers", lambda *_: [])
     monkeypatch.setattr(pipeline, "teach_facts", lambda *args: trained.extend(args[-1]) or teach(*args))
 
     def run(model, facts, family=tiny.CHAT, **options):

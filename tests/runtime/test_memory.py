@@ -80,7 +80,7 @@ def test_training_that_cannot_fit_never_starts_unless_the_user_insists(options, 
     def started(*_):
         raise InterruptedError
 
-    short_runs.smallest(monkeypatch)
+    short_runs.smallest(monkeypatch, estimating=True)
     monkeypatch.setattr(calibrating, "edit", started)
     monkeypatch.setattr(calibrating, "train_paper_slots", started)
     leave_free(monkeypatch, 10_000)
@@ -100,7 +100,7 @@ def test_running_out_of_memory_names_a_remedy(monkeypatch):
 
 
 def test_the_estimate_is_shown_and_changes_no_result(monkeypatch, capsys):
-    short_runs.smallest(monkeypatch)
+    short_runs.smallest(monkeypatch, estimating=True)
     shown = short_runs.run(progress=True).settings
     assert re.search(r"training to take at least \d+ \w+, and [\d.]+ MB on cpu", capsys.readouterr().err)
     assert short_runs.run(check_memory=False).settings == shown
