@@ -10,7 +10,8 @@ from pathlib import Path
 import wikitext
 from baselines import Schedule
 from common import TUNING_SEED, machine
-from editors import EDITORS, RECIPES, State, Templates, edit, floor_seconds, pristine
+from editors import EDITORS, RECIPES, State, Templates, edit, pristine
+from floor import Floor
 from marking import Marks
 
 from calinet_peft import Fact
@@ -84,7 +85,7 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task], every_e
     task = prepare(state.scorer)
     passages = wikitext.draw(args.wikitext, state.scorer, args.wikitext_tokens)
     perplexity = wikitext.perplexity(state.scorer, passages)
-    floor = floor_seconds(state.scorer, task.facts, task.templates)
+    floor = Floor(state, task.facts, task.templates)
 
     unedited = task.base.against(task.base)
     table = Table(list(unedited))
@@ -92,7 +93,7 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task], every_e
 
     def mark(editor: str, scorer: Scorer, seconds: float, note: str) -> None:
         ratio = wikitext.perplexity(scorer, passages) / perplexity
-        costs = {WIKITEXT: ratio, SECONDS: seconds, FLOORS: seconds / floor}
+        costs = {WIKITEXT: ratio, SECONDS: seconds, FLOORS: seconds / floor.seconds}
         table.row(editor, task.score(scorer).against(task.base) | costs, note)
 
     def schedule_for(editor: str, scorer: Scorer) -> Schedule:
@@ -103,6 +104,7 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task], every_e
             del state
             state = reloaded(args.model, args.dtype)
         state = edit(editor, state, task.facts, task.templates, args.seed, schedule_for(editor, state.scorer))
+        floor.time(state)
         mark(editor, state.scorer, state.seconds, state.note)
         if task.details and editor in RECIPES:
             print(f"\n{task.details(state)}\n", flush=True)
@@ -115,11 +117,11 @@ def reloaded(model: str, dtype: str | None) -> State:
     return pristine(model, dtype)
 
 
-def footer(args: argparse.Namespace, state: State, floor: float) -> str:
+def footer(args: argparse.Namespace, state: State, floor: Floor) -> str:
     """What was run, and on what."""
     model = state.scorer.model
     dtype = str(model.dtype).removeprefix("torch.") + (", trained in bfloat16" if bf16_is_fast(model.device) else "")
-    return f"\n{args.model}, {args.facts} facts, seed {args.seed}, floor {floor:.1f} s\n{dtype}, {machine()}"
+    return f"\n{args.model}, {args.facts} facts, seed {args.seed}, {floor}\n{dtype}, {machine()}"
 
 
 def positive(text: str) -> int:

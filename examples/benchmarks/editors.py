@@ -1,9 +1,8 @@
 """Our recipes and the baselines, behind one interface."""
 
 import copy
-import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,8 @@ from calinet_peft.facts.locality import LocalityPrompts
 from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.loading import load
-from calinet_peft.runtime.hardware import fast_precision
 from calinet_peft.scoring import make_scorer
-from calinet_peft.scoring.base import BATCH_TOKENS, Example, Scorer
+from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.scoring.masked import MaskedScorer
 
 Templates = Mapping[str, Sequence[str]] | None
@@ -33,7 +31,6 @@ RECIPES: dict[str, dict[str, Any]] = {
     "paper": {"recipe": "paper", "select": "failing", "mask_subject": False},
 }
 EDITORS = (*RECIPES, "lora", "lora-kl", "full")
-FLOOR_BATCHES = 40
 LOCALITY_PROMPTS, LOCALITY_TOKENS = 200, 12
 
 
@@ -108,24 +105,6 @@ def locality_examples(scorer: Scorer, facts: Sequence[Fact], templates: Template
         scorer.encode(prompt, answer.text).bare() if answer.text else scorer.opening(prompt)
         for prompt, answer in zip(prompts, answers, strict=True)
     ]
-
-
-def floor_seconds(scorer: Scorer, facts: Sequence[Fact], templates: Templates) -> float:
-    """One batched forward pass over the taught wordings. A long one is estimated from evenly spaced batches."""
-    examples = taught_examples(scorer, facts, templates)
-    batches = list(scorer.batches(examples, budget=BATCH_TOKENS // 2))
-    timed = batches[:: math.ceil(len(batches) / FLOOR_BATCHES)]
-    start = time.perf_counter()
-    with fast_precision(scorer.model):
-        forward(scorer, examples, timed)
-    return (time.perf_counter() - start) * len(batches) / len(timed)
-
-
-@torch.no_grad()
-def forward(scorer: Scorer, examples: Sequence[Example], batches: Iterable[list[int]]) -> None:
-    """A floor's work: the logits of every label."""
-    for batch in batches:
-        scorer.logits([examples[i] for i in batch])
 
 
 def calibrated(state: State, facts: Sequence[Fact], templates: Templates, seed: int, recipe: dict[str, Any]) -> State:

@@ -13,7 +13,8 @@ from statistics import fmean
 import wikitext
 from baselines import Schedule
 from comparison import FLOORS, SECONDS, WIKITEXT, Table, footer, positive, reloaded, schedule_of
-from editors import State, Templates, edit, floor_seconds, pristine
+from editors import State, Templates, edit, pristine
+from floor import Floor
 from pararel import KEPT, held_out_marks, kept, pararel_parser, split_of, without_leaks
 from pararel_split import Split
 
@@ -67,7 +68,7 @@ def main() -> None:
     rounds = rounds_of(split, args.rounds)
     passages = wikitext.draw(args.wikitext, state.scorer, args.wikitext_tokens)
     perplexity = wikitext.perplexity(state.scorer, passages)
-    floor = floor_seconds(state.scorer, split.facts, templates)
+    floor = Floor(state, split.facts, templates)
 
     table = Table([FIRST, ALL, KEPT])
     unedited = score(state.scorer, split, rounds, unedited=True)
@@ -85,9 +86,10 @@ def main() -> None:
             else:
                 figures = score(state.scorer, split, rounds)
                 figures[WIKITEXT] = wikitext.perplexity(state.scorer, passages) / perplexity
-            costs = {SECONDS: state.seconds, FLOORS: state.seconds / (floor / len(rounds))}
+            costs = {SECONDS: state.seconds, FLOORS: state.seconds / (floor.seconds / len(rounds))}
             table.row(f"{editor} {done}", figures | costs, state.note)
-        table.row(f"{editor} all", {SECONDS: total, FLOORS: total / floor})
+        floor.time(state)
+        table.row(f"{editor} all", {SECONDS: total, FLOORS: total / floor.seconds})
     print(footer(args, state, floor))
 
 

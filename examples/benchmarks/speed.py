@@ -19,7 +19,8 @@ from tempfile import TemporaryDirectory
 import torch
 from common import first, machine, read_lines
 from comparison import positive
-from editors import State, forward, pristine
+from editors import State, pristine
+from floor import forward
 from peft import get_peft_model
 from replies import GREEDY
 

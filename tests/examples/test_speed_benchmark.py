@@ -64,3 +64,14 @@ def test_a_baseline_is_scored_after_each_epoch_and_ends_the_same(pararel, tmp_pa
     assert notes == ("epoch 1", "epoch 2", "3 epochs")
     assert len(set(ratios)) == 3
     assert rows() == watched[-1:]
+
+
+def test_the_floor_reads_every_wording_before_and_after_a_job(pararel, tmp_path, monkeypatch, capsys):
+    (text := tmp_path / "text").write_text("The otter of Zorvia swims in the river by the town . " * 5)
+    passes = []
+    monkeypatch.setattr("floor.BATCH_TOKENS", 2)
+    monkeypatch.setattr("floor.forward", lambda _, examples, batches: passes.append(len(examples) - len(batches)))
+    run("pararel.py", monkeypatch, *pararel, "--wikitext", text, "--wikitext-tokens", 20, "--editors", "lora")
+    assert passes[0] > 0
+    assert passes[1:] == [0, 0]
+    assert re.search(r"floor [\d.]+, [\d.]+ s", capsys.readouterr().out)
