@@ -74,7 +74,7 @@ class EditingConfig:
     gate_own_share: float = 0.15  # of the positives are in the user's own wordings
     gate_scrambled_share: float = 0.45  # are scrambled, for a relation that the library lacks
     gate_answered_share: float = 0.6  # of a causal model's statements go on past their blank
-    gate_decay: float = 0.05
+    gate_decay: float = 0.015
     recognition: float = 0.5  # the cosine at which a row's prompt is taken for a built-in relation
     gate_ramp: tuple[float, float] = (-0.6, -0.2)
     causal_caution: float = 0.3  # the ramp is this much higher in a causal model, which has more chances to leak
@@ -97,6 +97,7 @@ class EditingConfig:
     elsewhere_weight: float = 2.0  # tokens that are no blanks
     too_high_weight: float = 1.0  # blanks that score above the ceiling
     subject_weight: float = 0.4  # each lot of prompts about the fact's own subject
+    siblings_weight: float = 2.0  # for a row's question, those of the subject's other rows together
     against_rows_weight: float = 1.0  # for a derived question, each of the subject's rows' questions
     against_derived_weight: float = 0.3  # for a row's question, each of the subject's derived ones
     confirmed_weight: float = 0.15  # but for each yes and each no. Its own count among its positives

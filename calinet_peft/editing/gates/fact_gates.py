@@ -203,7 +203,7 @@ class Gates:
         if edit.question.derived:
             return -(config.subject_weight if other.question.derived else config.against_rows_weight)
         if not other.question.derived:
-            return -config.subject_weight / rows
+            return -config.siblings_weight / rows
         if other.overrules == edit.id:
             return config.confirmed_weight
         return -(config.confirmed_weight if other.overrules else config.against_derived_weight)
