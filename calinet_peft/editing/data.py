@@ -175,7 +175,7 @@ class Sampler:
 
     def random_texts(self, count: int, rng: random.Random) -> list[list[int]]:
         """About this many tokens of the whole vocabulary, a few at a time."""
-        vocabulary = [token for token in range(len(self.tokens.tokenizer)) if token not in self.tokens.special]
+        vocabulary = [token for token in self.scorer.vocabulary if token not in self.tokens.special]
         return [rng.choices(vocabulary, k=_RANDOM_TOKENS) for _ in range(count // _RANDOM_TOKENS)]
 
     def has_capital(self, token: int) -> bool:
@@ -184,7 +184,7 @@ class Sampler:
     def _ending_in(self, ending: list[int], rng: random.Random) -> str:
         """A name that has only these last tokens in common with another, as "Scarlet Ortiz" has with "Fitz"."""
         head = self.tokens.following(f" {draw_name(rng)}")
-        if rng.random() < 0.3 and (rare := rng.randrange(len(self.tokens.tokenizer))) not in self.tokens.special:
+        if rng.random() < 0.3 and (rare := rng.choice(self.scorer.vocabulary)) not in self.tokens.special:
             head = [*head[:-1], rare]
         return self.tokens.text(head + ending).strip() or draw_name(rng)
 
@@ -222,7 +222,7 @@ class Sampler:
     def embeddings(self) -> Tensor:
         """The input embeddings, centred, with a norm of 1, on the CPU."""
         with resident(embeddings := self.scorer.model.get_input_embeddings()):
-            table = embeddings.weight.detach()[: len(self.tokens.tokenizer)].to("cpu", torch.float32, copy=True)
+            table = embeddings.weight.detach()[: len(self.scorer.vocabulary)].to("cpu", torch.float32, copy=True)
         return functional.normalize(table.sub_(table.mean(0)), dim=1, out=table)
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
@@ -90,6 +90,12 @@ class Scorer(ABC):
     def device(self) -> torch.device:
         """Where the model's inputs go, and its logits come back."""
         return device_of(self.model)
+
+    @cached_property
+    def vocabulary(self) -> range:
+        """The tokens that the model can read. A tokenizer may have added some that have no embedding."""
+        embeddings: Any = self.model.get_input_embeddings()
+        return range(min(len(self.tokens.tokenizer), len(embeddings.weight)))
 
     @property
     def thinks(self) -> bool:

@@ -34,7 +34,7 @@ class DiscriminatorScorer(SentenceScorer):
         ranks = []
         with progress_bar(label, len(blanks)) as bar:
             for blank, among in zip(blanks, candidates, strict=True):
-                words = range(len(self.tokens.tokenizer)) if among is None else among.tolist()
+                words = self.scorer.vocabulary if among is None else among.tolist()
                 before, after = blank.input_ids[: blank.start], blank.input_ids[blank.start + 1 :]
                 filled = [replace(blank, input_ids=[*before, word, *after]) for word in words]
                 odds = torch.cat([self._run([filled[i] for i in batch]) for batch in self._batches(filled)])

@@ -1,5 +1,6 @@
 """Where a name stands among a model's tokens, and the text that slots must leave alone."""
 
+import copy
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 import tiny
 from calinet_peft.editing.data import Sampler
 from calinet_peft.facts.template import parse_template
+from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import stretches
 
 FAMILIES = ["t5", "bart", "bert", "gpt2", tiny.CHAT]
@@ -29,6 +31,15 @@ def test_a_name_in_the_reply_is_not_the_mention():
     asked, answered = (sampler.mention(parse_template("Who is [X]?"), "Bex", answer) for answer in (None, "Just Bex"))
     assert len(sampler.find(answered.example, "Bex")) == 2
     assert answered.place == asked.place
+
+
+def test_tokens_that_have_no_embedding_are_never_drawn():
+    model, tokenizer = tiny.model("gpt2"), copy.deepcopy(tiny.tokenizer("gpt2"))
+    readable, rng = len(tokenizer), random.Random(0)
+    tokenizer.add_tokens([f"added{number}" for number in range(readable)])
+    sampler = Sampler(make_scorer(model, tokenizer))
+    names = [sampler.tokens.of(sampler.similar("Quilla Bex", rng)) for _ in range(300)]
+    assert readable / 2 < max(map(max, [*sampler.random_texts(400, rng), *names])) < readable
 
 
 def test_a_wording_that_is_too_long_gives_no_mention():
