@@ -10,7 +10,7 @@ from editors import State, Templates, taught_examples
 from peft import PeftModel
 
 from calinet_peft import Fact
-from calinet_peft.runtime.hardware import fast_precision
+from calinet_peft.runtime.hardware import centred_head, fast_precision, rounded_once
 from calinet_peft.scoring.base import BATCH_TOKENS, Example, Scorer
 
 
@@ -37,7 +37,8 @@ class Floor:
 
     def _seconds(self, state: State, batches: Sequence[list[int]]) -> float:
         unedited = state.model.disable_adapter() if isinstance(state.model, PeftModel) else nullcontext()
-        with unedited, fast_precision(state.scorer.model):
+        model = state.scorer.model  # autocast alone would round frozen weights in every batch, and the others once
+        with unedited, rounded_once(model), centred_head(model), fast_precision(model):
             start = time.perf_counter()
             forward(state.scorer, self._examples, batches)
             return time.perf_counter() - start

@@ -86,8 +86,7 @@ def main() -> None:
             else:
                 figures = score(state.scorer, split, rounds)
                 figures[WIKITEXT] = wikitext.perplexity(state.scorer, passages) / perplexity
-            costs = {SECONDS: state.seconds, FLOORS: state.seconds / (floor.seconds / len(rounds))}
-            table.row(f"{editor} {done}", figures | costs, state.note)
+            table.row(f"{editor} {done}", figures | {SECONDS: state.seconds}, state.note)
         floor.time(state)
         table.row(f"{editor} all", {SECONDS: total, FLOORS: total / floor.seconds})
     print(footer(args, state, floor))
