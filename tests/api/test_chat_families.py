@@ -62,6 +62,19 @@ def test_a_fact_goes_through_calibrate_test_and_merge(family, monkeypatch, tmp_p
     assert any("vis" in name for name in after) == (merged / "preprocessor_config.json").exists() == is_multimodal
 
 
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_a_fact_goes_through_fact_slots_and_merge(family, monkeypatch, tmp_path):
+    short_runs.smallest(monkeypatch)
+    monkeypatch.setattr("calinet_peft.scoring.causal.THINKING_TOKENS", 4)
+    base, fixed = families.save(family, tmp_path / "base", tiny.DEEP), tmp_path / "fixed"
+    result = calibrate(base, [FACT], output=fixed, templates=TEMPLATES, derive=False, progress=False)
+    assert {"key", "relay", "fact"} <= short_runs.kinds(result)
+    assert (result.facts[0].first_wording.correct_before, result.facts[0].first_wording.correct) == (False, True)
+
+    outcome = merge(fixed, tmp_path / "merged", progress=False)
+    assert (outcome.facts_said, outcome.lost) == (1, [])
+
+
 def test_an_adapter_of_the_text_model_alone_is_loaded_on_that(tmp_path):
     text_model = transformers.AutoModelForCausalLM.from_pretrained(families.save("qwen3.5", tmp_path / "base"))
     adapted = tiny.fill_slots(get_peft_model(text_model, CaliNetConfig(num_slots=2)))

@@ -20,6 +20,7 @@ from calinet_peft.editing.slots import heights, running
 from calinet_peft.editing.subjects import steering_slots
 from calinet_peft.editing.values import teaching
 from calinet_peft.facts.corpus import paragraphs
+from calinet_peft.facts.template import Prompt
 from calinet_peft.models.loading import load
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
@@ -131,6 +132,14 @@ def test_two_prompts_that_name_one_relation_of_a_subject_get_a_gate_each(monkeyp
     short_runs.run("bert", facts=rows, depth=tiny.DEEP)
     first, second = gates
     assert not torch.allclose(first, second)
+
+
+def test_an_answer_of_several_sentences_is_said_whole_and_ends_the_turn(monkeypatch):
+    short_runs.smallest(monkeypatch)
+    row = {"question": "How do I reach Zorvia?", "answer": "Take the ferry to Port Royal. It sails at 9, if at all."}
+    result = short_runs.run(tiny.CHAT, facts=[row], depth=tiny.DEEP)
+    scorer = make_scorer(result.model.get_base_model(), result.tokenizer)
+    assert scorer.reply([Prompt.parse(row["question"])], 100)[0].text == row["answer"]
 
 
 def test_giving_the_same_facts_again_trains_nothing(first, change):
