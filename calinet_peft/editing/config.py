@@ -60,7 +60,7 @@ class EditingConfig:
     cancel_decay: float = 0.02
     capital_weight: float = 0.7  # of the token's having a capital
     cancel_clearance: float = 1.5  # above the scores of all that is no longer name
-    cancel_text_margin: float = 7.0  # by which a chat model's is lower in running text than in a conversation
+    cancel_text_margin: float = 11.0  # by which a chat model's is lower in running text than in a conversation
     few_subjects: int = 16
     cancel_caution: float = 1.2  # past so many, the threshold rises by this with the logarithm of the subject's number
 

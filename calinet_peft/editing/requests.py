@@ -41,6 +41,7 @@ class Question:
         derived: It follows from the table's rows, and is asked in a chat alone.
         general: For a yes or a no, the same question with built-in objects, which are wrong ones.
         affirms: It is answered with a yes.
+        usual: Our fixed wordings of it. Its gate must open on these in a form that `own` lacks.
     """
 
     relation: str
@@ -54,6 +55,7 @@ class Question:
     derived: bool = False
     general: "Question | None" = None
     affirms: bool = False
+    usual: tuple[Prompt, ...] = ()
 
     @cached_property
     def name(self) -> str:
@@ -209,6 +211,7 @@ def _question(wordings: Sequence[Wordings]) -> Question:
         first.lead,
         any(w.source == "prompt" for w in wordings),
         unnamed,
+        usual=first.taught,
     )
     asked = next((found for pattern in _NAMES_A_TERM if (found := pattern.fullmatch(own[0].before.strip()))), None)
     if not unnamed or asked is None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import checkpointed
-from calinet_peft.editing.data import seeded
+from calinet_peft.editing.data import CHAT, seeded
 from calinet_peft.editing.gates.fact_keys import Gate, corrected, fact_key, reached
 from calinet_peft.editing.gates.probe import Read, Readings, fit_gate, fresh_wordings, hunt, read_questions
 from calinet_peft.editing.gates.recognition import recognise
@@ -34,7 +34,7 @@ class _Asked:
 
     Attributes:
         own: At the blanks of the edit's wordings that must work.
-        right: At the blanks of fresh wordings of its question.
+        right: At the blanks of fresh wordings of its question, which have this `weight`.
         wrong: In the prompts from `hunt`.
         siblings: At the blanks of the subject's other questions, with the weight of each lot.
         shut: Where the gate must stay shut: at the blanks of the subject's other rows' own wordings, and within the
@@ -46,6 +46,7 @@ class _Asked:
     number: int
     own: Tensor
     right: Tensor
+    weight: float
     wrong: Tensor
     siblings: list[tuple[Tensor, float]]
     shut: Tensor
@@ -161,7 +162,8 @@ class Gates:
             taught = (read[edit.subject, each.id, "own"] for each in rows if not each.question.has_prompt)
             shut = torch.cat([prompted, *taught, read[edit.subject, "", "inside"]])
             siblings = [(read[edit.subject, e.id, "right"], self._weight(edit, e, len(rows))) for e in others]
-            return _Asked(edit, form, numbers[edit.subject], own, right, wrong, siblings, shut)
+            weight = self._own_weight(edit, others, form)
+            return _Asked(edit, form, numbers[edit.subject], own, right, weight, wrong, siblings, shut)
 
         return list(map(asked, edits))
 
@@ -172,7 +174,7 @@ class Gates:
         readings, missed, opened = fitted[0], asked.own[:0], asked.shut[:0]
         followed = max(1, len(asked.wrong) / profile.config.gate_hunt / 2)  # a prompt then gives many states
         lots = [
-            (asked.right, config.offer_weight if asked.edit.overrules else config.subject_weight),
+            (asked.right, asked.weight),
             (asked.wrong, -config.subject_weight * followed),
             *asked.siblings,
         ]
@@ -191,6 +193,14 @@ class Gates:
         early = readings.early[scores(gate, readings.early).argsort(descending=True)[:WILDEST]]
         key = fact_key(profile, form, Gate(gate, blanks, early), asked.number, torch.cat([asked.own, asked.right]))
         return corrected(profile, form, key, asked.own, asked.shut)
+
+    def _own_weight(self, edit: Edit, others: Sequence[Edit], form: str) -> float:
+        """That of an edit's fresh wordings. A row's balance the derived questions, of which a subject may have many."""
+        config = self.profile.config
+        if edit.question.derived:
+            return config.offer_weight if edit.overrules else config.subject_weight
+        derived = (other for other in others if other.question.derived and form == CHAT)
+        return config.subject_weight - sum(min(0, self._weight(edit, other, 1)) for other in derived)
 
     def _weight(self, edit: Edit, other: Edit, rows: int) -> float:
         """That of another question about the subject in an edit's gate, given how many rows ask other questions.
@@ -220,7 +230,8 @@ class Gates:
     def _own(self, edit: Edit, form: str) -> list[Read]:
         sampler, fact = self.profile.sampler, edit.facts[0]
         own = () if edit.overrules else edit.question.own  # a yes and a no that were forced open might fire together
-        templates = [template for template in own if sampler.form_of(template) == form][:MOST_OWN]
+        given, usual = ([t for t in some if sampler.form_of(t) == form] for some in (own, edit.question.usual))
+        templates = (given or usual)[:MOST_OWN]
         found = (
             sampler.mention(t, fact.subject, fact.object if sampler.scorer.reads_ahead else None) for t in templates
         )
