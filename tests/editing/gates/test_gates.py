@@ -15,7 +15,7 @@ from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.data import CHAT, Sampler, seeded
 from calinet_peft.editing.gates import fact_gates as gates
-from calinet_peft.editing.gates.fact_keys import corrected, reached
+from calinet_peft.editing.gates.fact_keys import corrected
 from calinet_peft.editing.gates.probe import fresh_wordings, hunt
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.hop import carries
@@ -149,7 +149,7 @@ def test_a_chat_gate_opens_on_its_relations_fixed_questions_and_on_no_other_rows
     key = key_of(tiny.CHAT, found, edits[0], CHAT)
     for edit in edits:
         asked = [scorer.opening(t.about("Zorvia")) for t in book.of(edit.facts[0]).taught if t.question]
-        scored = scores(key, reached(found.profile, CHAT, 1, at_blanks(tiny.CHAT, asked)))
+        scored = scores(key, at_blanks(tiny.CHAT, asked))
         assert scored.min() > high if edit is edits[0] else scored.max() < low
 
 
