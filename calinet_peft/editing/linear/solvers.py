@@ -20,6 +20,7 @@ def fit_key(
     slack: float,
     margins: Tensor | None = None,
     ceiling: float = torch.inf,
+    most_rounds: int = MOST_ROUNDS,
 ) -> Tensor:
     """A ranking support vector machine. All arguments and the key, (width + 1,), are in whitened space.
 
@@ -29,6 +30,7 @@ def fit_key(
         slack: How readily the key gives up on a contrast that is hard to meet.
         margins: How many times as far off as a near miss each of the pool must be, if not `POOL_MARGIN`.
         ceiling: The most that the pool may score, whatever that costs the positives.
+        most_rounds: Of mining the pool. It goes on while the key fires on a state that it has not been fitted against.
     """
     width = positives.shape[1] - 1
     centre, level = positives[:, :-1].mean(0), positives[:, -1].mean()
@@ -41,12 +43,12 @@ def fit_key(
     points = damped(torch.cat([contrasts[:, :-1], (centre - pool[:, :-1].mean(0))[None]]))
     levels, unmined = pool[:, -1], torch.ones(len(pool), dtype=torch.bool)
     margins = torch.full_like(levels, POOL_MARGIN) if margins is None else margins
-    for turn in range(1, MOST_ROUNDS + 1):
+    for turn in range(1, most_rounds + 1):
         direction = damped(_shortest_above(points, 1.0, slack))
         key = torch.cat([2 * direction, ((1 - 2 * centre @ direction) / level)[None]])
         # No threshold holds on a state whose level is near 0, such as a first token's. See sink.py.
         excess = float(functional.pad(((pool @ key - ceiling) / levels)[levels > SOUND_LEVEL], (0, 1)).max())
-        if turn >= ROUNDS and not excess:
+        if turn >= ROUNDS and not (excess or (pool @ key > 0)[unmined].any()):
             break
         closeness = ((pool @ key - 1) / margins).where(unmined | (turn < ROUNDS), -torch.inf)
         highest = closeness.topk(min(MINED_PER_ROUND, len(pool))).indices

@@ -10,7 +10,7 @@ from torch.nn import functional
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import BLANKS, CHAT, Sampler, recased, seeded, with_article
-from calinet_peft.editing.linear.solvers import fit_key, fit_lots
+from calinet_peft.editing.linear.solvers import ROUNDS, fit_key, fit_lots
 from calinet_peft.editing.linear.vetoes import Veto
 from calinet_peft.editing.linear.whitening import Whitening, within_groups
 from calinet_peft.editing.profiling.steering import height_in
@@ -162,7 +162,7 @@ class _Survey:
             own, near = (whitening(self.states[place, list(rows)]) for rows in zip(*pairs, strict=True))
             for fold in range(3):
                 unseen = torch.arange(len(pairs)) % 3 == fold
-                key = fit_key(own[~unseen], (own - near)[~unseen], pool, self.config.key_slack)
+                key = fit_key(own[~unseen], (own - near)[~unseen], pool, self.config.key_slack, most_rounds=ROUNDS)
                 errors += [(-8 * own[unseen] @ key).sigmoid(), (8 * near[unseen] @ key).sigmoid()]
         return float(torch.cat(errors).mean())
 

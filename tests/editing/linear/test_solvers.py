@@ -20,6 +20,21 @@ def test_a_key_with_a_ceiling_keeps_off_all_other_tokens_even_if_its_own_are_lik
     assert (pool @ fit_key(own, contrasts, pool, 0.3, ceiling=-0.6)).max() < -0.59
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_mining_goes_on_while_a_key_fires_on_common_tokens(seed):
+    """Many tokens are alike, so one round may find only one kind of them."""
+    drawn = torch.randn(2080, WIDTH, generator=torch.Generator().manual_seed(seed))
+    (own, near, pool), axes = (0.02 * drawn).split([40, 40, 2000]), 10 * torch.eye(WIDTH)
+    own += axes[0]
+    for kind, rows in enumerate(pool[:300].split(50), start=1):
+        rows += (1 - kind / 40) * axes[0] + 3 * axes[kind]
+    pool[300:] -= 2 * axes[0]
+    own, near, pool = (functional.pad(x, (0, 1), value=1.0) for x in (own, near, pool))
+    hasty, key = (fit_key(own, own - near, pool, 0.003, **limit) for limit in ({"most_rounds": 3}, {}))
+    assert (pool @ hasty > 0).sum() > 50
+    assert (pool @ key).max() < 0 < (own @ key).min()
+
+
 def test_a_wider_margin_keeps_a_key_off_more_tokens_that_it_has_not_met():
     drawn = torch.randn(20_680, WIDTH, generator=torch.Generator().manual_seed(0))
     own, near, pool, unmet = drawn.split([40, 40, 600, 20_000])
