@@ -71,8 +71,11 @@ def test_a_fact_goes_through_fact_slots_and_merge(family, monkeypatch, tmp_path)
     assert {"key", "relay", "fact"} <= short_runs.kinds(result)
     assert (result.facts[0].first_wording.correct_before, result.facts[0].first_wording.correct) == (False, True)
 
-    outcome = merge(fixed, tmp_path / "merged", progress=False)
-    assert (outcome.facts_said, outcome.lost) == (1, [])
+    # A random model's keys are so large that float32 may tip a step, so the merge is compared in float64.
+    adapted, ids = load(fixed).adapted.double(), torch.tensor([scorer_of(family).tokens.of("Zorvia is ruled from")])
+    with torch.no_grad():
+        attached = adapted(input_ids=ids).logits
+        torch.testing.assert_close(adapted.merge_and_unload()(input_ids=ids).logits, attached, atol=1e-3, rtol=0)
 
 
 def test_an_adapter_of_the_text_model_alone_is_loaded_on_that(tmp_path):
