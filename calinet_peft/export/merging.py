@@ -20,7 +20,8 @@ from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.environment import environment_of
 from calinet_peft.models.loading import Loaded, is_name, load, twin_tuner
 from calinet_peft.report.merged import Merge
-from calinet_peft.runtime.hardware import AS_STORED, quick_half
+from calinet_peft.runtime.hardware import AS_STORED
+from calinet_peft.runtime.products import quick_half
 from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.base import Scorer

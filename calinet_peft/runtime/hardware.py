@@ -2,14 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params, parse_flag_from_env
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from calinet_peft.errors import CaliNetError
@@ -18,7 +17,6 @@ from calinet_peft.runtime.quantisation import BYTES_PER_WEIGHT, without_repackin
 logger = logging.getLogger(__name__)
 
 AS_STORED = "auto"  # transformers' word for a checkpoint's own dtype
-_WEIGHTS_AT_ONCE = 2**20  # that are widened to float32
 _ROWS_AT_ONCE = 4096  # of a head, that are centred
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -77,43 +75,28 @@ def bf16_is_fast(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 itself. Emulated, it is several times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    if device.type != "cpu" or not hasattr(torch.cpu, "get_capabilities"):  # older releases of torch cannot tell
-        return False
-    capabilities = torch.cpu.get_capabilities()
-    return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
+    return device.type == "cpu" and any(cpu_capabilities().get(name) for name in ("amx_bf16", "avx512_bf16"))
 
 
-def _is_emulated(model: torch.nn.Module) -> bool:
+def cpu_capabilities() -> Mapping[str, Any]:
+    """Empty with the older releases of torch, which cannot tell."""
+    return torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+
+
+def is_emulated(model: torch.nn.Module) -> bool:
+    """Whether the model is in a half precision that the processor cannot multiply itself."""
     dtype, device = next(model.parameters()).dtype, device_of(model)
     return device.type == "cpu" and (dtype == torch.float16 or (dtype == torch.bfloat16 and not bf16_is_fast(device)))
 
 
 def warn_if_slow(model: torch.nn.Module) -> None:
     """Emulated half precision can turn a run of minutes into one of hours."""
-    if _is_emulated(model):
+    if is_emulated(model):
         logger.warning(
             "The model is in %s, which this processor may run many times slower than float32. If so, leave out "
             "--dtype, or in Python pass `model.float()`.",
             str(next(model.parameters()).dtype).removeprefix("torch."),
         )
-
-
-def quick_half(model: torch.nn.Module) -> AbstractContextManager[Any]:
-    """Run a half-precision model at nearly the speed of float32 where it would be emulated, with no copy of it."""
-    return _Float32Products() if _is_emulated(model) else nullcontext()
-
-
-class _Float32Products(TorchFunctionMode):
-    """Linear layers sum in float32 and round their output, as hardware for half precision does."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.nn.functional.linear or kwargs or args[0].dtype == torch.float32:
-            return func(*args, **kwargs or {})
-        states, weight, bias = args[0].float(), args[1], (*args, None)[2]
-        output, step = args[0].new_empty(*states.shape[:-1], len(weight)), max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
-        for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
-            output[..., rows] = func(states, weight[rows].float(), None if bias is None else bias[rows].float())
-        return output
 
 
 def _is_rounded(model: torch.nn.Module) -> bool:

@@ -18,6 +18,7 @@ from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.hardware import device_of
 from calinet_peft.runtime.processes import shared
+from calinet_peft.runtime.products import quick_float32
 from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.tokens import Tokens
@@ -209,7 +210,8 @@ class Scorer(ABC):
             narrowed.append(True)
             return (args[0][blanks.to(args[0].device)][None],)
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(narrow, prepend=True):
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(narrow, prepend=True), quick_float32(self.model):
             output = self.model(**inputs | {"attention_mask": inputs["attention_mask"].long()})
         logits = output.logits[0] if narrowed else output.logits[blanks]
         if not logits.requires_grad and not logits.amax(-1).isfinite().all():  # training reports its own divergence
