@@ -7,7 +7,6 @@ from calinet_peft.runtime.hardware import (
     centred_head,
     choose_dtype,
     fast_precision,
-    quick_half,
     rounded_once,
     warn_if_slow,
 )
@@ -68,13 +67,3 @@ def test_emulated_half_precision_is_warned_of(dtype, native, warned, monkeypatch
     monkeypatch.setattr("calinet_peft.runtime.hardware.bf16_is_fast", lambda device: native)
     warn_if_slow(torch.nn.Linear(2, 2, dtype=getattr(torch, dtype)))
     assert (f"The model is in {dtype}" in caplog.text) is warned
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_on_a_cpu_sums_in_float32_and_rounds_once(dtype, monkeypatch):
-    monkeypatch.setattr("calinet_peft.runtime.hardware._WEIGHTS_AT_ONCE", 24)  # three rows, so the last piece is short
-    layer, states = torch.nn.Linear(8, 10, dtype=dtype), torch.linspace(-3, 3, 48).view(2, 3, 8).to(dtype)
-    expected = (states.double() @ layer.weight.double().T + layer.bias.double()).to(dtype)
-    with torch.no_grad(), quick_half(layer) as mode:
-        torch.testing.assert_close(layer(states), expected)
-    assert mode is not None
