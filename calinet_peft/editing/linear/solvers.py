@@ -46,11 +46,12 @@ def fit_key(
     for turn in range(1, most_rounds + 1):
         direction = damped(_shortest_above(points, 1.0, slack))
         key = torch.cat([2 * direction, ((1 - 2 * centre @ direction) / level)[None]])
+        scored = pool @ key
         # No threshold holds on a state whose level is near 0, such as a first token's. See sink.py.
-        excess = float(functional.pad(((pool @ key - ceiling) / levels)[levels > SOUND_LEVEL], (0, 1)).max())
-        if turn >= ROUNDS and not (excess or (pool @ key > 0)[unmined].any()):
+        excess = float(functional.pad(((scored - ceiling) / levels)[levels > SOUND_LEVEL], (0, 1)).max())
+        if turn >= ROUNDS and not (excess or (scored > 0)[unmined].any()):
             break
-        closeness = ((pool @ key - 1) / margins).where(unmined | (turn < ROUNDS), -torch.inf)
+        closeness = ((scored - 1) / margins).where(unmined | (turn < ROUNDS), -torch.inf)
         highest = closeness.topk(min(MINED_PER_ROUND, len(pool))).indices
         points = torch.cat([points, damped(centre - pool[highest, :-1]) / margins[highest, None]])
         unmined[highest] = False
