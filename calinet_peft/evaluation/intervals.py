@@ -17,7 +17,12 @@ class Estimate(NamedTuple):
 
 def rate(flags: Sequence[bool]) -> Estimate | None:
     """The share that is true, with Wilson's interval. None if there are no flags."""
-    return _with_interval(sum(flags) / len(flags), lambda p: p * (1 - p) / len(flags)) if flags else None
+    return rate_of(sum(flags), len(flags))
+
+
+def rate_of(hits: int, count: int) -> Estimate | None:
+    """The same from counts. None unless they make a share."""
+    return _with_interval(hits / count, lambda p: p * (1 - p) / count) if count >= max(1, hits) else None
 
 
 def auc(positives: Sequence[float], negatives: Sequence[float]) -> Estimate | None:

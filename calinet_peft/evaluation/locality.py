@@ -9,7 +9,7 @@ from calinet_peft.evaluation.replies import partly_in_context
 from calinet_peft.facts.corpus import is_for_checks, names
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import inverse_of
-from calinet_peft.facts.locality import LocalityPrompts
+from calinet_peft.facts.locality import LocalityPrompts, of_form
 from calinet_peft.facts.template import SUBJECT, Prompt
 from calinet_peft.facts.wordings import Phrasebook, Wordings, letters_of
 from calinet_peft.scoring.base import Scorer
@@ -44,7 +44,8 @@ def locality_prompts(
     """
     besides = {**_implied(facts, book), **(besides or {})}
     source = LocalityPrompts(facts, book.everyday(), seed, held_out=True, besides=besides)
-    others = source.for_checks()
+    chats = scorer is not None and scorer.chats
+    others = source.for_checks(chats)
     seen, rng = {**facts, **besides}, random.Random(seed)
     about: dict[str, list[Wordings]] = {}
     for fact, wordings in facts.items():
@@ -53,13 +54,13 @@ def locality_prompts(
     own = {letters_of(t.about(fact.subject)) for fact, w in seen.items() for t in (*w.own, *w.unseen)}
     drawn = {
         "similar_names": _similar_names(subjects, about, {fact.subject.casefold() for fact in seen}, rng),
-        "table_questions": _table_questions(subjects, facts, seen, rng),
+        "table_questions": _table_questions(subjects, facts, seen, rng, True if chats else None),
     }
     near = {
         kind: list(islice((p for p in dict.fromkeys(prompts) if letters_of(p) not in own), NEAR_PROMPTS))
         for kind, prompts in drawn.items()
     }
-    if chats := scorer is not None and scorer.chats:  # its users ask questions, so statements give way first
+    if chats:  # its users ask questions, so statements give way first
         others["other_subjects"].sort(key=lambda prompt: prompt.question)
     others["other_subjects"] = others["other_subjects"][sum(map(len, near.values())) :]
     taken = {prompt for prompts in near.values() for prompt in prompts}  # one leak must not count twice
@@ -136,7 +137,11 @@ def _similar_names(
 
 
 def _table_questions(
-    subjects: Sequence[str], facts: Mapping[Fact, Wordings], seen: Mapping[Fact, Wordings], rng: random.Random
+    subjects: Sequence[str],
+    facts: Mapping[Fact, Wordings],
+    seen: Mapping[Fact, Wordings],
+    rng: random.Random,
+    question: bool | None,
 ) -> Iterator[Prompt]:
     """The table's relations, asked of its subjects that suit them and have no row for them."""
     relations = {w.relation: w for fact, w in facts.items() if fact.relation and SUBJECT in str(w.unseen[0])}
@@ -150,4 +155,4 @@ def _table_questions(
             w for w in relations.values() if not (w.subjects and kinds[subject]) or kinds[subject] & {*w.subjects}
         )
         if lacking := [wordings for wordings in suited if wordings.relation not in stated[subject]]:
-            yield rng.choice(rng.choice(lacking).unseen).about(subject)
+            yield rng.choice(of_form(rng.choice(lacking).unseen, question)).about(subject)

@@ -9,7 +9,7 @@ from calinet_peft.evaluation.mentions import Lexicon, keys_of
 from calinet_peft.facts.corpus import well_known
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.library import kin_of
-from calinet_peft.facts.locality import answer_kinds
+from calinet_peft.facts.locality import answer_kinds, of_form
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook, Wordings
 
@@ -48,8 +48,7 @@ def nearby_facts(
     in_turn = (fact for rank in ranks for fact in chain(*zip_longest(*rank.values())) if fact)
 
     def prompt(fact: Fact) -> Prompt:
-        checks = by_name[fact.relation].unseen
-        return rng.choice([t for t in checks if t.question == chats] or checks).about(fact.subject)
+        return rng.choice(of_form(by_name[fact.relation].unseen, chats)).about(fact.subject)
 
     return {fact: prompt(fact) for fact in islice(in_turn, NEARBY_FACTS)}
 

@@ -53,15 +53,21 @@ class LocalityPrompts:
         close = self.same_subjects(min(16 * subjects, 300 + 2 * subjects))
         return [*self.other_subjects(count), *self.other_relations(count // 5), *self.ordinary_text(250), *close]
 
-    def for_checks(self) -> dict[str, list[Prompt]]:
-        """The prompts to measure side effects with, by kind. None is one that a row brings into training."""
+    def for_checks(self, chats: bool = False) -> dict[str, list[Prompt]]:
+        """The prompts to measure side effects with, by kind. None is one that a row brings into training.
+
+        A model that `chats` can leak in most replies and in no plain text, so each of the two is a kind of its own.
+        """
         seen = {letters_of(t.about(fact.subject)) for fact, wordings in self.seen.items() for t in wordings.taught}
+        question = True if chats else None
         drawn = {
             "other_subjects": self.other_subjects(80),
-            "unrelated_questions": self.same_subjects(40),
-            "related_questions": self.same_subjects(40, related=True),
+            "unrelated_questions": self.same_subjects(40, question=question),
+            "related_questions": self.same_subjects(40, related=True, question=question),
             "ordinary_text": self.ordinary_text(40),
         }
+        if chats:
+            drawn["related_statements"] = self.same_subjects(20, related=True, question=False)
         return {kind: [p for p in prompts if letters_of(p) not in seen] for kind, prompts in drawn.items()}
 
     def other_subjects(self, count: int) -> list[Prompt]:
@@ -73,11 +79,11 @@ class LocalityPrompts:
         """Everyday relations, about other subjects."""
         return self._about_others(self.everyday, None, count)
 
-    def same_subjects(self, count: int, related: bool = False) -> list[Prompt]:
+    def same_subjects(self, count: int, related: bool = False, question: bool | None = None) -> list[Prompt]:
         """Other questions about the facts' subjects.
 
         A `related` one calls for the same kind of answer as a fact does. It may well mean the same, as "comes from"
-        and "was born in" do, so it is never an anchor.
+        and "was born in" do, so it is never an anchor. `question` chooses the form, as in `of_form`.
         """
         about: dict[str, list[Fact]] = {}
         for fact in self.facts:
@@ -98,7 +104,8 @@ class LocalityPrompts:
             for subject in in_turn or self.random.choices(subjects, k=count * 2):  # a check leaves no subject out
                 if others := relations_for(subject):
                     other = self.random.choice(others)
-                    yield self.random.choice(other.unseen if self.held_out else other.taught).about(subject)
+                    templates = of_form(other.unseen if self.held_out else other.taught, question)
+                    yield self.random.choice(templates).about(subject)
 
         return _distinct(prompts(), count)
 
@@ -123,6 +130,11 @@ class LocalityPrompts:
 
     def _mine(self, text: str) -> bool:
         return is_for_checks(text) == self.held_out
+
+
+def of_form(templates: Sequence[Prompt], question: bool | None) -> Sequence[Prompt]:
+    """The questions or else the statements. All of them if there are none such, or if `question` is None."""
+    return [template for template in templates if template.question == question] or templates
 
 
 def _short_forms(name: str) -> list[str]:

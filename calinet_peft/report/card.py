@@ -32,6 +32,7 @@ _SIDE_EFFECTS = {
     "table_questions": "About the edited subjects, to the table's other questions",
     "unrelated_questions": "About the edited subjects, to unrelated questions",
     "related_questions": "About the edited subjects, to related questions",
+    "related_statements": "About the edited subjects, in related plain text",
     "next_turns": "In the turn after a taught answer",
     "ordinary_text": "Words in ordinary text",
     "nearby_facts": "Well-known facts near the edited ones",
@@ -92,16 +93,12 @@ class Card:
         return name if on_hub(name := self.config.get("base_model_name_or_path")) else None
 
     def _verdict(self) -> str:
-        figures = {
-            "verdict_nearby_losses": 0,
-            "verdict_wrong_in_other_ways": 0,
-            **self.figures,
-        }  # older cards lack them
-        if not all(f"verdict_{name}" in figures for name in _COUNTS):
+        if not all(f"verdict_{name}" in self.figures for name in _COUNTS):
             return ""
-        tally = Tally(*(int(figures[f"verdict_{name}"]) for name in _COUNTS))
+        tally = Tally(*(int(self.figures[f"verdict_{name}"]) for name in _COUNTS))
         advice = "The report of its run names each failure, and what to do about it."
-        return f"**{tally}** {'They are a sample, so test it on your own questions.' if tally.passed else advice}"
+        advice = "They are a sample, so test it on your own questions." if tally.passed else advice
+        return " ".join(filter(None, (f"**{tally}**", advice, tally.leak_rate)))
 
     def _summary(self) -> str:
         base = f"`{self._base}`" if self._base else "a base model that is not named here"

@@ -151,9 +151,12 @@ class Evaluation(_Reported):
         return [fact for fact in self.facts if not fact.correct]
 
     def to_dict(self) -> dict[str, Any]:
-        """The result as plain data, with the counts that its verdict rests on."""
-        tally = self._checks().tally
-        return {"passed": tally.passed, "verdict": asdict(tally), **super().to_dict()}
+        """The result as plain data, with the counts that its verdict rests on, and each leak marked."""
+        checks, data = self._checks(), super().to_dict()
+        for effect, plain in zip(self.side_effects, data["side_effects"], strict=True):
+            leaks = {change.trial for change in checks.changes[effect.kind] if change.mark == LEAK}
+            plain["changes"] = [asdict(trial) | {"leak": trial in leaks} for trial in effect.changes]
+        return {"passed": checks.tally.passed, "verdict": asdict(checks.tally), **data}
 
     def __str__(self) -> str:
         report = self._report()

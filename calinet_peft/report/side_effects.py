@@ -56,6 +56,11 @@ _KINDS = {
         "Questions that want the same kind of answer, such as the place of death after the birthplace was taught. "
         "Some mean much the same as the fact, so there is no limit.",
     ),
+    "related_statements": Kind(
+        "These subjects, related plain text",
+        "continuations of related plain text about the edited subjects",
+        "The starts of sentences that want the same kind of answer, which a chat model continues without its template.",
+    ),
     "next_turns": Kind(
         "The turn after a taught answer",
         "replies in the turn after a taught answer",

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from calinet_peft.errors import counted, listed
-from calinet_peft.evaluation.intervals import rate
+from calinet_peft.evaluation.intervals import rate_of
 from calinet_peft.evaluation.locality import EDITED_SUBJECTS
 from calinet_peft.evaluation.ways import WayOfAsking
 from calinet_peft.report.comparison import RemovedFact, SideEffect, Trial
@@ -44,6 +44,9 @@ class Tally:
         failed_tests: Of the user's own.
         nearby_losses: Built-in, well-known facts that were right, and now are not.
         wrong_in_other_ways: Wrong replies to the other ways of asking.
+        subject_questions: Other questions about the edited subjects. They give the rate of leaks, since most of the
+            remaining prompts name no edited subject, and can hardly leak.
+        subject_leaks: The `leaks` among those.
     """
 
     facts: int
@@ -55,10 +58,21 @@ class Tally:
     failed_tests: int = 0
     nearby_losses: int = 0
     wrong_in_other_ways: int = 0
+    subject_questions: int = 0
+    subject_leaks: int = 0
 
     @property
     def passed(self) -> bool:
         return self.holding == self.facts and not self._harms()
+
+    @property
+    def leak_rate(self) -> str:
+        """As a sentence, or empty if no such question was asked."""
+        if not (found := rate_of(self.subject_leaks, self.subject_questions)):
+            return ""
+        share, low, high = map(percent, found)
+        asked = f"{counted(self.subject_questions, 'other question')} about edited subjects"
+        return f"The rate of leaks is {share} in {asked} (95% interval: {low} to {high})."
 
     def __str__(self) -> str:
         verb = "holds" if 1 in (self.holding, self.facts) else "hold"
@@ -144,6 +158,7 @@ class Checks:
 
     @property
     def tally(self) -> Tally:
+        on_subjects = [effect for effect in self.effects if effect.kind in EDITED_SUBJECTS]
         return Tally(
             facts=len(self.rows),
             holding=sum(row.fact.correct for row in self.rows),
@@ -154,6 +169,8 @@ class Checks:
             failed_tests=0 if self.tests is None else len(self.tests.failures),
             nearby_losses=self.losses("nearby_facts"),
             wrong_in_other_ways=sum(len(way.misses) for way in self.ways),
+            subject_questions=sum(effect.count for effect in on_subjects),
+            subject_leaks=sum(len(_leaks(self.changes[effect.kind])) for effect in on_subjects),
         )
 
 
@@ -209,17 +226,14 @@ def _removed(removed: Sequence[RemovedFact]) -> Iterator[Finding]:
 
 
 def _harms(checks: Checks) -> Iterator[Finding]:
-    leaks, count = checks.leaks, sum(effect.count for effect in checks.effects)
-    asked = counted(count, "other prompt")
-    if share := rate([i < len(leaks) for i in range(count)]):
-        asked += f" (95% interval: {percent(share.low)} to {percent(share.high)})"
+    leaks, asked = checks.leaks, counted(sum(effect.count for effect in checks.effects), "other prompt")
     if leaks:
         remedy = "Give the right answers to these among the facts or in --keep, and calibrate again."
         remedy += " A prompt that only rewords a fact is no fault."
-        told = f"Taught answers leaked into {len(leaks):,} of {asked}: {_quoted(leaks)}."
-        yield Finding("bad", told + _on_edited_subjects(checks), remedy)
+        told = f"Taught answers leaked into {len(leaks):,} of {asked}. {checks.tally.leak_rate}".rstrip()
+        yield Finding("bad", f"{told} The leaks include {_quoted(leaks)}.", remedy)
     elif checks.effects:
-        yield Finding("good", f"No taught answer leaked into {asked}.")
+        yield Finding("good", f"No taught answer leaked into {asked}. {checks.tally.leak_rate}".rstrip())
     for effect in (effect for effect in checks.effects if effect.kind in _KNOWN):
         facts, remedy = _KNOWN[effect.kind]
         told = f"{len(effect.changes):,} of {effect.count:,} {facts} went wrong"
@@ -240,15 +254,6 @@ def _way(way: WayOfAsking) -> Finding:
     told = f"{way.way.capitalize()}: {way.right:,} of {counted(way.count, 'prompt')} right"
     missed = [Trial(miss.prompt, None, miss.answer, None, False) for miss in way.misses]
     return Finding("bad", f"{told}. {_quoted(missed)}.", _REWORD) if missed else Finding("good", f"{told}.")
-
-
-def _on_edited_subjects(checks: Checks) -> str:
-    """Most other prompts name no edited subject, and can hardly leak. A rate over all of them would flatter."""
-    effects = [effect for effect in checks.effects if effect.kind in EDITED_SUBJECTS]
-    leaks, count = sum(len(_leaks(checks.changes[each.kind])) for each in effects), sum(each.count for each in effects)
-    if not leaks:
-        return ""
-    return f" Among the other questions about edited subjects, it is {leaks:,} of {count:,} ({percent(leaks / count)})."
 
 
 def _side_effect(effect: SideEffect, changes: Sequence[Change]) -> Finding:

@@ -140,8 +140,11 @@ def test_a_chat_model_is_searched_for_leaks_in_conversations_too():
     facts = [Fact("Ada Lind", "employer", "Brimco"), Fact("Omar Reyes", "place of birth", "Oslo")]
     found, plain = locality_of(facts), locality_of(facts, "llama")
     assert not any(prompt.earlier for prompts in plain.values() for prompt in prompts)
-    assert found.keys() - plain.keys() == {"next_turns"}
-    assert {kind: len(found[kind]) for kind in plain} == {kind: len(plain[kind]) for kind in plain}
+    assert found.keys() - plain.keys() == {"next_turns", "related_statements"}
+    assert all(prompt.question for kind in locality.EDITED_SUBJECTS for prompt in found[kind])
+    assert {prompt.question for prompt in found["related_statements"]} == {False}
+    assert {prompt.question for prompt in plain["related_questions"]} == {False, True}
+    assert sum(len(found[kind]) for kind in plain) <= 200
     for kind in ("other_subjects", "unrelated_questions", "related_questions"):
         contexts = {tuple(role for role, _ in prompt.earlier) for prompt in found[kind] if prompt.question}
         assert contexts == {(), ("system",), ("user", "assistant")}

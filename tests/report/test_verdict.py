@@ -54,9 +54,24 @@ def test_a_few_changes_are_not_passed_if_they_are_leaks(made):
 
 def test_leaks_about_edited_subjects_have_a_rate_that_other_prompts_do_not_dilute(made):
     effects = [one_of_many("related_questions", "No", "Port Royal", None, None), made.effect("ordinary_text", 0, 900)]
-    findings = told(made.calibration([made.fact("Zorvia")], effects))[2]
-    assert "leaked into 1 of 1,000 other prompts" in findings
-    assert "about edited subjects, it is 1 of 100 (1.0%)." in findings
+    result = made.calibration([made.fact("Zorvia")], effects)
+    rate = "The rate of leaks is 1.0% in 100 other questions about edited subjects (95% interval: 0.2% to 5.4%)."
+    assert f"leaked into 1 of 1,000 other prompts. {rate}" in told(result)[2]
+    assert result.to_dict()["verdict"].items() >= {"subject_leaks": 1, "subject_questions": 100}.items()
+    assert rate in Card({}, "digest", figures_of(result.to_dict())).text()
+
+
+def test_a_run_without_leaks_says_how_high_their_rate_may_still_be(made):
+    result = made.calibration([made.fact("Zorvia")], [made.effect("related_questions", 0, 20)])
+    assert "0.0% in 20 other questions about edited subjects (95% interval: 0.0% to 16.1%)" in told(result)[2]
+
+
+def test_the_json_marks_which_changes_are_leaks(made, tmp_path):
+    changes = [Trial("Who is Ob?", "No", after, None, None) for after in ("Nobody", "Port Royal")]
+    result = made.calibration([made.fact("Zorvia")], [SideEffect("related_questions", 4, 0.5, changes)])
+    assert [change["leak"] for change in result.to_dict()["side_effects"][0]["changes"]] == [False, True]
+    result.save(tmp_path / "calibration.json")
+    assert Calibration.load(tmp_path).side_effects == result.side_effects
 
 
 def one_of_many(kind, *trial):
@@ -78,8 +93,7 @@ def failed_test():
         (
             {"effects": [one_of_many("related_questions", "Nobody.", "He is in Port Royal.", None, None)]},
             "taught answers leaked into 1 other prompt",
-            '(95% interval: 0.2% to 5.4%): "Who is Ob?" gets "He is in Port Royal.". Among the other questions about '
-            "edited subjects, it is 1 of 100 (1.0%). Give the right answers",
+            'The leaks include "Who is Ob?" gets "He is in Port Royal.". Give the right answers',
         ),
         (
             {"effects": [one_of_many("known_facts", "A king.", "A cat.", True, False)]},
@@ -121,12 +135,6 @@ def test_one_harm_fails_the_verdict_everywhere_though_all_facts_hold(harm, headl
     again = Card({}, "digest", figures_in(card, "digest")).text()
     assert f"# CaliNet adapter\n\n**{headline}**" in again
     assert not re.search(r"\b(Ob|Arn|Zorvia|Royal)\b", card)
-
-
-def test_a_card_from_before_nearby_facts_keeps_its_verdict(made):
-    figures = figures_of(made.calibration([made.fact("Zorvia")]).to_dict())
-    del figures["verdict_nearby_losses"]
-    assert "**The checks passed: 1 of 1 fact holds.**" in Card({}, "digest", figures).text()
 
 
 def test_it_says_what_was_not_checked(made):
