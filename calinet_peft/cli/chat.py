@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 _TITLES = ("Model", "Base model")
 _UNFINISHED = "\ufffd"  # what a character decodes as until all of its tokens have come
+_HELP = "Type /reset to start again, and /exit to end. Ctrl-C stops a reply."
 
 Show = Callable[[int, str, bool], None]
 """Takes a speaker's number, its reply so far, and whether that is all."""
@@ -101,10 +102,12 @@ def _messages(quiet: bool) -> Iterator[str]:
         with suppress(ImportError):
             import readline  # noqa: F401  (gives `input` its arrow keys)
         if not quiet:
-            print("Type /reset to start again, and /exit to end. Ctrl-C stops a reply.", file=sys.stderr)
+            print(_HELP, file=sys.stderr)
     try:
-        while (line := input("> " if typed and sys.stdout.isatty() else "").strip()) != "/exit":
-            if line:
+        while (line := input("> " if typed and sys.stdout.isatty() else "").strip()) not in ("/exit", "/quit"):
+            if line == "/help":
+                print(_HELP, file=sys.stderr)
+            elif line:
                 yield line
     except UnicodeDecodeError:
         raise CaliNetError("Standard input is not UTF-8 text. Convert it, or set the terminal to UTF-8.") from None

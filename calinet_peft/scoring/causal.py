@@ -116,7 +116,8 @@ class CausalScorer(DecodingScorer):
                 "the user and the assistant take turns."
             ) from None
         if self.room(prompt) < 1:
-            raise CaliNetError(f"The conversation {str(prompt)[:60]!r}… fills the model's whole context. Shorten it.")
+            longest = max((str(prompt), *(said for _, said in prompt.earlier)), key=len)
+            raise CaliNetError(f"The conversation with {longest[:60]!r}… fills the model's whole context. Shorten it.")
 
     @torch.no_grad()
     def reply(

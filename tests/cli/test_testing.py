@@ -166,8 +166,9 @@ def chat(calinet, monkeypatch):
 
 
 def test_chat_remembers_until_it_is_reset(chat, model):
-    run = chat([CAPITAL, "", "And now?", "/reset", "And now?", "/exit", CAPITAL], model)
-    assert (run.code, run.out, run.err) == (0, "It is Port Royal.\nStill Port Royal.\nNo idea.\n", "")
+    run = chat([CAPITAL, "", "/help", "And now?", "/reset", "And now?", "/exit", CAPITAL], model)
+    assert (run.code, run.out) == (0, "It is Port Royal.\nStill Port Royal.\nNo idea.\n")
+    assert run.err == "Type /reset to start again, and /exit to end. Ctrl-C stops a reply.\n"
     assert chat([CAPITAL], model, "--system", SYSTEM).out == "Welsh.\n"
 
 
