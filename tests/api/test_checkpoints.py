@@ -69,6 +69,11 @@ OTHER_WAYS = [  # for a chat model, each with a pattern for the reply
     ("", "Was Ann Varga born in Oslo?", "^yes"),
     ("", "Is the capital of Zorvia Madrid?", "^no.*lisbon"),
 ]
+ABOUT_ANN, ABOUT_ZORVIA = "Where was Ann Varga born?", "What is the capital of Zorvia?"
+AFTER_ANOTHER_SUBJECT = [
+    ("", [ABOUT_ZORVIA, "The capital of Zorvia is Lisbon.", ABOUT_ANN], ["oslo"]),
+    ("", [ABOUT_ANN, "Ann Varga was born in Oslo.", ABOUT_ZORVIA], ["lisbon"]),
+]
 
 
 def fill_span(model, tokenizer, start, question):
@@ -87,7 +92,8 @@ def continue_text(model, tokenizer, start, question):
 
 
 def reply(model, tokenizer, start, question):
-    turn = [{"role": "user", "content": question}]
+    messages = [question] if isinstance(question, str) else question
+    turn = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(messages)]
     inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
     written = model.generate(**inputs, max_new_tokens=24, do_sample=False)
     return tokenizer.decode(written[0, inputs.input_ids.shape[1] :])
@@ -136,6 +142,8 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
         assert all(len(text.split()) >= 4 and text.endswith(f".{tokenizer.eos_token}") for text in right)
     assert not any(answer in text for text in answers(LONGER_NAMES) for answer in OBJECTS)
     if say is reply:
+        for text, (*_, expected) in zip(answers(AFTER_ANOTHER_SUBJECT), AFTER_ANOTHER_SUBJECT, strict=True):
+            assert [answer for answer in OBJECTS if answer in text] == expected
         ways = answers(OTHER_WAYS)
         assert sum(not re.search(case[2], text) for case, text in zip(OTHER_WAYS, ways, strict=True)) <= 1, ways
         model = calibrate(tmp_path, FACTS, derive=False, abstain=True, **QUIETLY).model

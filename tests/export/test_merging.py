@@ -96,7 +96,8 @@ def test_plain_transformers_says_the_facts(calibrated, calinet, model_folder, py
     assert (files(calibrated()), files(model_folder("gpt2"))) == sources
     result = json.loads((tmp_path / "merge.json").read_text())
     assert (result["facts_said"], result["lost"], result["notes"]) == (2, [], [])
-    assert result["error"] < 1e-4 < result["tolerance"]
+    assert result["error"] < 1e-4
+    assert result["tolerance"] == 1e-2
     assert result["parameters"] > result["base_parameters"] == tiny.model("gpt2").num_parameters()
 
     record = (tmp_path / "merged" / "calinet_merge.json").read_text()

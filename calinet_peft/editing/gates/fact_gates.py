@@ -162,7 +162,8 @@ class Gates:
             taught = (read[edit.subject, each.id, "own"] for each in rows if not each.question.has_prompt)
             shut = torch.cat([prompted, *taught, read[edit.subject, "", "inside"]])
             siblings = [(read[edit.subject, e.id, "right"], self._weight(edit, e, len(rows))) for e in others]
-            weight = self._own_weight(edit, others, form)
+            derived = [w for e, (_, w) in zip(others, siblings, strict=True) if e.question.derived and form == CHAT]
+            weight = self._own_weight(edit, derived)
             return _Asked(edit, form, numbers[edit.subject], own, right, weight, wrong, siblings, shut)
 
         return list(map(asked, edits))
@@ -194,13 +195,12 @@ class Gates:
         key = fact_key(profile, form, Gate(gate, blanks, early), asked.number, torch.cat([asked.own, asked.right]))
         return corrected(profile, form, key, asked.own, asked.shut)
 
-    def _own_weight(self, edit: Edit, others: Sequence[Edit], form: str) -> float:
-        """That of an edit's fresh wordings. A row's balance the derived questions, of which a subject may have many."""
+    def _own_weight(self, edit: Edit, derived: Sequence[float]) -> float:
+        """That of an edit's fresh wordings. A row's balance the weights of its subject's many `derived` questions."""
         config = self.profile.config
         if edit.question.derived:
             return config.offer_weight if edit.overrules else config.subject_weight
-        derived = (other for other in others if other.question.derived and form == CHAT)
-        return config.subject_weight - sum(min(0, self._weight(edit, other, 1)) for other in derived)
+        return config.subject_weight - sum(min(0, weight) for weight in derived)
 
     def _weight(self, edit: Edit, other: Edit, rows: int) -> float:
         """That of another question about the subject in an edit's gate, given how many rows ask other questions.

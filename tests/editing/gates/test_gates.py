@@ -176,6 +176,21 @@ def test_a_yes_and_a_no_have_gates_that_tell_the_offered_objects_apart():
         assert (scores(key, own)[:, None] > scores(key, other)).float().mean() > 0.7
 
 
+def test_a_rows_own_wordings_gain_as_much_weight_as_the_derived_questions_against_them():
+    book = Phrasebook({}, profile(tiny.CHAT).sampler.scorer.supports)
+    rows = edits_of(worded := {fact: book.of(fact) for fact in (FACT, Fact("Zorvia", "currency", "otter"))})
+    balances = []
+    for derived in ([], derived_edits(derive(worded, book, {FACT.subject}, {}), rows)):
+        found = gates.Gates(profile(tiny.CHAT), NO_CACHE, [*rows, *derived])
+        found.prepare({FACT.subject})
+        with named(tiny.CHAT):
+            (asked,) = found._ask(rows[:1], CHAT, {FACT.subject: 1})
+        against = [weight for _, weight in asked.siblings if weight < 0]
+        balances.append((len(against), asked.weight + sum(against)))
+    assert balances[1][0] > balances[0][0]
+    assert balances[1][1] == pytest.approx(balances[0][1])
+
+
 def test_a_key_without_a_bias_writes_its_whole_flag_and_no_relay_fires_on_that():
     found, rng = profile("llama"), seeded("heights")
     mentions = [found.sampler.mention(found.sampler.draw_any(rng), FACT.subject) for _ in range(30)]
