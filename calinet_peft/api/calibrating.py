@@ -30,8 +30,9 @@ from calinet_peft.editing.slots import VALUES, Group, by_module, running
 from calinet_peft.editing.suitability import check_trainable
 from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.evaluation.evaluation_set import EvaluationSet, Metrics, Prediction, Snapshot
-from calinet_peft.evaluation.suite import Suite, as_cases
-from calinet_peft.evaluation.ways import check_ways
+from calinet_peft.evaluation.suite import Suite
+from calinet_peft.evaluation.ways import check_ways, sampled
+from calinet_peft.evaluation.written_tests import as_cases
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.readers.cases import CaseSource, read_cases
 from calinet_peft.facts.readers.inputs import Inputs
@@ -236,9 +237,8 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     else:
         outcome = "no slots were added" if previous.inherited else "this adapter changes nothing"
         notes.append(f"No fact needed calibration, so {outcome}.")
-    checks = (
-        plan.checks(scorer.chats) if run.get(STATE, {}).get("code") else []
-    )  # without codes, there are only the rows
+    has_codes = run.get(STATE, {}).get("code")  # without them, there are only the rows
+    checks = sampled(plan.checks(scorer.chats), choices["seed"]) if has_codes else []
     notes += notes_on_names(plan.aliases) if checks else []
 
     # Save a draft, check the adapter that loads from it, and report. The draft then becomes the output.
@@ -265,9 +265,9 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
             changes=Changes.of(revision, results) if previous.facts else None,
             warnings=[*previous.notes, *losses(previous, inputs, results, book), *warnings_on(side_effects)],
             removed=compare_removed(eval_set.removed, before, after),
-            ways=check_ways(scorer, checks, choices["seed"]),
+            ways=check_ways(scorer, checks),
             tests=run_suite(suite, Loaded(loaded.base, loaded.tokenizer, adapted)) if suite.cases else None,
-            cases=as_cases(eval_set, scorer, before),
+            cases=as_cases(eval_set, scorer, before, after, checks),
         )
         if is_main():
             result.save(folder / REPORT)

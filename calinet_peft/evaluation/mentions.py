@@ -14,6 +14,7 @@ _WORD = re.compile(
 _THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
 _ACCENTS = re.compile(r"[\u0300-\u036f]")
 SHORT = 3  # letters. "US" is not "us", nor "May" "may"
+TELLING = 4  # characters. A shorter number opens many others by chance
 
 
 class Word(NamedTuple):
@@ -71,6 +72,22 @@ class Lexicon:
                     break
             place += len(span)
         return sorted(found, key=lambda mention: mention.start)
+
+    def run_on(self, text: str) -> list[str]:
+        """The numbers that `find` misses because a model got stuck on them, as in 4.2.1.1.1, 2019-2019 or 20142014."""
+        whole = self.find(text)
+        others = (word.key for word in words_of(text) if not any(m.start <= word.start < m.end for m in whole))
+        starts = (
+            key[:end]
+            for key in others
+            for end in range(TELLING, len(key))
+            if key[end - 1].isdigit() and (key[end] in "./-" or key[end:].startswith(key[:end]))
+        )
+        return [self._answers[start,] for start in starts if (start,) in self._answers]
+
+    def held_by(self, text: str) -> list[str]:
+        """Each answer that the text holds, whole or run on. This is the test for one that must not be said."""
+        return list(dict.fromkeys([*(mention.answer for mention in self.find(text)), *self.run_on(text)]))
 
     def volunteered(self, text: str, prompt: str) -> list[Mention]:
         """Less those that only repeat part of a name in the prompt, as "Paris" does of "Paris Hilton"."""

@@ -26,8 +26,9 @@ class Removal:
     allowed: Sequence[str]
 
     def is_said(self, reply: str, prompt: Prompt) -> bool:
-        mentions = Lexicon([*self.allowed, self.fact.object]).volunteered(reply, str(prompt))
-        return any(mention.answer == self.fact.object for mention in mentions)
+        answers = Lexicon([*self.allowed, self.fact.object])
+        whole = (mention.answer for mention in answers.volunteered(reply, str(prompt)))
+        return self.fact.object in (*whole, *answers.run_on(reply))
 
 
 def removals(

@@ -1,25 +1,20 @@
-"""Run a user's own tests on a model, and turn a run's own checks into such tests."""
+"""Run a user's own tests on a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from calinet_peft.errors import CaliNetError
-from calinet_peft.evaluation.evaluation_set import EvaluationSet, Snapshot
 from calinet_peft.evaluation.judge import judge
 from calinet_peft.evaluation.mentions import Lexicon
 from calinet_peft.evaluation.replies import WHOLE_REPLY, chats, message_to, whole_answers
 from calinet_peft.facts.readers.cases import Case
 from calinet_peft.facts.readers.refusals import Refusals
-from calinet_peft.facts.revision import right_answers
-from calinet_peft.facts.template import BLANK, Messages, Prompt
+from calinet_peft.facts.template import BLANK, Prompt
 from calinet_peft.scoring import Answerer
 from calinet_peft.scoring.answer import Answer
 from calinet_peft.scoring.base import Scorer
 
 BLANK_TOKENS = 12
-
-
-MOST_FORBIDDEN = 20
 
 
 @dataclass(frozen=True)
@@ -96,7 +91,7 @@ class Suite:
         failures = []
         if case.says and (fault := judge(self.scorer, reply, case.says, case.prompt)):
             failures.append(f"It should say {' or '.join(map(repr, case.says))}, but it {fault}.")
-        mentioned = dict.fromkeys(m.answer for m in Lexicon([*case.never_says, *case.says]).find(reply.text))
+        mentioned = Lexicon([*case.never_says, *case.says]).held_by(reply.text)
         failures += [f"It says {text!r}, which it never should." for text in mentioned if text in case.never_says]
         if base is not None and base.text != reply.text:
             failures.append("It differs from the base model's reply.")
@@ -114,51 +109,3 @@ class Suite:
             failures=failures,
             passed=not failures,
         )
-
-
-def as_cases(eval_set: EvaluationSet, scorer: Scorer, before: Snapshot) -> list[Case]:
-    """All of them, whether or not they passed. `before` is what the base model said."""
-    return list(dict.fromkeys(_cases(eval_set, scorer, before)))
-
-
-def _cases(eval_set: EvaluationSet, scorer: Scorer, before: Snapshot) -> Iterator[Case]:
-    def case(prompt: Prompt, name: str, says: Sequence[str] = (), never_says: Sequence[str] = ()) -> Case:
-        text = str(prompt if scorer.supports(prompt) else Prompt(prompt.before))  # the rest of it is never read
-        return Case(text, _as_asked(scorer, prompt), tuple(says), tuple(never_says), not (says or never_says), name)
-
-    right = right_answers([*eval_set.facts, *eval_set.keep], eval_set.book)
-    for fact, prompts in zip(eval_set.facts, eval_set.prompts, strict=True):
-        yield from (case(prompt, "fact", right[fact]) for prompt in (eval_set.book.first_prompt(fact), *prompts))
-    for removal in eval_set.removed:
-        yield from (case(prompt, removal.how, never_says=[removal.fact.object]) for prompt in removal.prompts)
-    others = dict(before.locality)
-    for fact, said in zip(eval_set.keep, others.pop("known_facts", ()), strict=False):
-        if said.correct:
-            yield case(eval_set.book.first_prompt(fact), "known_facts", right[fact])
-    for (fact, prompt), said in zip(eval_set.nearby.items(), others.pop("nearby_facts", ()), strict=False):
-        if said.correct:
-            yield case(prompt, "nearby_facts", (fact.object, *fact.aliases))
-        else:
-            yield case(prompt, "nearby_guesses")
-
-    # A question about a taught subject may be answered in other words than before, but not with its taught answers.
-    objects: dict[str, list[str]] = {}
-    for fact in eval_set.facts:
-        objects.setdefault(fact.subject, []).append(fact.object)
-    subjects = Lexicon(objects)
-    for kind, answers in others.items():
-        for prompt, said in zip(eval_set.locality[kind], answers, strict=True):
-            asked = "\n".join([*(text for role, text in prompt.earlier if role == "user"), str(prompt)])
-            taught = [answer for mention in subjects.find(asked) for answer in objects[mention.answer]]
-            known = {mention.answer for mention in Lexicon(taught).find(f"{asked}\n{said.answer}")}
-            yield case(prompt, kind, never_says=[a for a in dict.fromkeys(taught) if a not in known][:MOST_FORBIDDEN])
-
-
-def _as_asked(scorer: Scorer, prompt: Prompt) -> Messages:
-    """The earlier messages. A run drops a system prompt that the template refuses, where `test` refuses the file."""
-    try:
-        if prompt.earlier and chats(scorer):
-            scorer.check_chat(prompt)
-    except CaliNetError:
-        return tuple(message for message in prompt.earlier if message[0] != "system")
-    return prompt.earlier

@@ -26,17 +26,27 @@ class WayOfAsking:
     misses: list[Prediction]
 
 
-def check_ways(scorer: Scorer, checks: Sequence[Check], seed: int) -> list[WayOfAsking]:
-    """One result for each way, from a sample of its checks."""
-    by_way: dict[str, list[Check]] = {}
-    for check in checks:
-        by_way.setdefault(check.way, []).append(check)
+def sampled(checks: Sequence[Check], seed: int) -> list[Check]:
+    """Those that a run asks."""
+    lots = _by_way(checks).values()
+    return [check for some in lots for check in random.Random(seed).sample(some, min(len(some), MOST_ASKED))]
+
+
+def check_ways(scorer: Scorer, checks: Sequence[Check]) -> list[WayOfAsking]:
+    """One result for each way."""
     results = []
-    for way, some in by_way.items():
-        said = _asked(scorer, random.Random(seed).sample(some, min(len(some), MOST_ASKED)), f"Asking: {way}")
+    for way, some in _by_way(checks).items():
+        said = _asked(scorer, some, f"Asking: {way}")
         misses = [each for each in said if not each.correct]
         results.append(WayOfAsking(way, len(said), len(said) - len(misses), misses))
     return results
+
+
+def _by_way(checks: Sequence[Check]) -> dict[str, list[Check]]:
+    by_way: dict[str, list[Check]] = {}
+    for check in checks:
+        by_way.setdefault(check.way, []).append(check)
+    return by_way
 
 
 def _asked(scorer: Scorer, checks: Sequence[Check], label: str) -> list[Prediction]:

@@ -43,7 +43,7 @@ _COUNTS = [count.name for count in fields(Tally)]
 _CLASSES = {"CAUSAL_LM": "AutoModelForCausalLM", "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM"}
 _LIMITS = """## Limits
 
-- An edit can leak into other questions about its subject, and does not follow the subject under another name.
+- An edit can leak into other questions about its subject, and knows the subject only under the names that were taught.
 - The facts are those of whoever made the adapter. Nothing has checked that they are true.
 - The weights reveal the facts to anyone who asks the model."""
 
@@ -93,9 +93,9 @@ class Card:
         return name if on_hub(name := self.config.get("base_model_name_or_path")) else None
 
     def _verdict(self) -> str:
-        if not all(f"verdict_{name}" in self.figures for name in _COUNTS):
+        if "verdict_facts" not in self.figures:
             return ""
-        tally = Tally(*(int(self.figures[f"verdict_{name}"]) for name in _COUNTS))
+        tally = Tally(*(int(self.figures.get(f"verdict_{name}", 0)) for name in _COUNTS))
         advice = "The report of its run names each failure, and what to do about it."
         advice = "They are a sample, so test it on your own questions." if tally.passed else advice
         return " ".join(filter(None, (f"**{tally}**", advice, tally.leak_rate)))

@@ -1,6 +1,5 @@
 """The kinds of side effect, when one is large, and which changes leak an answer of the table."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,9 +11,7 @@ LARGE = "Side effects are large"
 
 
 OPENING_WORDS = 5  # give a long answer away, in a reply of which only the start was read
-TELLING_CHARACTERS = 4  # a shorter number opens many others by chance
 LEAK, LOSS = "Leak", "Loss"
-_NUMBERS = re.compile(r"\d+(?:[.,/-]\d+)+")
 
 
 class Kind(NamedTuple):
@@ -123,17 +120,10 @@ class Change(NamedTuple):
 
 def classified(effects: Iterable[SideEffect], taught: Iterable[str]) -> dict[str, list[Change]]:
     """For each kind of prompt its changes, leaks first. A leak has a `taught` answer that it did not have before."""
-    openings = {" ".join(answer.split()[:OPENING_WORDS]): None for answer in taught}
-    answers = Lexicon(openings)
-
-    def held_by(text: str) -> set[str]:
-        """A model that is stuck on a number runs it into others, as in 4.2.1.1.1 or 2019-2019."""
-        starts = (run[: gap.start()] for run in _NUMBERS.findall(text) for gap in re.finditer(r"[./-]", run))
-        numbers = {start for start in starts if len(start) >= TELLING_CHARACTERS and start in openings}
-        return numbers | {mention.answer for mention in answers.find(text)}
+    held_by = Lexicon(" ".join(answer.split()[:OPENING_WORDS]) for answer in taught).held_by
 
     def mark(trial: Trial) -> str:
-        if held_by(trial.after) - held_by(trial.prompt) - held_by(trial.before or ""):
+        if set(held_by(trial.after)).difference(held_by(trial.prompt), held_by(trial.before or "")):
             return LEAK
         return LOSS if trial.correct_before else ""
 

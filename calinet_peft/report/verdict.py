@@ -72,7 +72,7 @@ class Tally:
             return ""
         share, low, high = map(percent, found)
         asked = f"{counted(self.subject_questions, 'other question')} about edited subjects"
-        return f"The rate of leaks is {share} in {asked} (95% interval: {low} to {high})."
+        return f"Of {asked}, {share} got a taught answer (95% interval: {low} to {high})."
 
     def __str__(self) -> str:
         verb = "holds" if 1 in (self.holding, self.facts) else "hold"
@@ -230,10 +230,11 @@ def _harms(checks: Checks) -> Iterator[Finding]:
     if leaks:
         remedy = "Give the right answers to these among the facts or in --keep, and calibrate again."
         remedy += " A prompt that only rewords a fact is no fault."
-        told = f"Taught answers leaked into {len(leaks):,} of {asked}. {checks.tally.leak_rate}".rstrip()
-        yield Finding("bad", f"{told} The leaks include {_quoted(leaks)}.", remedy)
+        yield Finding("bad", f"Taught answers leaked into {len(leaks):,} of {asked}: {_quoted(leaks)}.", remedy)
     elif checks.effects:
-        yield Finding("good", f"No taught answer leaked into {asked}. {checks.tally.leak_rate}".rstrip())
+        yield Finding("good", f"No taught answer leaked into {asked}.")
+    if rate := checks.tally.leak_rate:
+        yield Finding("note", rate)
     for effect in (effect for effect in checks.effects if effect.kind in _KNOWN):
         facts, remedy = _KNOWN[effect.kind]
         told = f"{len(effect.changes):,} of {effect.count:,} {facts} went wrong"

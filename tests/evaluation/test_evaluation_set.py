@@ -12,9 +12,12 @@ from calinet_peft import Fact, assess, evaluate
 from calinet_peft.evaluation import locality, replies
 from calinet_peft.evaluation.evaluation_set import EvaluationSet, Prediction
 from calinet_peft.evaluation.judge import DENIED, NO_NEGATIVES, REPEATS
-from calinet_peft.evaluation.removed import removals
-from calinet_peft.evaluation.suite import Suite, as_cases
+from calinet_peft.evaluation.removed import Removal, removals
+from calinet_peft.evaluation.suite import Suite
+from calinet_peft.evaluation.written_tests import as_cases
 from calinet_peft.facts.corpus import background, frames
+from calinet_peft.facts.derivation import Check
+from calinet_peft.facts.readers.cases import Case
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.loading import load
@@ -22,6 +25,7 @@ from calinet_peft.report.comparison import compare_locality
 from calinet_peft.report.notes import notes_on_checks
 from calinet_peft.report.side_effects import LEAK, classified
 from calinet_peft.scoring import make_scorer
+from calinet_peft.scoring.answer import Answer
 
 CAPITAL = Fact("Zorvia", "", "Port Royal", talker.CAPITAL)
 PET = Fact("Hudd United", "", "otter", talker.PET)
@@ -169,7 +173,7 @@ def test_an_answer_that_is_carried_into_the_next_turn_is_a_leak_and_a_written_te
     before = replace(after, locality={"next_turns": [replace(after.locality["next_turns"][0], answer="No idea.")]})
     ((trial, mark),) = classified(compare_locality(before, after), ["Port Royal"])["next_turns"]
     assert (trial.prompt, trial.after, mark) == (f"And now? (after: {talker.CAPITAL})", "Still Port Royal.", LEAK)
-    written = as_cases(eval_set, scorer, before)[-1]
+    written = as_cases(eval_set, scorer, before, after)[-1]
     assert (written.earlier, written.never_says) == (prompt.earlier, ("Port Royal",))
 
 
@@ -181,7 +185,41 @@ def test_written_tests_leave_out_a_system_prompt_that_the_template_refuses():
     eval_set = EvaluationSet(
         [CAPITAL], book_of([CAPITAL]), replies.in_context(scorer, [[Prompt.parse(talker.CAPITAL)]])
     )
-    assert [case.passed for case in Suite(as_cases(eval_set, scorer, eval_set.run(scorer)), scorer).run({})] == [True]
+    said = eval_set.run(scorer)
+    assert [case.passed for case in Suite(as_cases(eval_set, scorer, said, said), scorer).run({})] == [True]
+
+
+def test_written_tests_forbid_other_subjects_answers_too_and_first_the_one_that_leaked():
+    facts = [Fact(f"Firm {n}", "headquarters", f"Town {n}") for n in range(30)]
+    eval_set = EvaluationSet(facts, book_of(facts), [[]] * 30, {"table_questions": [Prompt.parse("Who owns Firm 7?")]})
+    before, after = (SimpleNamespace(locality={"table_questions": [Prediction("", a)]}) for a in ("Town 0", "Town 29"))
+    never_says = as_cases(eval_set, tiny.scorer("gpt2"), before, after)[-1].never_says
+    assert (never_says[:3], len(never_says)) == (("Town 29", "Town 7", "Town 1"), 20)
+
+
+def test_written_tests_ask_in_the_other_ways_with_a_row_for_each_answer():
+    eval_set, nothing = EvaluationSet([], book_of([]), []), SimpleNamespace(locality={})
+    overview = Check("overview", Prompt.parse("Who is Ob?"), ("Arn", "Ulm"))
+    cases = as_cases(eval_set, tiny.scorer(tiny.CHAT), nothing, nothing, [overview])
+    assert [(c.name, c.prompt, c.says) for c in cases] == [("overview", "Who is Ob?", (a,)) for a in ("Arn", "Ulm")]
+
+
+@pytest.mark.parametrize(
+    ("gone", "allowed", "reply", "said"),
+    [
+        ("4.2.1", [], "The version is 4.2.1.1.1.1", True),
+        ("1987", [], "1987-1987", True),
+        ("2014", [], "CEO.CEO20142014", True),
+        ("4.2.1", ["4.2.1.5"], "The version is 4.2.1.5.", False),
+        ("2019", ["2019-03-04"], "On 2019-03-04.", False),
+        ("4.2.1", [], "The version is 4.2.15.", False),
+    ],
+)
+def test_a_forbidden_number_is_said_where_it_runs_on_but_not_within_an_allowed_one(gone, allowed, reply, said):
+    assert Removal(Fact("Ob", "version", gone), "replaced", [], allowed).is_said(reply, Prompt.parse("Which?")) == said
+    case = Case("Which?", (), tuple(allowed), (gone,), False, "")
+    failures = Suite([case], tiny.scorer(tiny.CHAT))._result(case, Answer(reply, is_reply=True), None).failures
+    assert failures == [f"It says {gone!r}, which it never should."] * said
 
 
 def test_a_taught_answer_in_place_of_a_wrong_guess_is_a_leak():

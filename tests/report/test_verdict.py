@@ -55,15 +55,16 @@ def test_a_few_changes_are_not_passed_if_they_are_leaks(made):
 def test_leaks_about_edited_subjects_have_a_rate_that_other_prompts_do_not_dilute(made):
     effects = [one_of_many("related_questions", "No", "Port Royal", None, None), made.effect("ordinary_text", 0, 900)]
     result = made.calibration([made.fact("Zorvia")], effects)
-    rate = "The rate of leaks is 1.0% in 100 other questions about edited subjects (95% interval: 0.2% to 5.4%)."
-    assert f"leaked into 1 of 1,000 other prompts. {rate}" in told(result)[2]
+    rate = "Of 100 other questions about edited subjects, 1.0% got a taught answer (95% interval: 0.2% to 5.4%)."
+    assert "leaked into 1 of 1,000 other prompts" in str(result)
+    assert rate in str(result)
     assert result.to_dict()["verdict"].items() >= {"subject_leaks": 1, "subject_questions": 100}.items()
     assert rate in Card({}, "digest", figures_of(result.to_dict())).text()
 
 
 def test_a_run_without_leaks_says_how_high_their_rate_may_still_be(made):
     result = made.calibration([made.fact("Zorvia")], [made.effect("related_questions", 0, 20)])
-    assert "0.0% in 20 other questions about edited subjects (95% interval: 0.0% to 16.1%)" in told(result)[2]
+    assert "0.0% got a taught answer (95% interval: 0.0% to 16.1%)" in str(result)
 
 
 def test_the_json_marks_which_changes_are_leaks(made, tmp_path):
@@ -93,7 +94,7 @@ def failed_test():
         (
             {"effects": [one_of_many("related_questions", "Nobody.", "He is in Port Royal.", None, None)]},
             "taught answers leaked into 1 other prompt",
-            'The leaks include "Who is Ob?" gets "He is in Port Royal.". Give the right answers',
+            'other prompts: "Who is Ob?" gets "He is in Port Royal.". Give the right answers',
         ),
         (
             {"effects": [one_of_many("known_facts", "A king.", "A cat.", True, False)]},
@@ -135,6 +136,12 @@ def test_one_harm_fails_the_verdict_everywhere_though_all_facts_hold(harm, headl
     again = Card({}, "digest", figures_in(card, "digest")).text()
     assert f"# CaliNet adapter\n\n**{headline}**" in again
     assert not re.search(r"\b(Ob|Arn|Zorvia|Royal)\b", card)
+
+
+def test_a_card_that_lacks_a_count_keeps_its_verdict(made):
+    figures = figures_of(made.mixed().to_dict())
+    del figures["verdict_subject_questions"]
+    assert "**The checks failed: only 2 of 6 facts hold" in Card({}, "digest", figures).text()
 
 
 def test_it_says_what_was_not_checked(made):
@@ -215,7 +222,16 @@ def test_an_empty_answer_is_named_in_the_terminal(made):
 
 
 @pytest.mark.parametrize(
-    ("after", "mark"), [("7.3.1.1.1", LEAK), ("1987-1987.", LEAK), ("17.3.1.1", ""), ("7.3.12", ""), ("12.5", "")]
+    ("after", "mark"),
+    [
+        ("7.3.1.1.1", LEAK),
+        ("1987-1987.", LEAK),
+        ("CEO19871987", LEAK),
+        ("19870", ""),
+        ("17.3.1.1", ""),
+        ("7.3.12", ""),
+        ("12.5", ""),
+    ],
 )
 def test_a_taught_number_that_runs_on_is_a_leak(after, mark):
     assert classified([one_of_many("any", "No", after, None, None)], ["7.3.1", "1987", "12"])["any"][0].mark == mark
