@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, compress
 
 import torch
 from torch import Tensor
@@ -81,9 +81,14 @@ class Names:
     def only(self, names: Container[str]) -> Tensor:
         return self.states[[row for row, owner in enumerate(self.owners) if owner in names]]
 
+    def at_ends(self, whitening: Whitening) -> "Names":
+        """At the last token of each name, whitened."""
+        owners = list(compress(self.owners, self.ends))
+        states = whitening(self.states[torch.tensor(self.ends, dtype=torch.bool)])
+        return Names(states, owners, [True] * len(owners), self.edited)
+
     def other_than(self, names: Container[str]) -> Tensor:
-        """At the ends of the other names."""
-        return self.states[[row for row, owner in enumerate(self.owners) if owner not in names and self.ends[row]]]
+        return self.states[[row for row, owner in enumerate(self.owners) if owner not in names]]
 
 
 def read_names(profile: Profile, names: Sequence[str], edited: Collection[str], seed: int) -> Names:
@@ -141,15 +146,16 @@ def _keys(profile: Profile, called: Sequence[_Name], names: Names, seed: int) ->
     read = dict(zip(map(id, mentions), states.split(list(map(len, places))), strict=True))
 
     background, config, keys = profile.background, profile.config, [list[Key]() for _ in called]
-    spaces = [
-        (whitening, whitening(background.tokens.states)) for whitening in (background.names, background.whitenings[0])
-    ]
+    whitenings = {
+        draw: background.whitenings[0] if draw is _opening_pairs else background.names for _, _, draw, _ in wanted
+    }
+    spaces = {draw: (each, each(background.tokens.states), names.at_ends(each)) for draw, each in whitenings.items()}
     for number, whose, draw, pairs in wanted:
         name, kind = whose.name, KEY if whose == called[number] else CANCELLER
-        whitening, ordinary = spaces[draw is _opening_pairs]
+        whitening, ordinary, ends = spaces[draw]
         own, near = (whitening(torch.stack([read[id(m)][0] for m in side])) for side in zip(*pairs, strict=True))
         alike = whose.alike if kind == KEY else {name}
-        contrasts, others = own - near, [names.other_than(alike), *(read[id(m)][1:] for m, _ in pairs[::2])]
+        contrasts, others = own - near, [read[id(m)][1:] for m, _ in pairs[::2]]
         if draw is _name_pairs:
             contrasts = torch.cat([contrasts, _contrasts(whitening, background.in_replies)])
         else:
@@ -158,8 +164,9 @@ def _keys(profile: Profile, called: Sequence[_Name], names: Names, seed: int) ->
         margin, ceiling = (
             (POOL_MARGIN, config.opening_ceiling) if draw is _opening_pairs else (config.key_margin, torch.inf)
         )
-        margins = torch.cat([torch.full((len(pool),), margin), torch.full((sum(map(len, others)),), POOL_MARGIN)])
-        pool = torch.cat([pool, whitening(torch.cat(others))])
+        close = torch.cat([ends.other_than(alike), whitening(torch.cat(others))])
+        margins = torch.cat([torch.full((len(pool),), margin), torch.full((len(close),), POOL_MARGIN)])
+        pool = torch.cat([pool, close])
         key = whitening.fold(fit_key(own, contrasts, pool, config.key_slack, margins, ceiling))
         key += profile.config.key_lenience * (not causal) * whitening.one
         keys[number].append(_levelled(profile, kind, key, torch.stack([read[id(m)][0] for m, _ in pairs]), whitening))
