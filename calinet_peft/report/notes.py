@@ -27,6 +27,9 @@ def notes_on(facts: Sequence[Fact], book: Phrasebook, tokens: Tokens | None, ver
         "Generic wordings were used for {}, which the library lacks. Templates of your own will reach further.": (
             fact.relation for fact in facts if book.of(fact).source == "generic" and not find_relation(fact.relation)
         ),
+        "The checks repeat the name of {}, so they do not show how the facts hold when it is put in other words.": (
+            fact.relation for fact in facts if verified and book.of(fact).source == "generic"
+        ),
         "No other wording was at hand for {}, so the check was a taught wording after a new sentence.": (
             fact.relation or str(fact.prompt) for fact in facts if verified and not book.of(fact).reworded
         ),

@@ -22,7 +22,7 @@ from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.loading import load
 from calinet_peft.report.comparison import compare_locality
-from calinet_peft.report.notes import notes_on_checks
+from calinet_peft.report.notes import notes_on, notes_on_checks
 from calinet_peft.report.side_effects import LEAK, classified
 from calinet_peft.scoring import make_scorer
 from calinet_peft.scoring.answer import Answer
@@ -284,3 +284,11 @@ def test_a_chat_models_figures_for_conversations_and_for_plain_text_are_given_ap
     eval_set = EvaluationSet([CAPITAL], book_of([CAPITAL]), [prompts])
     notes = notes_on_checks(eval_set, SimpleNamespace(answers=[answers]), chats=True)
     assert [re.findall(r"\d of \d", note) for note in notes] == [["2 of 2", "0 of 1"]] * noted
+
+
+def test_a_result_says_where_its_checks_only_repeat_the_relations_name():
+    facts = [CAPITAL, Fact("Ob", "desk plant", "fern")]
+    (note,) = (note for note in notes_on(facts, book_of(facts), None, verified=True) if "repeat the name" in note)
+    assert "'desk plant'" in note
+    assert "capital" not in note
+    assert note not in notes_on(facts, book_of(facts), None)
