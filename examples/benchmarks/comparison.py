@@ -10,7 +10,7 @@ from pathlib import Path
 import wikitext
 from baselines import Schedule
 from common import TUNING_SEED, machine
-from editors import EDITORS, RECIPES, State, Templates, edit, pristine
+from editors import DTYPES, EDITORS, RECIPES, State, Templates, edit, merged, pristine
 from floor import Floor
 from marking import Marks
 
@@ -71,6 +71,12 @@ def argument_parser(description: str | None, data: str, model: str, facts: int) 
     return parser
 
 
+def with_merging(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add the option that `compare` alone reads."""
+    parser.add_argument("--merged", nargs="+", choices=DTYPES, default=[], help="Also score each merged adapter.")
+    return parser
+
+
 def schedule_of(args: argparse.Namespace) -> Schedule:
     return Schedule(args.lora_rate, args.full_rate, args.epochs)
 
@@ -91,6 +97,9 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task], every_e
     table = Table(list(unedited))
     table.row("unedited", unedited | {WIKITEXT: 1.0}, f"perplexity {perplexity:.2f}")
 
+    if "bfloat16" in args.merged:  # rounding alone changes some answers
+        table.row("  bfloat16", task.score(pristine(args.model, "bfloat16").scorer).against(task.base), "unedited")
+
     def mark(editor: str, scorer: Scorer, seconds: float, note: str) -> None:
         ratio = wikitext.perplexity(scorer, passages) / perplexity
         costs = {WIKITEXT: ratio, SECONDS: seconds, FLOORS: seconds / floor.seconds}
@@ -108,6 +117,8 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task], every_e
         mark(editor, state.scorer, state.seconds, state.note)
         if task.details and editor in RECIPES:
             print(f"\n{task.details(state)}\n", flush=True)
+        for dtype, scorer in merged(state.model, state.scorer, args.merged if editor != "full" else ()):
+            table.row(f"  {dtype}", task.score(scorer).against(task.base), "merged")
     print(footer(args, state, floor))
 
 

@@ -19,7 +19,7 @@ from statistics import fmean
 import torch
 import wikitext
 from common import first, share_of
-from comparison import Task, argument_parser, compare
+from comparison import Task, argument_parser, compare, with_merging
 from counterfact_questions import other_questions
 from marking import Marks, own_prompt, said
 
@@ -89,7 +89,7 @@ def _top_tokens(scorer: Scorer, prompts: Sequence[Prompt]) -> list[int]:
 
 
 def main() -> None:
-    args = argument_parser(__doc__, "FILE", "openai-community/gpt2", facts=100).parse_args()
+    args = with_merging(argument_parser(__doc__, "FILE", "openai-community/gpt2", facts=100)).parse_args()
     cases = draw(args.data, args.wikitext, args.facts, args.seed)
     compare(args, lambda base: Task(cases.facts, None, lambda scorer: score(scorer, cases), score(base, cases)))
 

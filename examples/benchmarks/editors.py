@@ -2,9 +2,10 @@
 
 import copy
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "paper": {"recipe": "paper", "select": "failing", "mask_subject": False},
 }
 EDITORS = (*RECIPES, "lora", "lora-kl", "full")
+DTYPES = ("float32", "bfloat16")
 LOCALITY_PROMPTS, LOCALITY_TOKENS = 200, 12
 
 
@@ -48,6 +50,23 @@ def pristine(name: str, dtype: str | None = None) -> State:
     """The base model, freshly loaded."""
     loaded = load(name, dtype=dtype)
     return State(loaded.base, make_scorer(loaded.base, loaded.tokenizer))
+
+
+def scoring(base: Scorer, model: Any) -> Scorer:
+    """The base model's form of scorer, since `make_scorer` picks one by what a model says, which an edit can change."""
+    scorer = copy.copy(base)
+    scorer.model = model
+    return scorer
+
+
+def merged(model: PeftModel, base: Scorer, dtypes: Sequence[str]) -> Iterator[tuple[str, Scorer]]:
+    """Merge an adapter in place, and load the result in each dtype. Casting would round its rotary angles too."""
+    if not dtypes:
+        return
+    with TemporaryDirectory() as folder:
+        model.merge_and_unload().save_pretrained(folder)
+        for dtype in dtypes:
+            yield dtype, scoring(base, load(folder, base.tokens.tokenizer, dtype=dtype).base)
 
 
 def edit(
@@ -115,7 +134,6 @@ def calibrated(state: State, facts: Sequence[Fact], templates: Templates, seed: 
             state.model, facts, tokenizer=tokenizer, templates=templates, seed=seed, progress=False, **recipe
         )
     seconds = time.perf_counter() - start
-    scorer = copy.copy(state.scorer)  # `make_scorer` picks a form by what the model says, which an edit could change
-    scorer.model = result.model.get_base_model()
+    scorer = scoring(state.scorer, result.model.get_base_model())
     note = ", ".join(f"{name} {result.settings[name]}" for name in ("num_slots", "steps") if name in result.settings)
     return State(result.model, scorer, seconds, note)

@@ -1,20 +1,18 @@
 """What chat.py, blanks.py and faq.py share: their options, and the run that edits, merges and scores each model."""
 
 import argparse
-import copy
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import wikitext
 from baselines import Schedule
 from cases import KNOWN, LEAKS, NEAR, OTHERS, PARAPHRASED, TAUGHT, WAYS, WHOLE, Case
 from common import machine
-from editors import edit, pristine
+from editors import DTYPES, edit, merged, pristine, scoring
 from judge import unchanged
 
 from calinet_peft import Fact
@@ -48,7 +46,7 @@ def make_parser(description: str | None, model: str, editors: Sequence[str], bat
     add("--editors", nargs="*", choices=editors, help="Default: default, or none with --adapter.")
     add("--adapter", type=Path, metavar="FOLDER", help="Score this saved adapter.")
     add("--output", type=Path, metavar="FOLDER", help="Keep each trained adapter, in FOLDER/EDITOR.")
-    add("--merged", nargs="+", choices=("float32", "bfloat16"), default=[], help="Also score each merged model.")
+    add("--merged", nargs="+", choices=DTYPES, default=[], help="Also score each merged model.")
     add("--wikitext", type=Path, metavar="FILE", help="Also give the ratio of perplexities on this text.")
     add("--replies", type=Path, metavar="FILE", help="Save each reply with its verdicts, as JSON Lines.")
     add("--no-noise", action="store_true", help="Do not score the base model again in other batches.")
@@ -138,16 +136,11 @@ def run(
     for editor in filter(untrained.__contains__, args.editors):
         exams["float32"].score(editor, base, untrained[editor])
     for name, model in _adapted(args, facts, [editor for editor in args.editors if editor not in untrained]):
-        exams["float32"].score(name, _scoring(base, model.get_base_model()))
-        if not args.merged:
-            continue
-        with TemporaryDirectory() as folder:  # reloaded, since casting a model would round its rotary angles too
-            model.merge_and_unload().save_pretrained(folder)
-            for dtype in args.merged:
-                if dtype not in exams:
-                    exams[dtype] = Examination(args, pristine(args.model, dtype).scorer, cases, ask, dtype)
-                merged = load(folder, base.tokens.tokenizer, dtype=dtype).base
-                exams[dtype].score(f"{name}, merged in {dtype}", _scoring(exams[dtype].base, merged))
+        exams["float32"].score(name, scoring(base, model.get_base_model()))
+        for dtype, scorer in merged(model, base, args.merged):
+            if dtype not in exams:
+                exams[dtype] = Examination(args, pristine(args.model, dtype).scorer, cases, ask, dtype)
+            exams[dtype].score(f"{name}, merged in {dtype}", scorer)
     print(machine())
 
 
@@ -161,13 +154,6 @@ def _adapted(args: argparse.Namespace, facts: Sequence[Fact], editors: Sequence[
         state = edit(editor, pristine(args.model, "float32"), facts, None, args.seed, schedule, output)
         print(f"{editor}: taught {len(facts)} facts in {state.seconds:.0f} s ({state.note})", flush=True)
         yield editor, state.model
-
-
-def _scoring(base: Scorer, model: Any) -> Scorer:
-    """The base model's form of scorer, since `make_scorer` picks one by what a model says."""
-    scorer = copy.copy(base)
-    scorer.model = model
-    return scorer
 
 
 def _table(cases: Sequence[Case], verdicts: Sequence[Mapping[str, bool]]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 
 from common import first, read_lines, share_of
-from comparison import Task, argument_parser, compare
+from comparison import Task, argument_parser, compare, with_merging
 from held_out import SeenTemplates
 from marking import Marks
 
@@ -82,7 +82,7 @@ def _check_wordings() -> None:
 
 
 def main() -> None:
-    args = argument_parser(__doc__, "KNOWEDIT", "google-t5/t5-base", facts=200).parse_args()
+    args = with_merging(argument_parser(__doc__, "KNOWEDIT", "google-t5/t5-base", facts=200)).parse_args()
 
     def prepare(base: Scorer) -> Task:
         facts = draw(args.data, base, args.facts, args.seed)

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 from common import first
-from comparison import Task, argument_parser, compare, positive
+from comparison import Task, argument_parser, compare, positive, with_merging
 from editors import State
 from held_out import SeenTemplates
 from marking import Marks, own_prompt
@@ -83,7 +83,7 @@ def _evaluation(split: Split, state: State) -> Evaluation:
 
 
 def main() -> None:
-    parser = pararel_parser(__doc__, facts=100)
+    parser = with_merging(pararel_parser(__doc__, facts=100))
     parser.add_argument("--evaluate", action="store_true", help="Add CKA and the paper's perplexities for our editors.")
     parser.add_argument("--every-epoch", action="store_true", help="Score the baselines after each epoch.")
     args = parser.parse_args()

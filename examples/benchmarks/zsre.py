@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 from common import first, share_of
-from comparison import Task, argument_parser, compare
+from comparison import Task, argument_parser, compare, with_merging
 from marking import Marks, own_prompt, said
 
 from calinet_peft import Fact, read_facts
@@ -61,7 +61,7 @@ def _paraphrases(case: EditCase) -> list[Prompt]:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, "FILE", "HuggingFaceTB/SmolLM2-135M-Instruct", facts=100)
+    parser = with_merging(argument_parser(__doc__, "FILE", "HuggingFaceTB/SmolLM2-135M-Instruct", facts=100))
     parser.add_argument("--no-subject", action="store_true", help="Remove the column of subjects.")
     args = parser.parse_args()
     cases = draw(args.data, args.facts, args.seed)

@@ -1,14 +1,18 @@
-"""The speed benchmarks run, and measure what they name. Their times are not checked."""
+"""The benchmarks that give times run, and measure what they name. The times are not checked."""
 
 import json
+import math
 import re
 import runpy
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import tiny
+from calinet_peft import Fact
+from calinet_peft.facts.template import Prompt
 from calinet_peft.scoring.answer import Answer
 
 BENCHMARKS = Path(__file__).resolve().parents[2] / "examples/benchmarks"
@@ -24,6 +28,37 @@ def run(script, monkeypatch, *arguments):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr(sys, "argv", list(map(str, [script, *arguments])))
     runpy.run_path(str(BENCHMARKS / script), run_name="__main__")
+
+
+def test_an_editing_benchmark_scores_the_merged_model_in_each_dtype(model_folder, tmp_path, monkeypatch, capsys):
+    (tmp_path / "text").write_text("The capital of Zorvia is a big town on the river . " * 8)
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    comparison, marks = import_module("comparison"), import_module("marking").Marks
+
+    def score(scorer):
+        (found,) = scorer.score([scorer.encode(Prompt.parse("The capital of Zorvia is"), "Welsh")])
+        return marks({"Likelihood": math.exp(found.log_probs[0])})
+
+    parser = comparison.with_merging(comparison.argument_parser("", "FILE", str(model_folder("gpt2")), 1))
+    options = [
+        tmp_path,
+        "--wikitext",
+        tmp_path / "text",
+        "--wikitext-tokens",
+        64,
+        "--editors",
+        "lora",
+        "--lora-rate",
+        0.1,
+    ]
+    args = parser.parse_args([*map(str, options), "--merged", "float32", "bfloat16"])
+    comparison.compare(
+        args, lambda base: comparison.Task([Fact("Zorvia", "capital", "Welsh")], None, score, score(base))
+    )
+    rows = re.findall(r"(?m)^ *(\w+) +([\d.]+)%", capsys.readouterr().out)
+    assert [name for name, _ in rows] == ["unedited", "bfloat16", "lora", "float32", "bfloat16"]
+    before, _, adapter, merged, rounded = (float(share) for _, share in rows)
+    assert before < adapter == merged == pytest.approx(rounded, rel=0.2)
 
 
 def test_it_reports_each_cost(tmp_path, monkeypatch, capsys):
