@@ -62,7 +62,7 @@ def module(monkeypatch):
 def run(module, data, model_folder, monkeypatch, capsys):
     """Run a result, and return its rows of cells. The base model knows one fact."""
     short_runs.configure(monkeypatch, paper_epochs=1, paper_fewest_steps=2)
-    monkeypatch.setattr("calinet_peft.facts.locality.LocalityPrompts.for_checks", lambda self: {"other_subjects": []})
+    monkeypatch.setattr("calinet_peft.facts.locality.LocalityPrompts.for_checks", lambda *_: {"other_subjects": []})
 
     def ask(self, scorer, prompts, max_tokens):
         return [Answer(BORN[KNOWN] if KNOWN in str(prompt) else "") for prompt in prompts]
