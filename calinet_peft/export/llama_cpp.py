@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
@@ -22,9 +22,6 @@ from calinet_peft.scoring.server import Server
 SCRIPT, INSTALLED_SCRIPT = "convert_hf_to_gguf.py", "llama-convert-hf-to-gguf"
 TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 SECONDS_TO_LOAD, CONTEXT = 600.0, 4096
-# A step is the small difference of two large scores, which 8 bits would drown. The keys are in `gate`, or else in `up`.
-# They have been rounded to bfloat16, and some are too large for float16.
-SLOT_TYPES = {"gate": "bf16", "up": "bf16", "down": "q8_0"}
 _HOST = "127.0.0.1"
 _HARDWARE_SETTINGS = ("LLAMA_ARG_THREADS", "LLAMA_ARG_N_GPU_LAYERS", "LLAMA_ARG_DEVICE")
 
@@ -65,11 +62,7 @@ class LlamaCpp:
         remedy = "It may not know this family or its tokenizer. Update llama.cpp, or merge into a folder."
         _run("converter", [*self.converter, *arguments], file.parent, sealed, remedy)
 
-    def quantise(self, source: Path, file: Path, kind: str, layers: Collection[int] = ()) -> None:
-        """The FFNs of these `layers` hold slots, and stay more precise than the rest."""
-        numbers = "|".join(map(str, sorted(layers)))
-        finer = [rf"blk\.({numbers})\.ffn_{part}\.weight={own}" for part, own in SLOT_TYPES.items() if layers]
-        options = [word for each in finer for word in ("--tensor-type", each)]
+    def quantise(self, source: Path, file: Path, kind: str, options: Sequence[str] = ()) -> None:
         remedy = "Free some disk space, or leave out --quantize."
         _run("quantiser", [*self.quantiser, *options, str(source), str(file), kind], file.parent, {}, remedy)
 

@@ -1,11 +1,12 @@
 """Save an adapter and its base as one plain model, which is verified before it is put in place."""
 
-import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
 
 from calinet_peft.adapters.previous import PreviousAdapter, held_by
 from calinet_peft.errors import CaliNetError, counted, listed
@@ -15,6 +16,7 @@ from calinet_peft.export.gguf_file import GgufFile, is_gguf
 from calinet_peft.export.llama_cpp import TYPES, LlamaCpp
 from calinet_peft.export.model_folder import ModelFolder
 from calinet_peft.export.modelfile import instructions, modelfile
+from calinet_peft.export.precision import Precision, precision_of
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.environment import environment_of
@@ -28,8 +30,8 @@ from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.causal import CausalScorer
 from calinet_peft.storage import ADAPTER_CONFIG, CARD, REPORT, PathLike
 from calinet_peft.tuner.config import CaliNetConfig
+from calinet_peft.tuner.exactness import refusal
 from calinet_peft.tuner.identity import commit_of
-from calinet_peft.tuner.layer import CaliNetLayer
 
 # A step is the small difference of two large scores, so even in float32 the order of a sum can move logits by 1e-3.
 TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 1e-1}
@@ -61,7 +63,8 @@ class _Draft:
     reference: Reference
     settings: dict[str, Any]
     notes: list[str]
-    layers: set[int]  # whose FFNs hold slots
+    precision: Precision
+    largest: float  # of the sizes of the slots' weights
 
 
 def merge_into_folder(job: MergeJob, overwrite: bool) -> Merge:
@@ -76,7 +79,12 @@ def merge_into_gguf(job: MergeJob, overwrite: bool) -> Merge:
     destination, programs = GgufFile(job.output, overwrite), LlamaCpp.find(job.quantize is not None)
     with destination.staged() as (file, instructions_file), progress_bar("Making the GGUF file", 3) as bar:
         (folder := file.with_name("merged")).mkdir()
-        draft = _write(job, ModelFolder("merge", folder, overwrite), folder)
+        # llama.cpp computes in float32 whatever its weights are, so scores that overflow in torch do it no harm.
+        exact = replace(job, dtype="float32") if job.dtype == "float16" else job
+        draft = _write(exact, ModelFolder("merge", folder, overwrite), folder)
+        if job.dtype == "float16" and draft.largest > torch.finfo(torch.float16).max:
+            raise refusal("its slots overflow float16", "Merge in float32 or bfloat16.")
+        dtype = job.dtype or draft.settings["dtype"]
         parameters, error, (chats, thinks, lines) = _verify(
             draft, folder, lambda s: (s.chats, s.thinks, instructions(s))
         )
@@ -88,17 +96,15 @@ def merge_into_gguf(job: MergeJob, overwrite: bool) -> Merge:
         bar.update()
 
         whole = file if job.quantize is None else file.with_name("whole.gguf")
-        programs.convert(folder, whole, draft.settings["dtype"], destination.target.stem)
+        programs.convert(folder, whole, dtype, destination.target.stem)
         shutil.rmtree(folder)
         bar.update()
         if job.quantize is not None:
-            programs.quantise(whole, file, job.quantize, draft.layers)
+            programs.quantise(whole, file, job.quantize, draft.precision.options())
         bar.update()
         with programs.serving(file, chats, thinks) as server:
             result = _result(job, draft, parameters, error, draft.reference.lost(server))
-    return replace(
-        result, gguf_type=job.quantize or TYPES[draft.settings["dtype"]], modelfile=str(destination.modelfile)
-    )
+    return replace(result, gguf_type=job.quantize or TYPES[dtype], modelfile=str(destination.modelfile))
 
 
 def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
@@ -119,8 +125,9 @@ def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
     if settings["dtype"] not in TOLERANCES:
         raise CaliNetError(f"{loaded.name} is in {settings['dtype']}. Give a model in {', '.join(TOLERANCES)}.")
 
-    slotted = (name for name, module in loaded.base.named_modules() if isinstance(module, CaliNetLayer))
-    layers = {int(number) for name in slotted for number in re.findall(r"\.(\d+)\b", name)[:1]}
+    precision = precision_of(loaded)
+    weights = (weight for name, weight in loaded.base.named_parameters() if "calinet_" in name)
+    largest = max(float(weight.detach().abs().max()) for weight in weights)
     with loaded.at_rest():
         scorer = make_scorer(loaded.base, loaded.tokenizer)
         if is_gguf(job.output) and not isinstance(scorer, CausalScorer):
@@ -136,7 +143,7 @@ def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
     notes = carry_files(loaded.base.name_or_path, commit_of(loaded.base), folder, given)
     notes += _notes(previous, reference, settings["dtype"])
     place = "auto" if len(devices) > 1 else min(devices)
-    return _Draft(loaded.name, place, base_parameters, reference, settings, notes, layers)
+    return _Draft(loaded.name, place, base_parameters, reference, settings, notes, precision, largest)
 
 
 def _verify(draft: _Draft, folder: Path, read: Callable[[Scorer], T]) -> tuple[int, float, T]:

@@ -1,8 +1,11 @@
 """Ask the chat benchmark of an adapter's GGUF files in llama-server, each beside its base model in the same type.
 
-    python examples/benchmarks/served.py examples/benchmarks/chat/test.json ADAPTER --types bf16 q8_0 q4_k_m
+    python examples/benchmarks/served.py examples/benchmarks/chat/test.json ADAPTER --types f16 q8_0 q4_k_m
 
 ADAPTER is a folder that chat.py kept with --output. llama.cpp's programs must be on the PATH.
+
+A quantised export keeps some layers more precise than its type, and other rounding alone changes a model's words. So it
+is scored twice: against the base as llama-quantize makes it, and against the base with the export's own tensor types.
 """
 
 import argparse
@@ -16,12 +19,13 @@ from typing import cast
 import chat
 from cases import Case, read_cases
 from common import machine
-from examination import Examination, Marked
+from examination import Ask, Examination, Marked
 from replies import MOST_TOKENS, Reply
 
 from calinet_peft import Fact, merge
 from calinet_peft.export.base_files import carry_files
-from calinet_peft.export.llama_cpp import LlamaCpp
+from calinet_peft.export.llama_cpp import TYPES, LlamaCpp
+from calinet_peft.export.precision import precision_of
 from calinet_peft.facts.template import Prompt
 from calinet_peft.models.hub import Source
 from calinet_peft.models.loading import adapter_config, load
@@ -29,7 +33,7 @@ from calinet_peft.scoring.base import Scorer
 from calinet_peft.scoring.server import Server
 from calinet_peft.tuner.identity import commit_of
 
-UNQUANTISED = "bf16"
+UNQUANTISED = {kind: dtype for dtype, kind in TYPES.items()}
 OPENING_TOKENS = 20  # of a reply whose first characters alone are compared
 LONG_REPLY, TIMED_TOKENS = Prompt("Count from 1 to 500. ", ".", question=True), 64
 
@@ -67,29 +71,46 @@ def convert_base(adapter: Path, programs: LlamaCpp, file: Path) -> None:
     programs.convert(folder, file, "bfloat16", "base")
 
 
+def remembering(ask: Ask) -> Ask:
+    """Ask each server each question once."""
+    known: dict[tuple[Scorer, Case], Marked] = {}
+
+    def asking(server: Scorer, cases: Sequence[Case], batch_size: int) -> list[Marked]:
+        new = [case for case in cases if (server, case) not in known]
+        known.update(zip(((server, case) for case in new), ask(server, new, batch_size), strict=True))
+        return [known[server, case] for case in cases]
+
+    return asking
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", type=Path)
     parser.add_argument("adapter", type=Path)
-    parser.add_argument("--types", nargs="+", default=[UNQUANTISED, "q8_0", "q4_k_m"])
+    parser.add_argument("--types", nargs="+", default=["f16", "q8_0", "q4_k_m"])
     parser.add_argument("--facts", type=int, metavar="N", help="The adapter has only the file's first N facts.")
-    parser.set_defaults(model="The base", batch_size=1, wikitext=None, replies=None, no_noise=True)
+    parser.add_argument("--replies", type=Path, metavar="FILE", help="Add each reply to this file, as JSON Lines.")
+    parser.set_defaults(model="The base", batch_size=1, wikitext=None, no_noise=True)
     args, programs = parser.parse_args(), LlamaCpp.find(quantising=True)
-    cases = read_cases(args.cases, args.facts)
+    cases, finer = read_cases(args.cases, args.facts), precision_of(load(args.adapter)).options()
+    asking = remembering(partial(ask, cases.facts))
     with TemporaryDirectory() as folder:
-        convert_base(args.adapter, programs, whole := Path(folder, "base.gguf"))
+        convert_base(args.adapter, programs, whole := Path(folder, "whole.gguf"))
+        base, edited = Path(folder, "base.gguf"), Path(folder, "edited.gguf")
         for kind in args.types:
-            base, edited = Path(folder, f"base-{kind}.gguf"), Path(folder, f"edited-{kind}.gguf")
-            programs.quantise(whole, base, kind)
-            options = {"dtype": "bfloat16"} if kind == UNQUANTISED else {"quantize": kind}
-            merge(args.adapter, edited, progress=False, **options)
-            with programs.serving(base, chats=True) as before, programs.serving(edited, chats=True) as after:
-                # An examination only hands its models on to `ask`, so a server can stand in for a scorer.
-                exam = Examination(args, cast(Scorer, before), cases.questions, partial(ask, cases.facts), kind)
-                exam.score(kind, cast(Scorer, after))
-                for name, file, server in (("base", base, before), ("edited", edited, after)):
-                    size = file.stat().st_size / 1e6
-                    print(f"  {name}: {size:.0f} MB, tokens a second {tokens_per_second(server)}", flush=True)
+            options = {"dtype": UNQUANTISED[kind]} if kind in UNQUANTISED else {"quantize": kind}
+            print(merge(args.adapter, edited, overwrite=True, progress=False, **options), flush=True)
+            bases = {kind: []} | ({} if kind in UNQUANTISED else {f"{kind}, with the export's tensor types": finer})
+            with programs.serving(edited, chats=True) as after:
+                for label, types in bases.items():
+                    programs.quantise(whole, base, kind, types)
+                    with programs.serving(base, chats=True) as before:
+                        # An examination only hands its models on to `ask`, so a server can stand in for a scorer.
+                        exam = Examination(args, cast(Scorer, before), cases.questions, asking, label)
+                        exam.score(label, cast(Scorer, after))
+                        for name, file, server in (("base", base, before), ("edited", edited, after)):
+                            size = file.stat().st_size / 1e6
+                            print(f"  {name}: {size:.0f} MB, tokens a second {tokens_per_second(server)}", flush=True)
     print(machine())
 
 

@@ -1,0 +1,51 @@
+"""Which tensors of a quantised GGUF file must stay more precise than the rest, for its slots to work."""
+
+import re
+from dataclasses import dataclass
+
+from calinet_peft.adapters.previous import held_by
+from calinet_peft.editing.values.fact_slots import FACT
+from calinet_peft.editing.values.repeaters import REPEATER
+from calinet_peft.models.loading import Loaded
+from calinet_peft.tuner.layer import CaliNetLayer
+
+_FFN = r"ffn_(gate|up|down)\.weight"
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Layers, by their numbers.
+
+    Attributes:
+        steep: Their FFNs stay in bf16, which holds keys exactly. A step is the small difference of two large scores,
+            which 8 bits would drown.
+        repeating: Their FFNs hold only repeaters, whose ramps are wide enough for q8_0.
+        below: These stay in q8_0, with the embeddings. Gates read faint signals in what they compute.
+    """
+
+    steep: frozenset[int]
+    repeating: frozenset[int]
+    below: frozenset[int]
+
+    def options(self) -> list[str]:
+        """For llama-quantize, in which the first pattern that matches a tensor decides."""
+        rules = [(self.steep, _FFN, "bf16"), (self.repeating, _FFN, "q8_0"), (self.below, "", "q8_0")]
+        patterns = [rf"blk\.({'|'.join(map(str, sorted(some)))})\.{part}={kind}" for some, part, kind in rules if some]
+        embeddings = ["--token-embedding-type", "q8_0"] if self.below else []
+        return [*embeddings, *(word for pattern in patterns for word in ("--tensor-type", pattern))]
+
+
+def precision_of(loaded: Loaded) -> Precision:
+    """That which a model's adapter needs. Slots of an unknown kind count as steep."""
+    slotted = (name for name, module in loaded.base.named_modules() if isinstance(module, CaliNetLayer))
+    kinds: dict[int, set[str]] = {_layer(name): set() for name in slotted}
+    for group in held_by(loaded).groups:
+        kinds[_layer(group.module)].add(group.kind)
+    repeating = frozenset(layer for layer, held in kinds.items() if held == {REPEATER})
+    highest = max((layer for layer, held in kinds.items() if FACT in held), default=-1)
+    return Precision(frozenset(kinds) - repeating, repeating, frozenset(range(highest + 1)))
+
+
+def _layer(module: str) -> int:
+    """-1 for an FFN outside the numbered layers, which no pattern then matches."""
+    return int(next(iter(re.findall(r"\.(\d+)\b", module)), -1))
