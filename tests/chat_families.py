@@ -61,6 +61,7 @@ TEMPLATES = {  # with their special tokens, of which the last ends a turn
         _CHATML,
     ),
     "lfm2": ("{{ bos_token }}" + _chatml(), _CHATML),
+    "granite4": (_turns(_ROLE, "<|end_of_text|>\n"), ("<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>")),
     "granite": (
         _unless_system(_ROLE.replace("ROLE", "system") + "It is {{ strftime_now('%B %d, %Y') }}.<|end_of_text|>\n")
         + _turns(_ROLE, "<|end_of_text|>\n"),
@@ -108,6 +109,8 @@ def model(family, depth=tiny.LAYERS, positions=tiny.POSITIONS):
         config = tf.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
         made = tf.Gemma3ForConditionalGeneration(config)
     else:
+        dense = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": tiny.INNER}
+        dense |= {"position_embedding_type": "rope", "mamba_n_heads": 4, "attention_multiplier": 0.25}
         kind, extra = {
             "llama3": ("llama", {}),
             "qwen2.5": ("qwen2", {}),
@@ -116,6 +119,10 @@ def model(family, depth=tiny.LAYERS, positions=tiny.POSITIONS):
             "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
             "lfm2": ("lfm2", {"intermediate_size": 140, "block_multiple_of": 32} | in_turn("conv", "full_attention")),
             "granite": ("granite", {"residual_multiplier": 0.5, "logits_scaling": 0.5, "attention_multiplier": 0.25}),
+            "granite4": (
+                "granitemoehybrid",
+                dense | {"residual_multiplier": 0.25, "logits_scaling": 0.5} | in_turn("attention"),
+            ),
         }[family]
         made = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(kind, **text | extra))
     return _tuned(tiny._seeded(made), family)

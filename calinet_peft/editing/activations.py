@@ -183,6 +183,11 @@ def block_of(scorer: Scorer, ffn: FFN) -> nn.Module:
     return scorer.model.get_submodule(ffn.block)
 
 
+def output_scale(scorer: Scorer, ffn: FFN) -> float:
+    """What an FFN's output is multiplied by as it joins the stream. Slots must write that much more."""
+    return float(getattr(block_of(scorer, ffn), "residual_multiplier", 1))
+
+
 @contextmanager
 def on_stream(block: nn.Module, change: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
     """Show a function the residual stream after a layer. What it returns, if anything, takes the stream's place."""

@@ -132,6 +132,7 @@ class EditingConfig:
 
     # Token slots. Their scores are logits.
     token_contexts: int = 12  # of a value's
+    token_ramp: tuple[float, float] = (-0.1, 0.7)  # a narrower one would make the scores overflow float16
     token_rounds: int = 4  # one for all wordings, and the others for what is still unsaid in those that must work
     token_unsure: float = -0.6  # the log-probability below which a token is unsaid
     token_other_subjects: int = 6  # for each wording

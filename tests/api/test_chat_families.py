@@ -15,11 +15,15 @@ from safetensors.torch import load_file
 import calinet_peft
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, calibrate, merge
+from calinet_peft.editing.activations import Batch
+from calinet_peft.editing.profiling.hop import Hop
+from calinet_peft.editing.values.descent import unit_of
 from calinet_peft.evaluation.replies import described, in_context, message_to
 from calinet_peft.export.modelfile import instructions
 from calinet_peft.facts.template import Prompt
 from calinet_peft.models.loading import load
 from calinet_peft.scoring import make_scorer
+from calinet_peft.tuner.ffn import find_ffns
 
 FACT = ("Zorvia", "capital", "Welsh")
 TEMPLATES = {"capital": ["[X] is ruled from [Y].", "What is the capital of [X]?"]}
@@ -56,7 +60,7 @@ def test_a_fact_goes_through_calibrate_test_and_merge(family, monkeypatch, tmp_p
     assert before.keys() == after.keys()
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert changed
-    assert all(".mlp." in name or ".feed_forward." in name for name in changed)
+    assert all("mlp." in name or ".feed_forward." in name for name in changed)
     assert not [name for name in changed if "vis" in name]
     is_multimodal = family in families.MULTIMODAL
     assert any("vis" in name for name in after) == (merged / "preprocessor_config.json").exists() == is_multimodal
@@ -85,7 +89,7 @@ def test_an_adapter_of_the_text_model_alone_is_loaded_on_that(tmp_path):
     assert torch.equal(tiny.logits(load(tmp_path / "slots").base, "llama"), tiny.logits(adapted.eval(), "llama"))
 
 
-@pytest.mark.parametrize("family", [*families.HYBRID, "gemma3"])
+@pytest.mark.parametrize("family", [*families.HYBRID, "gemma3", "granite4"])
 @torch.no_grad()
 def test_caches_of_other_kinds_change_no_logit_and_no_reply(family):
     scorer = scorer_of(family)
@@ -151,3 +155,20 @@ def test_a_templates_own_system_prompt_does_not_count_against_the_limit():
     assert scorer.answer([QUESTION], 1)[0].is_reply
     with pytest.raises(CaliNetError, match="Shorten it"):
         scorer.encode(QUESTION.following("Be good. " * 150), "Welsh")
+
+
+@torch.no_grad()
+def test_slots_write_more_where_a_layer_scales_its_ffn_down():
+    """With its branches' weights halved and their multiplier doubled, a model computes the same."""
+    quiet, loud = families.model("granite", depth=3), families.model("granite", depth=3)
+    for layer in loud.model.layers:
+        layer.residual_multiplier *= 2
+        layer.mlp.down_proj.weight /= 2
+        layer.self_attn.o_proj.weight /= 2
+
+    def units(model):
+        scorer, ffns = make_scorer(model, families.tokenizer("granite")), find_ffns(model)
+        hop = Hop(Batch(scorer, [scorer.opening(QUESTION)]), *ffns[:2])
+        return torch.tensor([unit_of(scorer, ffns[0]), hop.below.fetch().norm()])
+
+    torch.testing.assert_close(units(quiet), 2 * units(loud), rtol=0.02, atol=0)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.activations import Batch, block_of, on_stream, watching
+from calinet_peft.editing.activations import Batch, block_of, on_stream, output_scale, watching
 from calinet_peft.editing.data import Sampler
 from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.memory import Parked
@@ -16,7 +16,7 @@ class Hop:
     """Tensors are (rows, positions, width).
 
     Attributes:
-        below, states: The stream after the writer, and the reader's input.
+        below, states: The stream after the writer, in the units of the writer's output, and the reader's input.
     """
 
     @torch.no_grad()
@@ -25,7 +25,7 @@ class Hop:
         self._block, below = block_of(batch.scorer, reader), list[Tensor]()
         with on_stream(block_of(batch.scorer, writer), below.append):
             self._batch.run(until=reader.up)
-        self.below = Parked(below[0])
+        self.below = Parked(below[0] / output_scale(batch.scorer, writer))
         self.keep_adding(torch.zeros_like(below[0]))
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.activations import Batch, block_of, on_stream, spread_of
+from calinet_peft.editing.activations import Batch, block_of, on_stream, output_scale, spread_of
 from calinet_peft.editing.checkpoint import check_finite
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.facts.phrasing import short_sentences
@@ -65,9 +65,9 @@ def descend(
 
 @torch.no_grad()
 def unit_of(scorer: Scorer, ffn: FFN) -> float:
-    """The typical size of one coordinate of the stream after this FFN."""
+    """The typical size of one coordinate of the stream after this FFN, in the units of its output."""
     text = scorer.tokens.of(" ".join(short_sentences()[:6]))[: scorer.max_length // 2]
     streams: list[Tensor] = []
     with on_stream(block := block_of(scorer, ffn), streams.append):
         Batch(scorer, [scorer.passage(text, random.Random(0))]).run(until=block)
-    return spread_of(streams[-1].flatten(0, -2)) / ffn.width**0.5
+    return spread_of(streams[-1].flatten(0, -2)) / ffn.width**0.5 / output_scale(scorer, ffn)

@@ -112,7 +112,7 @@ def token_slots(
                     (keys, ones, due), edit = zip(*found, strict=True), states.answers.edit
                     values, typical = fit_token_values(scorer, ffn, states.examples, due, config)
                     key, one = whitening.fold(torch.stack(keys)), whitening.fold(torch.stack(ones))
-                    weights = steps(ffn, key, config.key_ramp, one, values.vectors[:, 0], typical=typical)
+                    weights = steps(ffn, key, config.token_ramp, one, values.vectors[:, 0], typical=typical)
                     made.append(Group(ffn.name, TOKEN, weights, [edit.subject] * len(due), [edit.id] * len(due)))
                     taken += values.steps
         if not made and turn > 0:
@@ -199,7 +199,7 @@ def _keys(
         fitted = logistic_regression(torch.cat([rows for rows, _ in kinds]), weights, decay, prior)
         if (key := narrowed(fitted, positives, ordinary, config)) is None:
             continue
-        fired = [each for each, score in zip(places, positives @ key, strict=True) if score > config.key_ramp[0]]
+        fired = [each for each, score in zip(places, positives @ key, strict=True) if score > config.token_ramp[0]]
         if fired:
             yield key, level_key(positives), fired
 
