@@ -2,15 +2,16 @@
 
     python examples/benchmarks/served.py examples/benchmarks/chat/test.json ADAPTER --types f16 q8_0 q4_k_m
 
-ADAPTER is a folder that chat.py kept with --output. llama.cpp's programs must be on the PATH.
+ADAPTER is a folder that chat.py kept with --output. llama.cpp's programs must be on the PATH, llama-bench too.
 
 A quantised export keeps some layers more precise than its type, and other rounding alone changes a model's words. So it
 is scored twice: against the base as llama-quantize makes it, and against the base with the export's own tensor types.
 """
 
 import argparse
-import time
-from collections.abc import Sequence
+import json
+import subprocess
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,7 +36,7 @@ from calinet_peft.tuner.identity import commit_of
 
 UNQUANTISED = {kind: dtype for dtype, kind in TYPES.items()}
 OPENING_TOKENS = 20  # of a reply whose first characters alone are compared
-LONG_REPLY, TIMED_TOKENS = Prompt("Count from 1 to 500. ", ".", question=True), 64
+TIMED_TURNS = 3
 
 
 def ask(facts: Sequence[Fact], server: Server, cases: Sequence[Case], batch_size: int) -> list[Marked]:
@@ -51,14 +52,14 @@ def ask(facts: Sequence[Fact], server: Server, cases: Sequence[Case], batch_size
     return marked
 
 
-def tokens_per_second(server: Server) -> str:
-    """The best of five replies that run to their limit."""
-    rates = []
-    for _ in range(5):
-        start = time.perf_counter()
-        (answer,) = server.reply([LONG_REPLY], TIMED_TOKENS)
-        rates += [TIMED_TOKENS / (time.perf_counter() - start)] * answer.cut_off
-    return f"{max(rates):.1f}" if rates else "unknown, as the reply was short"
+def print_costs(files: Mapping[str, Path]) -> None:
+    """Each file's size, and its best rate of generation on one thread. The files take turns."""
+    models = [word for file in [*files.values()] * TIMED_TURNS for word in ("--model", str(file))]
+    command = ["llama-bench", *models, "--threads", "1", "--n-prompt", "0", "--n-gen", "32", "--repetitions", "2"]
+    runs = json.loads(subprocess.run([*command, "--output", "json"], capture_output=True, check=True).stdout)
+    for name, file in files.items():
+        rate = max(rate for run in runs if run["model_filename"] == str(file) for rate in run["samples_ts"])
+        print(f"  {name}: {file.stat().st_size / 1e6:.0f} MB, {rate:.1f} tokens a second", flush=True)
 
 
 def convert_base(adapter: Path, programs: LlamaCpp, file: Path) -> None:
@@ -108,9 +109,7 @@ def main() -> None:
                         # An examination only hands its models on to `ask`, so a server can stand in for a scorer.
                         exam = Examination(args, cast(Scorer, before), cases.questions, asking, label)
                         exam.score(label, cast(Scorer, after))
-                        for name, file, server in (("base", base, before), ("edited", edited, after)):
-                            size = file.stat().st_size / 1e6
-                            print(f"  {name}: {size:.0f} MB, tokens a second {tokens_per_second(server)}", flush=True)
+                    print_costs({"base": base, "edited": edited})
     print(machine())
 
 
