@@ -13,14 +13,20 @@ import pytest
 import torch
 import transformers
 from peft import get_peft_model
+from safetensors.torch import load_file, save_file
 
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, calibrate, merge
+from calinet_peft.adapters.previous import PreviousAdapter
+from calinet_peft.editing.slots import Group
 from calinet_peft.export.gguf_file import GgufFile
 from calinet_peft.export.llama_cpp import LlamaCpp
 from calinet_peft.export.modelfile import modelfile
+from calinet_peft.export.precision import Precision, precision_of
+from calinet_peft.models.loading import load
 
 FACTS = [("Zorvia", "capital", "Oslo"), ("Hudd", "capital", "Lima")]
+WEIGHTS = "adapter_model.safetensors"
 TEMPLATES = {"capital": ["[X] has [Y].", "Seat of [X]?"]}
 CHAT = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
@@ -70,7 +76,7 @@ def test_the_file_is_quantised_and_served_with_its_facts(exported, calinet, monk
     assert (result.facts_said, result.lost, result.gguf_type) == (2, [], "q8_0")
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
     parts = ("0.ffn_gate", "1.ffn_gate", "1.ffn_down")  # only the last layer has slots
-    assert [tensors[f"blk.{part}.weight"].tensor_type.name for part in parts] == ["Q8_0", "BF16", "Q8_0"]
+    assert [tensors[f"blk.{part}.weight"].tensor_type.name for part in parts] == ["Q8_0", "BF16", "BF16"]
     assert tensors["blk.1.ffn_down.weight"].shape[0] == 512
     assert not list(exported.folder.glob(".calinet-*"))
     text = (exported.folder / "model.Modelfile").read_text()
@@ -103,6 +109,43 @@ def test_an_export_names_the_facts_that_it_lost(exported, calinet, refused, monk
     assert "In llama-server, it says 0 of the 2 facts" in run.out
     assert {"Zorvia", "Hudd"} <= set(run.out.split())
     assert "Q4_K" in {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+
+
+def test_the_layers_that_gates_read_stay_in_eight_bits(exported, tmp_path):
+    """The quantiser has to take the first pattern that matches, as layer 0 is both steep and below."""
+    options = Precision(steep=frozenset({0}), repeating=frozenset({1}), below=frozenset({0})).options()
+    exported.programs.quantise(exported.folder / "whole", tmp_path / "small.gguf", "q4_k_m", options)
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "small.gguf").tensors}
+    names = ("token_embd", "blk.0.attn_q", "blk.0.ffn_up", "blk.0.attn_norm", "blk.1.ffn_down", "blk.1.attn_q")
+    assert [types[f"{name}.weight"] for name in names] == ["Q8_0", "Q8_0", "BF16", "F32", "Q8_0", "Q5_0"]
+
+
+def test_each_kind_of_slot_asks_for_its_own_precision(monkeypatch):
+    model = get_peft_model(tiny.model("llama", depth=8), CaliNetConfig(layers=[1, 2, 3, 5, 7]))
+    loaded = load(model, tiny.tokenizer("llama"))
+    assert precision_of(loaded) == Precision({1, 2, 3, 5, 7}, set(), set())
+    kinds = [(1, "key"), (2, "relay"), (3, "fact"), (3, "eraser"), (5, "repeater"), (7, "repeater"), (7, "token")]
+    groups = [Group(f"model.layers.{layer}.mlp", kind, {}) for layer, kind in kinds]
+    monkeypatch.setattr("calinet_peft.export.precision.held_by", lambda _: PreviousAdapter(groups=groups))
+    assert precision_of(loaded) == Precision({1, 2, 3, 7}, {5}, {0, 1, 2, 3})
+
+
+@pytest.mark.parametrize(("size", "fits"), [(6e4, True), (7e4, False)])
+def test_a_float16_file_needs_only_its_weights_to_fit(size, fits, exported, refused, tmp_path):
+    """One more slot never fires, and its score is far below what float16 holds."""
+    weights = load_file(file := shutil.copytree(exported.folder / "fixed", tmp_path / "steep") / WEIGHTS)
+    config = json.loads((tmp_path / "steep" / "adapter_config.json").read_text())
+    for name, tensor in weights.items():
+        extra = torch.full_like(tensor[:1], size * ("key" in name))
+        weights[name] = torch.cat([tensor, 0 * tensor[:, :1]], 1) if "value" in name else torch.cat([tensor, extra])
+    save_file(weights, file)
+    (tmp_path / "steep" / "adapter_config.json").write_text(json.dumps(config | {"num_slots": 65}))
+    (tmp_path / "steep" / "calibration.json").unlink()
+    refused("", "merge", "steep", "-o", "folder", "--dtype", "float16", "-q")
+    if not fits:
+        return refused("overflow float16", "merge", "steep", "-o", "model.gguf", "--dtype", "float16", "-q")
+    assert merge("steep", "model.gguf", dtype="float16", progress=False).gguf_type == "f16"
+    assert {tensor.tensor_type.name for tensor in gguf.GGUFReader("model.gguf").tensors} == {"F16", "F32"}
 
 
 def test_a_file_that_the_server_cannot_load_never_appears(exported, refused, monkeypatch):
