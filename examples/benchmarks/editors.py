@@ -15,7 +15,7 @@ from peft import PeftModel
 
 from calinet_peft import Fact, calibrate
 from calinet_peft.facts.locality import LocalityPrompts
-from calinet_peft.facts.readers.template_files import read_templates
+from calinet_peft.facts.readers.template_files import TemplateSource, read_templates
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.models.loading import load
 from calinet_peft.scoring import make_scorer
@@ -126,7 +126,9 @@ def locality_examples(scorer: Scorer, facts: Sequence[Fact], templates: Template
     ]
 
 
-def calibrated(state: State, facts: Sequence[Fact], templates: Templates, seed: int, recipe: dict[str, Any]) -> State:
+def calibrated(
+    state: State, facts: Sequence[Fact], templates: TemplateSource | None, seed: int, recipe: dict[str, Any]
+) -> State:
     tokenizer = state.scorer.tokens.tokenizer
     start = time.perf_counter()
     with withholding(templates):

@@ -4,8 +4,8 @@
 
 ADAPTER is a folder that chat.py kept with --output. llama.cpp's programs must be on the PATH, llama-bench too.
 
-A quantised export keeps some layers more precise than its type, and other rounding alone changes a model's words. So it
-is scored twice: against the base as llama-quantize makes it, and against the base with the export's own tensor types.
+A quantised export keeps some layers more precise than its type, and other rounding alone changes a model's words. The
+control shows how much: it is the unedited model with the export's tensor types, scored against the same base.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from typing import cast
 import chat
 from cases import Case, read_cases
 from common import machine
-from examination import Ask, Examination, Marked
+from examination import Examination, Marked
 from replies import MOST_TOKENS, Reply
 
 from calinet_peft import Fact, merge
@@ -72,18 +72,6 @@ def convert_base(adapter: Path, programs: LlamaCpp, file: Path) -> None:
     programs.convert(folder, file, "bfloat16", "base")
 
 
-def remembering(ask: Ask) -> Ask:
-    """Ask each server each question once."""
-    known: dict[tuple[Scorer, Case], Marked] = {}
-
-    def asking(server: Scorer, cases: Sequence[Case], batch_size: int) -> list[Marked]:
-        new = [case for case in cases if (server, case) not in known]
-        known.update(zip(((server, case) for case in new), ask(server, new, batch_size), strict=True))
-        return [known[server, case] for case in cases]
-
-    return asking
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", type=Path)
@@ -94,22 +82,23 @@ def main() -> None:
     parser.set_defaults(model="The base", batch_size=1, wikitext=None, no_noise=True)
     args, programs = parser.parse_args(), LlamaCpp.find(quantising=True)
     cases, finer = read_cases(args.cases, args.facts), precision_of(load(args.adapter)).options()
-    asking = remembering(partial(ask, cases.facts))
     with TemporaryDirectory() as folder:
         convert_base(args.adapter, programs, whole := Path(folder, "whole.gguf"))
-        base, edited = Path(folder, "base.gguf"), Path(folder, "edited.gguf")
+        base, edited, control = (Path(folder, f"{name}.gguf") for name in ("base", "edited", "control"))
         for kind in args.types:
             options = {"dtype": UNQUANTISED[kind]} if kind in UNQUANTISED else {"quantize": kind}
             print(merge(args.adapter, edited, overwrite=True, progress=False, **options), flush=True)
-            bases = {kind: []} | ({} if kind in UNQUANTISED else {f"{kind}, with the export's tensor types": finer})
-            with programs.serving(edited, chats=True) as after:
-                for label, types in bases.items():
-                    programs.quantise(whole, base, kind, types)
-                    with programs.serving(base, chats=True) as before:
-                        # An examination only hands its models on to `ask`, so a server can stand in for a scorer.
-                        exam = Examination(args, cast(Scorer, before), cases.questions, asking, label)
-                        exam.score(label, cast(Scorer, after))
-                    print_costs({"base": base, "edited": edited})
+            programs.quantise(whole, base, kind)
+            # An examination only hands its models on to `ask`, so a server can stand in for a scorer.
+            with programs.serving(base, chats=True) as before, programs.serving(edited, chats=True) as after:
+                exam = Examination(args, cast(Scorer, before), cases.questions, partial(ask, cases.facts), kind)
+                exam.score(kind, cast(Scorer, after))
+            if kind not in UNQUANTISED:
+                programs.quantise(whole, control, kind, finer)
+                exam.cases = [case for case in exam.cases if case in exam.before]
+                with programs.serving(control, chats=True) as unedited:
+                    exam.score(f"{kind}, the control", cast(Scorer, unedited))
+            print_costs({"base": base, "edited": edited})
     print(machine())
 
 
