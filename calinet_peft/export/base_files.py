@@ -1,10 +1,16 @@
 """Carry what a base model has beside its weights into the folder of a model that was made from it."""
 
+import json
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING
+from transformers.utils import CONFIG_NAME
 
 from calinet_peft.models.hub import NotFoundError, Source
 from calinet_peft.storage import CARD
@@ -22,6 +28,7 @@ _TOKENIZER = (
     *("*.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 _OTHERS = (*LICENCES, "readme.md", "*processor_config.json", "*use_policy.md")
+_OF_THE_FILE = ("transformers_version", "torch_dtype", "_name_or_path")  # these describe the base's own files
 
 
 def carry_files(base: str, commit: str | None, folder: Path, tokenizer: str | None) -> list[str]:
@@ -42,12 +49,38 @@ def carry_files(base: str, commit: str | None, folder: Path, tokenizer: str | No
         if (file := source.optional_file(name)) is None:
             missing.append(name)
             continue
-        copy = folder / (BASE_CARD if name == CARD else name)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, copy)
+        target = folder / (BASE_CARD if name == CARD else name)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, target)
+    if (config := source.optional_file(CONFIG_NAME)) is not None:
+        _respell(folder / CONFIG_NAME, json.loads(Path(config).read_text("utf-8")))
     if missing:
         return [f"These files of the base model were not downloaded, and are left out: {', '.join(missing)}."]
     return []
+
+
+def _respell(file: Path, original: dict[str, Any]) -> None:
+    """Write a saved config's fields as the base's has them, where transformers reads both alike.
+
+    It saves them in its newest spelling, such as "full_attention" for "attention", which other tools may not know.
+    """
+    saved = json.loads(file.read_text("utf-8"))
+    if saved.get("model_type") not in CONFIG_MAPPING:
+        return
+
+    def write(fields: dict[str, Any]) -> None:
+        file.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", "utf-8")
+
+    def read(fields: dict[str, Any]) -> dict[str, Any]:
+        write(fields)
+        return CONFIG_MAPPING[saved["model_type"]].from_pretrained(file).to_dict()
+
+    meant = read(saved)
+    for name, value in original.items():
+        if name not in _OF_THE_FILE and saved.get(name) != value:
+            with suppress(Exception):  # an outdated value can fail in any way
+                saved |= {name: value} if read(saved | {name: value}) == meant else {}
+    write(saved)
 
 
 def is_among(name: str, patterns: Sequence[str]) -> bool:

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 from calinet_peft.adapters.previous import PreviousAdapter, held_by
 from calinet_peft.errors import CaliNetError, counted, listed
 from calinet_peft.evaluation.agreement import Reference
@@ -64,7 +62,7 @@ class _Draft:
     settings: dict[str, Any]
     notes: list[str]
     precision: Precision
-    largest: float  # of the sizes of the slots' weights
+    dtype: str  # of the folder. That in `settings` is the result's
 
 
 def merge_into_folder(job: MergeJob, overwrite: bool) -> Merge:
@@ -79,12 +77,7 @@ def merge_into_gguf(job: MergeJob, overwrite: bool) -> Merge:
     destination, programs = GgufFile(job.output, overwrite), LlamaCpp.find(job.quantize is not None)
     with destination.staged() as (file, instructions_file), progress_bar("Making the GGUF file", 3) as bar:
         (folder := file.with_name("merged")).mkdir()
-        # llama.cpp computes in float32 whatever its weights are, so scores that overflow in torch do it no harm.
-        exact = replace(job, dtype="float32") if job.dtype == "float16" else job
-        draft = _write(exact, ModelFolder("merge", folder, overwrite), folder)
-        if job.dtype == "float16" and draft.largest > torch.finfo(torch.float16).max:
-            raise refusal("its slots overflow float16", "Merge in float32 or bfloat16.")
-        dtype = job.dtype or draft.settings["dtype"]
+        draft = _write(job, ModelFolder("merge", folder, overwrite), folder)
         parameters, error, (chats, thinks, lines) = _verify(
             draft, folder, lambda s: (s.chats, s.thinks, instructions(s))
         )
@@ -96,7 +89,7 @@ def merge_into_gguf(job: MergeJob, overwrite: bool) -> Merge:
         bar.update()
 
         whole = file if job.quantize is None else file.with_name("whole.gguf")
-        programs.convert(folder, whole, dtype, destination.target.stem)
+        programs.convert(folder, whole, draft.settings["dtype"], destination.target.stem)
         shutil.rmtree(folder)
         bar.update()
         if job.quantize is not None:
@@ -104,7 +97,9 @@ def merge_into_gguf(job: MergeJob, overwrite: bool) -> Merge:
         bar.update()
         with programs.serving(file, chats, thinks) as server:
             result = _result(job, draft, parameters, error, draft.reference.lost(server))
-    return replace(result, gguf_type=job.quantize or TYPES[dtype], modelfile=str(destination.modelfile))
+    return replace(
+        result, gguf_type=job.quantize or TYPES[draft.settings["dtype"]], modelfile=str(destination.modelfile)
+    )
 
 
 def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
@@ -126,8 +121,12 @@ def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
         raise CaliNetError(f"{loaded.name} is in {settings['dtype']}. Give a model in {', '.join(TOLERANCES)}.")
 
     precision = precision_of(loaded)
-    weights = (weight for name, weight in loaded.base.named_parameters() if "calinet_" in name)
-    largest = max(float(weight.detach().abs().max()) for weight in weights)
+    dtype = settings["dtype"]
+    if is_own and is_gguf(job.output) and dtype == "float16":  # a key's score may overflow here, and not in llama.cpp
+        if not all(weight.half().isfinite().all() for weight in loaded.base.parameters()):
+            raise refusal("its slots overflow float16", "Merge in float32 or bfloat16.")
+        loaded.base.float()
+        dtype = "float32"
     with loaded.at_rest():
         scorer = make_scorer(loaded.base, loaded.tokenizer)
         if is_gguf(job.output) and not isinstance(scorer, CausalScorer):
@@ -143,12 +142,12 @@ def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
     notes = carry_files(loaded.base.name_or_path, commit_of(loaded.base), folder, given)
     notes += _notes(previous, reference, settings["dtype"])
     place = "auto" if len(devices) > 1 else min(devices)
-    return _Draft(loaded.name, place, base_parameters, reference, settings, notes, precision, largest)
+    return _Draft(loaded.name, place, base_parameters, reference, settings, notes, precision, dtype)
 
 
 def _verify(draft: _Draft, folder: Path, read: Callable[[Scorer], T]) -> tuple[int, float, T]:
     """The saved model's size, how far its logits are from the adapter's, and what else is to be `read` from it."""
-    dtype = draft.settings["dtype"]
+    dtype = draft.dtype
     saved = load(folder, device=draft.device, dtype=dtype)
     scorer = make_scorer(saved.base, saved.tokenizer)
     with quick_half(saved.base):
@@ -175,7 +174,7 @@ def _result(job: MergeJob, draft: _Draft, parameters: int, error: float, lost: S
         base_parameters=draft.base_parameters,
         parameters=parameters,
         error=error,
-        tolerance=TOLERANCES[draft.settings["dtype"]],
+        tolerance=TOLERANCES[draft.dtype],
         prompts=draft.reference.prompts,
         facts_said=len(draft.reference.said) if draft.reference.asked else None,
         lost=[fact.to_dict() for fact in lost],

@@ -36,13 +36,16 @@ class Precision:
 
 
 def precision_of(loaded: Loaded) -> Precision:
-    """That which a model's adapter needs. Slots of an unknown kind count as steep."""
+    """That which a model's adapter needs. One that was shared without its report does not say its slots' kinds."""
     slotted = (name for name, module in loaded.base.named_modules() if isinstance(module, CaliNetLayer))
     kinds: dict[int, set[str]] = {_layer(name): set() for name in slotted}
     for group in held_by(loaded).groups:
         kinds[_layer(group.module)].add(group.kind)
     repeating = frozenset(layer for layer, held in kinds.items() if held == {REPEATER})
     highest = max((layer for layer, held in kinds.items() if FACT in held), default=-1)
+    lowest = sorted(layer for layer, held in kinds.items() if not held or "inherited" in held)[:3]
+    if len(lowest) == 3 and lowest[0] + 2 == lowest[2]:  # as the key, relay and fact FFNs lie
+        highest = max(highest, lowest[2])
     return Precision(frozenset(kinds) - repeating, repeating, frozenset(range(highest + 1)))
 
 

@@ -19,6 +19,7 @@ from calinet_peft.tuner.ffn import FFN
 from calinet_peft.tuner.neurons import count_neurons, resize, widened_shapes
 
 ALIGNMENT = 256  # llama.cpp's k-quants have blocks of this size, and tensor parallelism needs round widths too
+_LIKELY = "ff|inter|inner|mlp"  # in the name of a field that holds a width
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -86,7 +87,7 @@ def plan_widening(model: nn.Module, ffns: Sequence[FFN]) -> Widening:
             alike = [other for other in ffns if fits(other, old, shapes) and fits(other, new, found)]
             expected = shapes | {name: shape for other in alike for name, shape in shapes_of(other, new).items()}
             if built is not None and fits(ffn, new, found) and found == expected:
-                fields, after, shapes = changed, built, found
+                (fields, after), shapes = _with_twins(model, changed, built, old, new), found
                 widths |= {other.name: (other, new) for other in alike}
                 break
         else:
@@ -98,12 +99,22 @@ def plan_widening(model: nn.Module, ffns: Sequence[FFN]) -> Widening:
     return Widening(list(widths.values()), before, after)
 
 
+def _with_twins(
+    model: nn.Module, fields: dict[str, Any], built: nn.Module, old: int, new: int
+) -> tuple[dict[str, Any], nn.Module]:
+    """The new width also where the config repeats the old one to no effect. Other tools may read it there."""
+    for name in [name for name, value in fields.items() if re.search(_LIKELY, str(name)) and value == old]:
+        if (other := _build(model, fields | {name: new})) is not None and _shapes(other) == _shapes(built):
+            fields, built = fields | {name: new}, other
+    return fields, built
+
+
 def _candidates(fields: dict[str, Any], old: int, new: int) -> Iterator[dict[str, Any]]:
     """The config with one field changed that may hold the width, or twice it, or leave it to a default.
 
     Last come those that also turn off a switch by which the width is derived from the field, as in LFM2.
     """
-    likely = [name for name in fields if re.search("ff|inter|inner|mlp", str(name))]
+    likely = [name for name in fields if re.search(_LIKELY, str(name))]
     for name in sorted(fields, key=lambda name: name not in likely):
         value = fields[name]
         if isinstance(value, dict):

@@ -27,7 +27,7 @@ def peak_of(*arguments: object) -> int:
     """The most bytes that were resident at once in Python with these arguments, or in any program that it started."""
     with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) not in (0, 1):  # 1 only says that some of a run's checks failed
+    if status:
         raise SystemExit(f"{arguments} failed.")
     return usage.ru_maxrss * 1024
 

@@ -1,5 +1,6 @@
 """Current chat families: their thinking, their dates, their caches and their vision towers."""
 
+import json
 from dataclasses import replace
 from datetime import datetime
 from types import SimpleNamespace
@@ -172,3 +173,18 @@ def test_slots_write_more_where_a_layer_scales_its_ffn_down():
         return torch.tensor([unit_of(scorer, ffns[0]), hop.below.fetch().norm()])
 
     torch.testing.assert_close(units(quiet), 2 * units(loud), rtol=0.02, atol=0)
+
+
+def test_a_merged_config_is_spelt_as_its_base_is_and_has_one_width(tmp_path):
+    """llama.cpp's converter reads `intermediate_size`, which this model leaves unused, and knows only "attention"."""
+    file = families.save("granite4", tmp_path / "base") / "config.json"
+    config = json.loads(file.read_text())
+    older = {"layer_types": ["attention"] * tiny.LAYERS, "rope_theta": config.pop("rope_parameters")["rope_theta"]}
+    file.write_text(json.dumps(config | older | {"torch_dtype": "float32"}))
+    base = transformers.AutoModelForCausalLM.from_pretrained(file.parent)
+    tiny.fill_slots(get_peft_model(base, CaliNetConfig(num_slots=8))).save_pretrained(tmp_path / "slots")
+    merge(tmp_path / "slots", tmp_path / "merged", dtype="bfloat16", progress=False)
+    merged = json.loads((tmp_path / "merged" / "config.json").read_text())
+    assert older.items() <= merged.items()
+    assert merged["intermediate_size"] == merged["shared_intermediate_size"] > tiny.INNER
+    assert (merged["dtype"], "torch_dtype" in merged) == ("bfloat16", False)

@@ -123,7 +123,9 @@ def test_the_layers_that_gates_read_stay_in_eight_bits(exported, tmp_path):
 def test_each_kind_of_slot_asks_for_its_own_precision(monkeypatch):
     model = get_peft_model(tiny.model("llama", depth=8), CaliNetConfig(layers=[1, 2, 3, 5, 7]))
     loaded = load(model, tiny.tokenizer("llama"))
-    assert precision_of(loaded) == Precision({1, 2, 3, 5, 7}, set(), set())
+    assert precision_of(loaded) == Precision({1, 2, 3, 5, 7}, set(), {0, 1, 2, 3})
+    apart = get_peft_model(tiny.model("llama", depth=8), CaliNetConfig(layers=[1, 2, 7]))
+    assert precision_of(load(apart, tiny.tokenizer("llama"))) == Precision({1, 2, 7}, set(), set())
     kinds = [(1, "key"), (2, "relay"), (3, "fact"), (3, "eraser"), (5, "repeater"), (7, "repeater"), (7, "token")]
     groups = [Group(f"model.layers.{layer}.mlp", kind, {}) for layer, kind in kinds]
     monkeypatch.setattr("calinet_peft.export.precision.held_by", lambda _: PreviousAdapter(groups=groups))
@@ -144,7 +146,11 @@ def test_a_float16_file_needs_only_its_weights_to_fit(size, fits, exported, refu
     refused("", "merge", "steep", "-o", "folder", "--dtype", "float16", "-q")
     if not fits:
         return refused("overflow float16", "merge", "steep", "-o", "model.gguf", "--dtype", "float16", "-q")
-    assert merge("steep", "model.gguf", dtype="float16", progress=False).gguf_type == "f16"
+    half = shutil.copytree(exported.folder / "base", tmp_path / "half")  # then float16 need not be asked for
+    transformers.AutoModelForCausalLM.from_pretrained(half, dtype="float16").save_pretrained(half)
+    moved = {"num_slots": 65, "base_model_name_or_path": str(half), "check_base": False}
+    (tmp_path / "steep" / "adapter_config.json").write_text(json.dumps(config | moved))
+    assert merge("steep", "model.gguf", progress=False).gguf_type == "f16"
     assert {tensor.tensor_type.name for tensor in gguf.GGUFReader("model.gguf").tensors} == {"F16", "F32"}
 
 
