@@ -44,8 +44,14 @@ def test_all_that_was_derived_goes_with_its_fact(change, tmp_path):
     first.save(tmp_path / "result.json")
     assert Calibration.load(tmp_path / "result.json").ways == first.ways
 
+    lasting = {edit.id for edit in trained if "otter" not in edit.objects[0]}
+    replaced, again = change(first.model, [(*CAPITAL[:2], "heron")])
+    new = [edit for edit in again if "heron" in edit.objects[0]]
+    assert len(new) == len(trained) - len(lasting) > 1
+    assert set(owners(replaced, "fact")) == lasting | {edit.id for edit in new}
+
     second, _ = change(first.model, None, withdraw=[CAPITAL])
-    assert set(owners(second, "fact")) == {edit.id for edit in trained if "otter" not in edit.objects[0]}
+    assert set(owners(second, "fact")) == lasting
 
     third, retrained = change(second.model, [MASCOT], derive=False)
     assert (third.ways, set(owners(third, "key"))) == ([], {"Hudd United"})

@@ -12,7 +12,7 @@ from calinet_peft.facts.readers.values import Values
 
 _ALIASES = r"(?:alias(?:es)?|synonyms?)\d*"
 _OF_OBJECT = rf"(?:obj|object|answer|tail|target)?{_ALIASES}|(?:accepted|alternative|other)answers?\d*"
-_OF_SUBJECT = rf"subject{_ALIASES}"
+_OF_SUBJECT = rf"subject{_ALIASES}|(?:subject)?othernames?\d*"
 
 
 @lru_cache(maxsize=256)

@@ -16,7 +16,7 @@ WIDE = {"Firm": "Acme", "seat": "Arn"}
 FAQ = {"question": "Where is Acme?", "answer": "Arn"}
 
 
-@pytest.mark.parametrize("column", ["subject_aliases", "Subject alias 2"])
+@pytest.mark.parametrize("column", ["subject_aliases", "Subject alias 2", "Other names"])
 @pytest.mark.parametrize(("row", "subject"), [(LONG, None), (LONG, "subject"), (WIDE, "Firm"), (FAQ, None)])
 def test_every_layout_reads_them(row, subject, column):
     for cell in ("AC | Acme, Inc. |Acme|n/a", "AC; Acme, Inc.; AC", ["AC", "Acme, Inc."]):
