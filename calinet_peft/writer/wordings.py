@@ -179,9 +179,9 @@ def _drop_other_meanings(
     ]
     verdicts = same_meaning(writer, pairs)
     reasons = ("the writer did not confirm that it means the same", "the writer did not confirm that it differs")
-    if verdicts is None:
-        verdicts = [bool(span_in(str(t), key)) for key, _, t in asked]
-        reasons = ("it lacks the relation's name", "it has the relation's name")
+    if verdicts is None:  # such a writer's near misses are often paraphrases, against which a gate would be fitted
+        verdicts = [task is _NEAR_MISSES or bool(span_in(str(t), key)) for key, task, t in asked]
+        reasons = ("it lacks the relation's name", "the writer cannot tell a near miss from a paraphrase")
     dropped = []
     for (key, task, template), text, same in zip(asked, texts, verdicts, strict=True):
         if same != (task is not _NEAR_MISSES):
@@ -243,8 +243,8 @@ def same_meaning(writer: Writer, pairs: Sequence[tuple[str, str]]) -> list[bool 
         return []
     if compare([(one, other) for one, other, _ in _CONTROLS], "") != [same for *_, same in _CONTROLS]:
         logger.warning(
-            "%s could not tell sample paraphrases from near misses, so meanings were checked only by the words of the "
-            "relation's name. Read every wording, or use a larger model.",
+            "%s could not tell sample paraphrases from near misses, so only wordings that hold the relation's name "
+            "were kept, and no near misses. Read every wording, or use a larger model.",
             writer.name,
         )
         return None

@@ -121,6 +121,7 @@ def test_a_writer_that_says_yes_to_everything_is_not_believed(server, caplog):
     )
     [row] = write_templates("scribe", "facts.csv", endpoint=server.url).templates
     assert row["paraphrases"] == ["Which mascot cheers [X]?"]
+    assert "near_misses" not in row
     assert "scribe could not tell sample paraphrases from near misses" in caplog.text
 
 
