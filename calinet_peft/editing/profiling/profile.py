@@ -61,6 +61,11 @@ class Profile:
     past_masks: Tensor
     sinks: dict[str, Sink]
 
+    @property
+    def ones(self) -> list[tuple[FFN, Tensor]]:
+        """Each FFN of the repeaters, with the key on which their thresholds rest. Every value must hold that up."""
+        return [(ffn, usual.one) for ffn, usual in zip(self.repeating, self.above, strict=True)]
+
     @cached_property
     def plain_text(self) -> Tensor:
         """The key FFN's input in a few passages of running text."""

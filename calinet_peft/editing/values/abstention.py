@@ -35,7 +35,7 @@ def abstain_slots(
     drawn = [answers for edit in edits if (answers := answers_of(sampler, edit, CHAT, config, run.seed))]
     targets = [target_of(sampler, answers, seeded(run.seed, answers.edit.id)) for answers in drawn]
     with run.running(run.subject_slots(edits)):
-        values = fit_values(sampler.scorer, [ffn], targets, config)
+        values = fit_values(sampler.scorer, [ffn], targets, config, ones=profile.ones)
         typical = mean_states(sampler.scorer, [ffn], targets, values.vectors)[0]
 
     one, none = profile.background.blanks[CHAT].noise[1].one, torch.empty(0, ffn.width)

@@ -88,7 +88,7 @@ def fact_slots(
     """
     sampler, config, ffns = profile.sampler, profile.config, [profile.ffns[-1], *profile.repeating]
     targets = [target_of(sampler, answers, seeded(run.seed, answers.edit.id)) for answers in wanted]
-    values = fit_values(sampler.scorer, ffns, targets, config, ones=[each.one for each in profile.above])
+    values = fit_values(sampler.scorer, ffns, targets, config, ones=profile.ones)
 
     owners = [answers.edit.subject for answers in wanted], [answers.edit.id for answers in wanted]
     states = mean_states(sampler.scorer, ffns, targets, vectors := values.vectors)

@@ -46,13 +46,13 @@ def fit_values(
     targets: Sequence[Target],
     config: EditingConfig,
     apart: bool = False,
-    ones: Sequence[Tensor] = (),
+    ones: Sequence[tuple[FFN, Tensor]] = (),
 ) -> Values:
     """A value in each of these FFNs. Answers of like length go together, since a batch takes as long as its longest.
 
     Args:
         apart: There is one FFN, and each of a target's positions gets a value of its own there.
-        ones: For each FFN but the first, the key that stands in for its bias. A value could push that to 0 or below,
+        ones: Higher FFNs, each with the key that stands in for its bias. A value could push that to 0 or below,
             and every threshold in the FFN with it, so all values learn to leave it at one level.
     """
     counts = [max(map(len, target.places)) if apart else len(ffns) for target in targets]
@@ -76,7 +76,7 @@ class _Sites:
     ffns: Sequence[FFN]
     count: int
     apart: bool
-    ones: Sequence[Tensor]
+    ones: Sequence[tuple[FFN, Tensor]]
 
     def logits(self, batch: Batch, values: Tensor, places: Places) -> Tensor:
         """The labels' logits, with these values (examples, count, width) in place."""
@@ -131,10 +131,10 @@ class _Answers:
 
     def losses(self, values: Tensor) -> tuple[Sequence[Tensor], Tensor | float]:
         """For each target, the loss of each of its labels. And how far the `ones` are from their level."""
-        with watching(self.sites.ffns[1:], len(values)) as states:
+        with watching([ffn for ffn, _ in self.sites.ones], len(values)) as states:
             logits = self.sites.logits(self.batch, values, self.places)
         index = self.batch.index(self.places)
-        levels = (scores(one, some[index]) for one, some in zip(self.sites.ones, states, strict=False))
+        levels = (scores(one, some[index]) for (_, one), some in zip(self.sites.ones, states, strict=True))
         losses = functional.cross_entropy(logits, self.labels, reduction="none")
         drift = sum((level - HELD).square().sum().to(logits.device) for level in levels)
         return losses.split([len(example.labels) for example in self.examples]), drift
