@@ -83,12 +83,17 @@ def test_values_hold_up_the_key_that_a_repeaters_threshold_rests_on(sampler, tar
     ffns = [every[0], *repeater_ffns(every, every[0])]
     ones = [Ordinary.of(states, False).one for states in ordinary_states(sampler, ffns[1:], CONFIG)]
 
-    def drift(weight):
-        values = fit_values(scorer, ffns, targets, replace(CONFIG, held_weight=weight), ones=ones).vectors
+    def drift(weight, sites=ffns):
+        held = list(zip(ffns[1:], ones, strict=True))
+        values = fit_values(scorer, sites, targets, replace(CONFIG, held_weight=weight), ones=held).vectors
+        values = torch.nn.functional.pad(values, (0, 0, 0, len(ffns) - len(sites)))
         states = mean_states(scorer, ffns, targets, values)[1:]
         return (torch.stack(list(map(scores, ones, states))) - HELD).abs().max()
 
     assert drift(10 * CONFIG.held_weight) < 0.2 < drift(0.0)
+    assert (
+        drift(10 * CONFIG.held_weight, ffns[:1]) < drift(0.0, ffns[:1]) / 2
+    )  # one value alone, as that which abstains
 
 
 @torch.no_grad()
