@@ -19,7 +19,6 @@ from calinet_peft.tuner.ffn import FFN
 from calinet_peft.tuner.neurons import count_neurons, resize, widened_shapes
 
 ALIGNMENT = 256  # llama.cpp's k-quants have blocks of this size, and tensor parallelism needs round widths too
-_LIKELY = "ff|inter|inner|mlp"  # in the name of a field that holds a width
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -103,7 +102,7 @@ def _with_twins(
     model: nn.Module, fields: dict[str, Any], built: nn.Module, old: int, new: int
 ) -> tuple[dict[str, Any], nn.Module]:
     """The new width also where the config repeats the old one to no effect. Other tools may read it there."""
-    for name in [name for name, value in fields.items() if re.search(_LIKELY, str(name)) and value == old]:
+    for name in [name for name, value in fields.items() if str(name).endswith("intermediate_size") and value == old]:
         if (other := _build(model, fields | {name: new})) is not None and _shapes(other) == _shapes(built):
             fields, built = fields | {name: new}, other
     return fields, built
@@ -114,7 +113,7 @@ def _candidates(fields: dict[str, Any], old: int, new: int) -> Iterator[dict[str
 
     Last come those that also turn off a switch by which the width is derived from the field, as in LFM2.
     """
-    likely = [name for name in fields if re.search(_LIKELY, str(name))]
+    likely = [name for name in fields if re.search("ff|inter|inner|mlp", str(name))]
     for name in sorted(fields, key=lambda name: name not in likely):
         value = fields[name]
         if isinstance(value, dict):
