@@ -120,7 +120,7 @@ def _write(job: MergeJob, destination: ModelFolder, folder: Path) -> _Draft:
     if settings["dtype"] not in TOLERANCES:
         raise CaliNetError(f"{loaded.name} is in {settings['dtype']}. Give a model in {', '.join(TOLERANCES)}.")
 
-    precision = precision_of(loaded)
+    precision = precision_of(loaded.base, previous.groups)
     dtype = settings["dtype"]
     if is_own and is_gguf(job.output) and dtype == "float16":  # a key's score may overflow here, and not in llama.cpp
         if not all(weight.half().isfinite().all() for weight in loaded.base.parameters()):

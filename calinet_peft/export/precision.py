@@ -1,12 +1,14 @@
 """Which tensors of a quantised GGUF file must stay more precise than the rest, for its slots to work."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from calinet_peft.adapters.previous import held_by
+from torch import nn
+
+from calinet_peft.editing.slots import Group
 from calinet_peft.editing.values.fact_slots import FACT
 from calinet_peft.editing.values.repeaters import REPEATER
-from calinet_peft.models.loading import Loaded
 from calinet_peft.tuner.layer import CaliNetLayer
 
 _FFN = r"ffn_(gate|up|down)\.weight"
@@ -35,11 +37,11 @@ class Precision:
         return [*embeddings, *(word for pattern in patterns for word in ("--tensor-type", pattern))]
 
 
-def precision_of(loaded: Loaded) -> Precision:
+def precision_of(model: nn.Module, groups: Iterable[Group]) -> Precision:
     """That which a model's adapter needs. One that was shared without its report does not say its slots' kinds."""
-    slotted = (name for name, module in loaded.base.named_modules() if isinstance(module, CaliNetLayer))
+    slotted = (name for name, module in model.named_modules() if isinstance(module, CaliNetLayer))
     kinds: dict[int, set[str]] = {_layer(name): set() for name in slotted}
-    for group in held_by(loaded).groups:
+    for group in groups:
         kinds[_layer(group.module)].add(group.kind)
     repeating = frozenset(layer for layer, held in kinds.items() if held == {REPEATER})
     highest = max((layer for layer, held in kinds.items() if FACT in held), default=-1)

@@ -24,6 +24,7 @@ from examination import Examination, Marked
 from replies import MOST_TOKENS, Reply
 
 from calinet_peft import Fact, merge
+from calinet_peft.adapters.previous import held_by
 from calinet_peft.export.base_files import carry_files
 from calinet_peft.export.llama_cpp import TYPES, LlamaCpp
 from calinet_peft.export.precision import precision_of
@@ -62,6 +63,12 @@ def print_costs(files: Mapping[str, Path]) -> None:
         print(f"  {name}: {file.stat().st_size / 1e6:.0f} MB, {rate:.1f} tokens a second", flush=True)
 
 
+def finer_types(adapter: Path) -> list[str]:
+    """The options with which an export of this adapter is quantised."""
+    loaded = load(adapter)
+    return precision_of(loaded.base, held_by(loaded).groups).options()
+
+
 def convert_base(adapter: Path, programs: LlamaCpp, file: Path) -> None:
     if (config := adapter_config(Source.of(str(adapter)))) is None:
         raise SystemExit(f"{adapter} holds no adapter.")
@@ -81,7 +88,7 @@ def main() -> None:
     parser.add_argument("--replies", type=Path, metavar="FILE", help="Add each reply to this file, as JSON Lines.")
     parser.set_defaults(model="The base", batch_size=1, wikitext=None, no_noise=True)
     args, programs = parser.parse_args(), LlamaCpp.find(quantising=True)
-    cases, finer = read_cases(args.cases, args.facts), precision_of(load(args.adapter)).options()
+    cases, finer = read_cases(args.cases, args.facts), finer_types(args.adapter)
     with TemporaryDirectory() as folder:
         convert_base(args.adapter, programs, whole := Path(folder, "whole.gguf"))
         base, edited, control = (Path(folder, f"{name}.gguf") for name in ("base", "edited", "control"))

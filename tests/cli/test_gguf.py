@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from calinet_peft import CaliNetConfig, CaliNetError, calibrate, merge
-from calinet_peft.adapters.previous import PreviousAdapter
+from calinet_peft.adapters.previous import held_by
 from calinet_peft.editing.slots import Group
 from calinet_peft.export.gguf_file import GgufFile
 from calinet_peft.export.llama_cpp import LlamaCpp
@@ -120,16 +120,15 @@ def test_the_layers_that_gates_read_stay_in_eight_bits(exported, tmp_path):
     assert [types[f"{name}.weight"] for name in names] == ["Q8_0", "Q8_0", "BF16", "F32", "Q8_0", "Q5_0"]
 
 
-def test_each_kind_of_slot_asks_for_its_own_precision(monkeypatch):
+def test_each_kind_of_slot_asks_for_its_own_precision():
     model = get_peft_model(tiny.model("llama", depth=8), CaliNetConfig(layers=[1, 2, 3, 5, 7]))
-    loaded = load(model, tiny.tokenizer("llama"))
-    assert precision_of(loaded) == Precision({1, 2, 3, 5, 7}, set(), {0, 1, 2, 3})
+    unlisted = held_by(load(model, tiny.tokenizer("llama"))).groups
+    assert precision_of(model, unlisted) == Precision({1, 2, 3, 5, 7}, set(), {0, 1, 2, 3})
     apart = get_peft_model(tiny.model("llama", depth=8), CaliNetConfig(layers=[1, 2, 7]))
-    assert precision_of(load(apart, tiny.tokenizer("llama"))) == Precision({1, 2, 7}, set(), set())
+    assert precision_of(apart, []) == Precision({1, 2, 7}, set(), set())
     kinds = [(1, "key"), (2, "relay"), (3, "fact"), (3, "eraser"), (5, "repeater"), (7, "repeater"), (7, "token")]
     groups = [Group(f"model.layers.{layer}.mlp", kind, {}) for layer, kind in kinds]
-    monkeypatch.setattr("calinet_peft.export.precision.held_by", lambda _: PreviousAdapter(groups=groups))
-    assert precision_of(loaded) == Precision({1, 2, 3, 7}, {5}, {0, 1, 2, 3})
+    assert precision_of(model, groups) == Precision({1, 2, 3, 7}, {5}, {0, 1, 2, 3})
 
 
 @pytest.mark.parametrize(("size", "fits"), [(6e4, True), (7e4, False)])
