@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from calinet_peft.adapters.previous import PreviousAdapter
 from calinet_peft.editing.activation_cache import raw
 from calinet_peft.facts.fact import Fact
+from calinet_peft.models.environment import environment_of
 from calinet_peft.models.loading import Loaded
 from calinet_peft.runtime.hardware import resident
 from calinet_peft.runtime.quantisation import is_quantised_layer, stored_tensors
@@ -35,6 +36,11 @@ def model_fingerprint(loaded: Loaded) -> str:
         tokenizer.chat_template,
     ]
     return _digest(described, _weights(loaded.base))
+
+
+def maker_fingerprint(loaded: Loaded, model: str) -> str:
+    """Of a model, the device and the packages that run it, and this package's own files."""
+    return _digest([model, environment_of(loaded), package_digest()], ())
 
 
 def run_fingerprint(job: str, model: str, previous: PreviousAdapter) -> str:

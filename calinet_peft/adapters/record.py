@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils import align_module_device
 from peft import PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
+from calinet_peft.editing.activation_cache import raw
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.fact import Fact
 from calinet_peft.models.hub import Source
@@ -155,13 +157,15 @@ def _slots_of(model: PeftModel, name: str) -> dict[str, Tensor]:
 
 def _states(slots: Mapping[str, Tensor]) -> frozenset[str]:
     """As they are, and after a cast to float16."""
-    return frozenset({_state(slots), _state({key: tensor.half() for key, tensor in slots.items()})})
+    return frozenset({_state(slots), _state(slots, torch.float16)})
 
 
-def _state(slots: Mapping[str, Tensor]) -> str:
+def _state(slots: Mapping[str, Tensor], cast: torch.dtype = torch.float32) -> str:
     """Changes when the slots are trained further, and survives a cast to bfloat16."""
-    rounded = (slots[key].float().bfloat16().float().cpu() for key in sorted(slots))
-    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in rounded)).hexdigest()
+    found = hashlib.sha256()
+    for key in sorted(slots):
+        found.update(raw(slots[key].to(cast).bfloat16()))
+    return found.hexdigest()
 
 
 def last_run(loaded: Loaded) -> tuple[dict[str, list[Fact]], bool]:

@@ -8,7 +8,13 @@ from functools import cached_property, partial
 from typing import Any
 
 from calinet_peft.adapters.destination import Destination
-from calinet_peft.adapters.fingerprints import job_fingerprint, model_fingerprint, package_digest, run_fingerprint
+from calinet_peft.adapters.fingerprints import (
+    job_fingerprint,
+    maker_fingerprint,
+    model_fingerprint,
+    package_digest,
+    run_fingerprint,
+)
 from calinet_peft.adapters.previous import STATE, PreviousAdapter, take_apart
 from calinet_peft.adapters.record import digest, remember
 from calinet_peft.adapters.revising import check_size, joined, losses
@@ -192,6 +198,11 @@ class _Job:
     def model(self) -> str:
         return model_fingerprint(self.loaded)
 
+    @cached_property
+    def maker(self) -> str:
+        """The same for two runs only if the base model answers alike in both, and is judged alike."""
+        return maker_fingerprint(self.loaded, self.model)
+
     def fingerprint(self) -> str:
         settings = settings_of(self.loaded, **self.choices, num_slots=self.num_slots, **self.inputs.tables())
         previous = self.previous
@@ -248,6 +259,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
         most = max((weights[VALUES].shape[1] for weights in by_module(groups).values()), default=1)
         run |= {"num_slots": most, "slots": [group.to_dict() for group in groups]}
         run |= {"weights_sha256": digest(folder / ADAPTER_WEIGHTS), "processes": process_count()}
+        run |= {} if is_paper else {"made_by": job.maker}
         results, side_effects = (
             compare_facts(inputs.facts, before, after, chosen),
             compare_locality(before, after, choices["abstain"]),

@@ -15,7 +15,7 @@ from calinet_peft.runtime.hardware import fast_precision, replacing_forward
 from calinet_peft.runtime.memory import Parked
 from calinet_peft.runtime.processes import gathered, own_share
 from calinet_peft.runtime.progress import progress_bar
-from calinet_peft.scoring.base import Example, Scorer, batches_by_length, stopping_after
+from calinet_peft.scoring.base import Example, Scorer, batches_by_length, stopping_at
 from calinet_peft.tuner.ffn import FFN
 
 Places = Sequence[Sequence[int]]  # some positions of each example
@@ -31,7 +31,7 @@ class Batch:
 
     Args:
         cached: How many leading tokens of each example no pass changes or reads. They run once, if the model allows.
-        highest: A module above which no pass will run.
+        highest: A module that no pass will run, nor any above it.
     """
 
     def __init__(
@@ -85,9 +85,16 @@ class Batch:
                 stack.enter_context(self.adding(*each))
             yield
 
-    def run(self, until: nn.Module | None = None, call: int = 1) -> Tensor:
-        """The labels' logits. With `until`, the pass ends after this call of that module, and returns none."""
-        with ExitStack() as stack, fast_precision(self.scorer.model), stopping_after(until, call):
+    def run(self, until: nn.Module | None = None) -> Tensor:
+        """The labels' logits. With `until`, the pass ends after that module, and returns none."""
+        return self._run(stopping_at(until))
+
+    def reach(self, ffn: FFN, call: int = 1) -> None:
+        """Run as far as the input of this call of an FFN."""
+        self._run(stopping_at(ffn.up, call, before=True))
+
+    def _run(self, stopping: AbstractContextManager[None]) -> Tensor:
+        with ExitStack() as stack, fast_precision(self.scorer.model), stopping:
             for module, output in self._outputs.items():
                 stack.enter_context(replacing_forward(module, partial(_copied, output)))
             return self._logits()
@@ -235,7 +242,7 @@ def read_states(
             batch = Batch(scorer, [examples[i] for i in chosen], [cached[i] for i in chosen], highest)
             own = [(ffn, vectors[chosen], [where[i] for i in chosen]) for ffn, vectors, where in added]
             with batch.adding_each(own), watching(ffns, len(chosen)) as states:
-                batch.run(until=ffns[-1].up, call=call)
+                batch.reach(ffns[-1], call)
             index = batch.index([places[i] for i in chosen])
             rows = torch.stack([each[index].to("cpu", torch.bfloat16) for each in states])
             found.update(zip(chosen, rows.split([len(places[i]) for i in chosen], dim=1), strict=True))

@@ -43,12 +43,16 @@ class EditingConfig:
     eraser_caution: float = 0.12  # the ramp is this much higher for erasers, whose codes are always equally loud
     eraser_contexts: int = 8  # of each form
     relay_text_caution: float = 0.11  # and this much for a chat model's relays in running text
+    relay_caution: float = 0.025  # and by this with the logarithm of the subject's number
     relay_name_veto: float = 2.0  # by which a relay's score is lowered on a flag, where it would read anything
     code_lead: float = 0.75  # by which a subject's own relayed code is sure to outscore any other's
     relay_ceiling: float = -0.3  # the most that a relay may score away from its blanks, before any code arrives there
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
-    key_contexts: int = 84
+    key_contexts: int = 84  # in a causal model, each with two near misses
+    whole_contexts: int = 32  # in any other, with none
+    brief_contexts: int = 16  # and more there,
+    brief_misses: int = 5  # each with so many
     longer_contexts: int = 12  # in which the name goes on as another
     key_slack: float = 0.3
     key_margin: float = 6.0  # an ordinary token must be this many times as far off as a near miss
@@ -69,6 +73,7 @@ class EditingConfig:
     gate_near_misses: int = 80
     derived_near_misses: int = 200
     gate_hunt: int = 56  # fresh wordings about each subject, and as many questions among which leaks are looked for
+    lone_hunt: int = 16  # the same for a subject that has one question, and so no others to tell it from
     offer_prompts: int = 96  # with the right object for a yes, and as many with wrong ones for a no
     confused_relations: int = 6  # the built-in ones that supply some of those questions
     gate_own_share: float = 0.15  # of the positives are in the user's own wordings
@@ -111,6 +116,7 @@ class EditingConfig:
     value_confidence: float = 0.75  # a value is done when every token is this likely, in one context after another
     value_heights: tuple[float, float] = (0.8, 1.15)  # a step's varies with the state and with rounding
     value_streak: int = 14
+    blank_streak: int = 8  # for an answer in a blank that one value carries alone
     held_weight: float = 8.0  # for keeping the thresholds of repeaters where they belong
     later_interval: int = 3  # at one step in so many, a chat goes on after the answer
     later_weight: float = 1.0  # against changing the next reply
@@ -150,12 +156,16 @@ class EditingConfig:
     clearance: float = 12.0  # of a threshold above ordinary states, in standard deviations
     clearance_share: float = 0.43  # or this share of a typical state's length, if that is less
 
-    subjects_per_batch: int = 16
+    subjects_per_batch: int = 16  # in a causal model, which holds keys and values for each of a value's contexts
+    uncached_factor: int = 3  # any other takes so many times as many
 
     # The paper's recipe.
     paper_rate: float = 0.01  # relative to the size of what a weight reads or writes
     paper_epochs: int = 30
     paper_fewest_steps: int = 300
+
+    def batch_size(self, reads_ahead: bool) -> int:
+        return self.subjects_per_batch * (self.uncached_factor if reads_ahead else 1)
 
     def quick(self) -> "EditingConfig":
         """About half of the prompts at each step."""

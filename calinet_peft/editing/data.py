@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ BLANKS, CHAT = "blanks", "chat"
 _CLOSING = """.,!?)]"'”’» """  # these merge with the punctuation after a name
 _MARKS = ("'s", "’s", "?", ",", ".", ":", "!", ")", '"', " (", " -")
 _NEIGHBOURS, _FOLLOWERS, _RANDOM_TOKENS = 16, 300, 12
+_BRIEF, _BRIEF_OF = 200, 2000
 _SAME_ENDING = 0.2  # the share of similar names that are like a name in their last tokens alone
 _MASK_COUNTS = (1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7, 14)
 
@@ -54,7 +55,7 @@ class Sampler:
     def __init__(self, scorer: Scorer) -> None:
         self.scorer, self.tokens = scorer, scorer.tokens
         self.forms = (CHAT, BLANKS) if scorer.chats else (BLANKS,)
-        self._neighbours = lru_cache(4096)(self._nearest_tokens)
+        self._neighbours = cache(self._nearest_tokens)
 
     def form_of(self, template: Prompt) -> str:
         return CHAT if self.scorer.chats and template.question else BLANKS
@@ -101,6 +102,13 @@ class Sampler:
         end = len(example.input_ids) if self.scorer.reads_ahead else example.start + 1
         places = [place for place in self.find(example, name) if example.context <= place < end]
         return Mention(example, places[-1] if places else None)
+
+    def of_name(self, template: Prompt, name: str) -> Mention | None:
+        """The same, cut to what the name's state depends on. None unless that state is an ordinary one."""
+        mention = self.mention(template, name)
+        if mention is None or mention.place is None or mention.place < self.scorer.first_ordinary_position:
+            return None
+        return Mention(self.up_to(mention.example, mention.place), mention.place)
 
     def find(self, example: Example, name: str) -> list[int]:
         """The position of the name's last token, wherever it stands in the input."""
@@ -207,6 +215,13 @@ class Sampler:
 
     def _spelled(self, token: int) -> str:
         return self.tokens.text([token]).strip().removeprefix("##")
+
+    @cached_property
+    def brief(self) -> list[Prompt]:
+        """The shortest of many built-in templates."""
+        rng = seeded("brief")
+        drawn = dict.fromkeys(self.draw_any(rng) for _ in range(_BRIEF_OF))
+        return sorted(drawn, key=lambda template: self.scorer.length(str(template)))[:_BRIEF]
 
     @cached_property
     def followers(self) -> list[int]:

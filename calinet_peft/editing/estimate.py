@@ -84,14 +84,14 @@ def estimate_fact_slots(
         return Batch(scorer, examples, None, fact.up).freeze(key)
 
     rows = max(1, TOKENS_PER_BATCH // (len(asked.input_ids) - asked.context))
-    read = _cost(lambda examples: lambda: Batch(scorer, examples, None, fact.up).run(until=fact.up), asked, rows, timed)
+    read = _cost(lambda examples: lambda: Batch(scorer, examples, None, fact.up).reach(fact), asked, rows, timed)
     per_prompt = read.seconds / rows
     subjects, questions = {each.subject for each in edits}, {each.question.common.name for each in edits}
     prompts = len(subjects) * 3 * (config.key_contexts + config.longer_contexts + forms * config.eraser_contexts)
     prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses)
     prompts += len(edits) * shares(2 * config.gate_hunt)
 
-    rows = min(portion(len(edits)), config.subjects_per_batch)
+    rows = min(portion(len(edits)), config.batch_size(scorer.reads_ahead))
     context = _cost(lambda examples: partial(from_blank, examples), answered, rows, timed)
     step = _cost(lambda examples: partial(_step, from_blank(examples), fact), answered, rows, timed)
     batches, steps = len(edits) / rows, (config.value_streak + config.value_steps) / 2

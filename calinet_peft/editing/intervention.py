@@ -6,16 +6,18 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.activations import Batch, Places, block_of, on_stream, watching
-from calinet_peft.scoring.base import Example, Scorer
+from calinet_peft.editing.activations import TOKENS_PER_BATCH, Batch, Places, block_of, on_stream, watching
+from calinet_peft.scoring.base import Example, Scorer, batches_by_length
 from calinet_peft.tuner.ffn import FFN
+
+_Part = tuple[list[int], Batch, int]  # some rows of like length, their batch, and that length
 
 
 class Intervention:
     """Examples that run again and again through the fact FFN's layer. Tensors are (rows, positions, ...), on the CPU.
 
     Args:
-        forms: The number of each example's form. Those of one form open alike, and so share a batch.
+        forms: The number of each example's form. Those of one form open alike, and so share their batches.
         firsts: Each example's first position to which anything may be added.
     """
 
@@ -28,31 +30,42 @@ class Intervention:
         forms: Sequence[int],
         firsts: Sequence[int],
     ) -> None:
-        self._ffns, self._parts, longest = ffns, list[tuple[list[int], Batch, int]](), 0
-        for form in sorted(set(forms)):
-            rows = [row for row, own in enumerate(forms) if own == form]
-            cached = [min(examples[row].context, firsts[row]) for row in rows]
-            batch = Batch(scorer, [examples[row] for row in rows], cached, ffns[-1].up)
+        self._ffns, self._parts, longest = ffns, list[_Part](), 0
+        cached = [min(example.context, first) for example, first in zip(examples, firsts, strict=True)]
+        lengths = [len(example.input_ids) - count for example, count in zip(examples, cached, strict=True)]
+        for rows in batches_by_length(lengths, "", forms, TOKENS_PER_BATCH // 2):
+            batch = Batch(scorer, [examples[row] for row in rows], [cached[row] for row in rows], ffns[-1].up)
             batch.freeze(ffns[0])
             with watching(ffns[:1], len(rows)) as states:
-                batch.run(until=ffns[0].up)
+                batch.reach(ffns[0])
             length = states[0].shape[1]  # a model may pad its input further
             self._parts.append((rows, batch, length))
             longest = max(longest, length)
         self._nothing = torch.zeros(len(examples), longest, ffns[0].width)
 
-    @torch.no_grad()
     def run(self, place: int, *additions: Tensor) -> tuple[Tensor, Tensor]:
         """The input of the FFN in this place and the stream after it, with these added to the FFNs' outputs."""
-        ffns, found = self._ffns, torch.stack([self._nothing] * 2)
-        for rows, batch, length in self._parts:
+        states, stream = self._run(self._parts, place, additions, whole=True)
+        return states, stream
+
+    def inputs(self, place: int, *additions: Tensor) -> Tensor:
+        """That input alone."""
+        return self._run(self._parts, place, additions, whole=False)[0]
+
+    @torch.no_grad()
+    def _run(self, parts: Sequence[_Part], place: int, additions: Sequence[Tensor], whole: bool) -> Tensor:
+        ffns, found = self._ffns, self._nothing.new_zeros(1 + whole, *self._nothing.shape)
+        for rows, batch, length in parts:
             block, streams = block_of(batch.scorer, ffns[place]), list[Tensor]()
             with watching([ffns[place]], len(rows)) as states, on_stream(block, streams.append), ExitStack() as stack:
                 for ffn, added in zip(ffns, additions, strict=False):
                     stack.enter_context(ffn.down.register_forward_hook(_adder(added[rows, :length])))
-                batch.run(until=block)
-            found[:, rows, :length] = torch.stack([states[0].cpu(), streams[0].cpu()])
-        return found[0], found[1]
+                if whole:
+                    batch.run(until=block)
+                else:
+                    batch.reach(ffns[place])
+            found[:, rows, :length] = torch.stack([each.cpu() for each in (*states, *streams)])
+        return found
 
     def mask(self, places: Places) -> Tensor:
         """1 at these positions of each example, and 0 elsewhere."""
@@ -63,10 +76,12 @@ class Intervention:
 
     def gain(self, place: int, where: Tensor, size: float) -> Tensor:
         """How much of an output of this size reaches the stream at these positions. A norm may come between them."""
-        signs = torch.randn(self._nothing.shape, generator=torch.Generator().manual_seed(0)).sign()
-        nudge = signs * size / 8
-        change = self.run(place, *[self._nothing] * place, nudge)[1] - self.run(place)[1]
-        found = (change / nudge)[where > 0].median(0).values
+        parts, (rows, _, length) = self._parts[:1], self._parts[0]  # a few examples show it
+        signs = torch.randn(len(rows), length, self._ffns[0].width, generator=torch.Generator().manual_seed(0)).sign()
+        nudge = self._nothing.clone()
+        nudge[rows, :length] = signs * size / 8
+        nudged, plain = (self._run(parts, place, each, True)[1] for each in ([*[self._nothing] * place, nudge], []))
+        found = ((nudged - plain)[rows] / nudge[rows])[where[rows] > 0].median(0).values
         return found.where(found.abs() > 0.2 * found.abs().median(), torch.inf)
 
 

@@ -15,7 +15,7 @@ Keys and gates are linear problems on the frozen model's states. A value is trai
 can be added or taken out without touching any other.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -30,19 +30,13 @@ from calinet_peft.editing.profiling.profile import Profile, profile_of
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import Activation, Group, firing, joined, select
-from calinet_peft.editing.subjects.keys import (
-    CANCELLER,
-    KEY,
-    Names,
-    fit_keys,
-    read_names,
-    subject_slots,
-)
+from calinet_peft.editing.subjects.keys import CANCELLER, KEY, fit_keys, subject_slots
+from calinet_peft.editing.subjects.names import Names, read_names
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
 from calinet_peft.editing.subjects.steering_slots import check_unsteered, steering_slots
 from calinet_peft.editing.values.abstention import ABSTAIN, abstain_slots
 from calinet_peft.editing.values.mending import lost_answers
-from calinet_peft.editing.values.teaching import mend, teach_facts
+from calinet_peft.editing.values.teaching import in_teaching_order, mend, teach_facts
 from calinet_peft.editing.values.token_slots import edits_firing
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import by_main, moved
@@ -143,9 +137,9 @@ def edit(
         pending += [each for each in edits if each.id in lasting and each.overrules and each.overrules not in lasting]
         lasting -= {each.id for each in pending}
         run.groups += select(previous.groups, lambda kind, subject, edit: edit in lasting)
-        keys = moved(checkpointed("refitted", partial(gates.keys, run, pending, numbers)), "cpu") if gates else {}
+        keys = gates.keys(run, pending, numbers) if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
-        pending.sort(key=lambda each: len(scorer.tokens.of(each.objects[0])))  # a batch takes as long as its longest
+        pending = in_teaching_order(run, [each for each in edits if each.id in lasting], pending)
         teach_batch = partial(teach_facts, run, profile, keys, edits, kept)
         run.in_batches("Training values", [each for each in pending if not each.overrules], teach_batch)
         run.in_batches("Training confirmations", [each for each in pending if each.overrules], teach_batch)
@@ -153,7 +147,8 @@ def edit(
         lost = by_main(partial(lost_answers, run, edits, lasting, earlier))
         run.in_batches("Mending losses", lost, partial(mend, run, edits, kept))
     topics = [each.topic for each in (*edits, *kept)]
-    code, groups = profile.code if profile else None, run.finished(joined(run.groups))
+    run.groups = joined(run.groups)
+    code, groups = profile.code if profile else None, run.finished(run.groups)
     aliases = {each.subject: each.aliases for each in edits if each.aliases}
     return Edited([*run.inherited, *groups], code, numbers, topics, run.steps, aliases)
 
@@ -180,19 +175,20 @@ def _teach_subjects(
     before = {name: subject for subject in previous.numbers for name in (subject, *previous.aliases.get(subject, ()))}
     new = {*called, *(each.subject for each in newly_kept)} - set(before)
     changed = new | {name for name, _ in called.items() ^ before.items()}
-    stale = {owner for name, owner in called.items() if name in changed or any(_overlap(name, c) for c in changed)}
+    begun = {start for name in changed for start in _starts(name)}
+    stale = {owner for name, owner in called.items() if name in begun or not changed.isdisjoint(_starts(name))}
     stale |= {before[name] for name in changed & set(before)} & set(numbers)
     names = Names.empty(profile)
     if new or stale:
-        everyone = list(dict.fromkeys([*called, *(each.subject for each in kept)]))
+        everyone = {*called, *(each.subject for each in kept)}
         names = moved(checkpointed("names", lambda: read_names(profile, everyone, called, run.seed), Names), "cpu")
     keys = select(previous.groups, lambda kind, subject, edit: kind in (KEY, CANCELLER))
     set_off = firing(keys, run.activation(profile.ffns[0]), names.only(new))
     stale |= {name for group in set_off for name in group.subjects}
 
     def overrides(subject: str) -> bool:
-        own = (subject, *aliases[subject])
-        return any(name.startswith(other) for other, owner in called.items() if owner != subject for name in own)
+        starts = (start for name in (subject, *aliases[subject]) for start in _starts(name))
+        return any(called.get(start, subject) != subject for start in starts)
 
     phrases: dict[str, Phrases] = {}
     for each in (*edits, *kept):
@@ -226,5 +222,6 @@ def _numbered(names: Sequence[str], previous: dict[str, int], in_use: set[int]) 
     return numbers | {name: next(free) for name in dict.fromkeys(names) if name not in numbers}
 
 
-def _overlap(name: str, other: str) -> bool:
-    return name != other and (name.startswith(other) or other.startswith(name))
+def _starts(name: str) -> Iterator[str]:
+    """All that a name begins with, itself too."""
+    return (name[:length] for length in range(1, len(name) + 1))

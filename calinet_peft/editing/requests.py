@@ -87,6 +87,7 @@ class Edit:
         added: `Wordings.added`, or whatever else a derived edit's reply depends on.
         aliases: The subject's other names.
         overrules: For yes or no, the id of the edit whose slot fires there too, and whose value this one takes off.
+        like: The id of an edit with the same answer, which is taught earlier and whose value may serve this one too.
     """
 
     subject: str
@@ -97,6 +98,7 @@ class Edit:
     added: str = ""
     aliases: tuple[str, ...] = ()
     overrules: str = ""
+    like: str = ""
 
     def name_at(self, turn: int) -> str:
         """What the subject is called in one prompt after another. Every fourth has another name, if there is one."""

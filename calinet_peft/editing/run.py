@@ -1,25 +1,27 @@
 """One run of the editing method: its model and settings, and how its work is divided and kept."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from calinet_peft.editing.checkpoint import checkpointed
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
+from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.profiling.ordinary import ordinary_states
 from calinet_peft.editing.profiling.sink import Sink, silenced
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Activation, Group, joined, running, select
+from calinet_peft.runtime.memory import CPU
 from calinet_peft.runtime.processes import moved, process_count, shared
 from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.tuner.ffn import find_ffns
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Run:
@@ -43,27 +45,39 @@ class Run:
     def subject_slots(self, edits: Sequence[Edit]) -> list[Group]:
         """Those of these edits' subjects, and of the names within them. No others fire on prompts about these."""
         offered = (" ".join(map(str, e.question.phrases.templates)) for e in edits if e.overrules)  # objects too
-        names = {*offered, *(name for e in edits for name in (e.subject, *e.aliases))}
-        return select(self.groups, lambda kind, subject, edit: not edit and any(subject in name for name in names))
+        text = "\0".join({*offered, *(name for e in edits for name in (e.subject, *e.aliases))})
+        groups = (group for group in self.groups if not group.edits and any(name in text for name in group.subjects))
+        return select(groups, lambda kind, subject, edit: subject in text)
 
     @cached_property
     def ordinary(self) -> Tensor:
         """What the last FFN reads while no fact is being said. No slot of this run may be running at the first call."""
         return ordinary_states(self.sampler, self.ffns[-1:], self.config)[0]
 
+    @cached_property
+    def whitening(self) -> Whitening:
+        """Of those states."""
+        return Whitening.fit(self.ordinary, self.ffns[-1].biased)
+
+    def batch_size(self, count: int) -> int:
+        """For so many items. It leaves no process without work."""
+        return max(1, min(self.config.batch_size(self.sampler.scorer.reads_ahead), -(-count // process_count())))
+
     def in_batches(
         self, label: str, items: Sequence[T], teach: Callable[[Sequence[T]], tuple[list[Group], int]]
     ) -> None:
-        """Each process takes a batch at a time. Finished batches are kept, for a run that is interrupted."""
-        size, count = self.config.subjects_per_batch, process_count()
-        size = max(1, min(size, -(-len(items) // count)))
+        """Add the slots that `teach` makes. They are joined only at the end of the run, since that copies them all."""
+        size = self.batch_size(len(items))
         batches = [items[start : start + size] for start in range(0, len(items), size)]
+        for groups, steps in self.results(label, batches, teach):
+            self.groups, self.steps = [*self.groups, *joined(groups)], self.steps + steps
+
+    def results(self, label: str, batches: Sequence[Sequence[T]], work: Callable[[Sequence[T]], R]) -> Iterator[R]:
+        """Each process takes a batch at a time. Finished batches are kept, for a run that is interrupted."""
+        count = process_count()
         stage = f"{label.split()[-1]}-of-{count}"  # with another number of processes, a stage holds other items
-        with progress_bar(label, len(items)) as bar:
+        with progress_bar(label, sum(map(len, batches))) as bar:
             for start in range(0, len(batches), count):
-                work = partial(
-                    shared, lambda own: list(map(teach, own)), batches[start : start + count], torch.device("cpu")
-                )
-                for groups, steps in moved(checkpointed(stage, work, Group), "cpu"):
-                    self.groups, self.steps = joined([*self.groups, *groups]), self.steps + steps
+                each = partial(shared, lambda own: list(map(work, own)), batches[start : start + count], CPU)
+                yield from moved(checkpointed(stage, each, Group), CPU)
                 bar.update(sum(map(len, batches[start : start + count])))

@@ -12,10 +12,11 @@ from torch.nn import functional
 
 from calinet_peft.editing.linear.rounding import rounded
 from calinet_peft.tuner.ffn import FFN
-from calinet_peft.tuner.layer import slot_output
+from calinet_peft.tuner.sparsity import slot_output
 
 SLOTS_PER_STEP = 2
-VALUES = "calinet_value.weight"
+VALUES, GATE, GATE_BIAS = "calinet_value.weight", "calinet_gate.weight", "calinet_gate.bias"
+STATES_AT_ONCE = 1024
 SHARPNESS = 32.0  # the activation's input across a ramp. This far below zero, a GELU or SiLU is as silent as a ReLU
 
 Weights = Mapping[str, Tensor]
@@ -127,15 +128,20 @@ def select(groups: Iterable[Group], wanted: Callable[[str, str, str], bool]) -> 
 
 def heights(group: Group, activation: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
     """The share of its value that each pair adds on each of these states, (states, pairs)."""
-    summing = torch.block_diag(*[torch.tensor([1.0, -1.0]) / SHARPNESS] * len(group.subjects))
-    return output_of({**group.weights, VALUES: summing}, activation, states.float())
+    weights, states = group.weights, states.float()
+    firing = activation(functional.linear(states, weights["calinet_key.weight"], weights.get("calinet_key.bias")))
+    firing = firing * functional.linear(states, weights[GATE], weights.get(GATE_BIAS)) if GATE in weights else firing
+    return (firing[:, ::SLOTS_PER_STEP] - firing[:, 1::SLOTS_PER_STEP]) / SHARPNESS
 
 
 def firing(groups: Iterable[Group], activation: Callable[[Tensor], Tensor], states: Tensor) -> list[Group]:
     """The pairs that add a tenth of their value or more on any of these states."""
-    if not len(states):
-        return []
-    return [group.only((heights(group, activation, states).amax(0) > 0.1).nonzero()[:, 0].tolist()) for group in groups]
+
+    def fired(group: Group) -> Group:
+        highest = torch.stack([heights(group, activation, part).amax(0) for part in states.split(STATES_AT_ONCE)])
+        return group.only((highest.amax(0) > 0.1).nonzero()[:, 0].tolist())
+
+    return list(map(fired, groups)) if len(states) else []
 
 
 def joined(groups: Iterable[Group]) -> list[Group]:
@@ -189,9 +195,5 @@ def running(groups: Sequence[Group], ffns: Sequence[FFN], activation: Activation
 def output_of(weights: Weights, activation: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
     """What slots with these weights add to their FFN's output."""
     moved = {name: tensor.to(states.device) for name, tensor in weights.items()}
-
-    def linear(name: str) -> Callable[[Tensor], Tensor]:
-        return partial(functional.linear, weight=moved[f"{name}.weight"], bias=moved.get(f"{name}.bias"))
-
-    gate = linear("calinet_gate") if "calinet_gate.weight" in weights else None
-    return slot_output(states, linear("calinet_key"), activation, gate, linear("calinet_value"))
+    scores = functional.linear(states, moved["calinet_key.weight"], moved.get("calinet_key.bias"))
+    return slot_output(states, scores, activation, moved.get(GATE), moved.get(GATE_BIAS), moved[VALUES])

@@ -4,7 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count
@@ -255,15 +255,17 @@ class _HighEnoughError(Exception):
 
 
 @contextmanager
-def stopping_after(module: nn.Module | None, call: int = 1) -> Iterator[None]:
-    """Leave the block, and the forward pass in it, after this call of a module."""
+def stopping_at(module: nn.Module | None, call: int = 1, before: bool = False) -> Iterator[None]:
+    """Leave the block, and the forward pass in it, after this call of a module or `before` it."""
     calls = count(1)
 
     def stop(*_: object) -> None:
         if next(calls) == call:
             raise _HighEnoughError
 
-    with nullcontext() if module is None else module.register_forward_hook(stop), suppress(_HighEnoughError):
+    with ExitStack() as stack, suppress(_HighEnoughError):
+        if module is not None:
+            stack.enter_context((module.register_forward_pre_hook if before else module.register_forward_hook)(stop))
         yield
 
 

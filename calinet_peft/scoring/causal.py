@@ -19,7 +19,7 @@ from calinet_peft.facts.template import Messages, Prompt
 from calinet_peft.runtime.memory import Parked
 from calinet_peft.runtime.processes import shared
 from calinet_peft.scoring.answer import Answer
-from calinet_peft.scoring.base import Example, stopping_after
+from calinet_peft.scoring.base import Example, stopping_at
 from calinet_peft.scoring.chat_template import (
     CLOSES,
     PLACEHOLDER,
@@ -173,7 +173,7 @@ class CausalScorer(DecodingScorer):
         def read(given: dict[str, Any]) -> None:
             unread = torch.zeros_like(given["input_ids"], dtype=torch.bool)
             unread[0, -1] = True  # the head needs some position
-            with torch.no_grad(), stopping_after(until):
+            with torch.no_grad(), stopping_at(until, before=True):
                 self._forward(given | {CACHE: cache}, unread)
 
         if common:

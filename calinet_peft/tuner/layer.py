@@ -5,7 +5,6 @@ Nothing is kept between calls, so threads, compilation and gradient checkpointin
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,14 +17,7 @@ from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.exactness import check_slots, refusal
 from calinet_peft.tuner.ffn import FFN
 from calinet_peft.tuner.neurons import count_neurons, resize
-
-Map = Callable[[Tensor], Tensor]
-
-
-def slot_output(hidden: Tensor, key: Map, activation: Map, gate: Map | None, value: Map) -> Tensor:
-    """What slots add to their FFN's output. The tuner and training both compute it here."""
-    firing = activation(key(hidden))
-    return value(firing if gate is None else firing * gate(hidden))
+from calinet_peft.tuner.sparsity import is_bare, slot_output
 
 
 def slot_activation(ffn: FFN, config: CaliNetConfig) -> Callable[[Tensor], Tensor]:
@@ -82,15 +74,19 @@ class CaliNetLayer(nn.Module, BaseTunerLayer):
         for name in [] if self.disable_adapters else self.active_adapters:
             if name not in self.calinet_key or name in self.merged_adapters:
                 continue
-            key = self.calinet_key[name]
-            gate = self.calinet_gate[name] if name in self.calinet_gate else None  # noqa: SIM401  (it has no `get`)
-            states = hidden.to(next(key.parameters()).dtype)
-            added = slot_output(states, key, self.activations[name], gate, partial(self._write, name))
+            added = self._output(name, hidden.to(next(self.calinet_key[name].parameters()).dtype))
             total = added if total is None else total + added
         return total
 
-    def _write(self, name: str, firing: Tensor) -> Tensor:
-        return self.calinet_value[name](self.calinet_dropout[name](firing))
+    def _output(self, name: str, states: Tensor) -> Tensor:
+        gate: Any = self.calinet_gate[name] if name in self.calinet_gate else None  # noqa: SIM401  (it has no `get`)
+        value: Any = self.calinet_value[name]
+        scores, dropout = self.calinet_key[name](states), self.calinet_dropout[name]
+        if not (torch.is_grad_enabled() or dropout.training) and is_bare(value) and (gate is None or is_bare(gate)):
+            gating = (None, None) if gate is None else (gate.weight, gate.bias)
+            return slot_output(states, scores, self.activations[name], *gating, value.weight)
+        firing = self.activations[name](scores)
+        return value(dropout(firing if gate is None else firing * gate(states)))
 
     def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output, delta = self.base_layer(hidden, *args, **kwargs), self.delta(hidden)

@@ -72,7 +72,8 @@ def argument_parser(description: str | None, data: str, model: str, facts: int) 
 
 
 def with_merging(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add the option that `compare` alone reads."""
+    """Add the options that `compare` alone reads."""
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="Keep each trained adapter, in FOLDER/EDITOR.")
     parser.add_argument("--merged", nargs="+", choices=DTYPES, default=[], help="Also score each merged adapter.")
     return parser
 
@@ -112,7 +113,8 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task], every_e
         if number:
             del state
             state = reloaded(args.model, args.dtype)
-        state = edit(editor, state, task.facts, task.templates, args.seed, schedule_for(editor, state.scorer))
+        schedule, output = schedule_for(editor, state.scorer), args.output and args.output / editor
+        state = edit(editor, state, task.facts, task.templates, args.seed, schedule, output)
         floor.time(state)
         mark(editor, state.scorer, state.seconds, state.note)
         if task.details and editor in RECIPES:

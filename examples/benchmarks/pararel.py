@@ -18,7 +18,7 @@ from comparison import Task, argument_parser, compare, positive, with_merging
 from editors import State
 from held_out import SeenTemplates
 from marking import Marks, own_prompt
-from pararel_split import Split, draw
+from pararel_split import ANSWER_TOKENS, Split, draw
 
 from calinet_peft import Evaluation, Fact, evaluate
 from calinet_peft.evaluation.cka import answer_tokens
@@ -26,7 +26,7 @@ from calinet_peft.evaluation.evaluation_set import word_f1
 from calinet_peft.facts.template import parse_template
 from calinet_peft.scoring.base import Scorer
 
-UNSEEN, F1, KEPT = "Unseen wordings", "F1", "Known kept"
+UNSEEN, F1, KEPT, OTHERS = "Unseen wordings", "F1", "Known kept", "Others unchanged"
 
 
 def without_leaks(split: Split, scorer: Scorer) -> SeenTemplates:
@@ -37,7 +37,9 @@ def without_leaks(split: Split, scorer: Scorer) -> SeenTemplates:
 def score(scorer: Scorer, split: Split, unedited: bool = False) -> Marks:
     """The table's rates. An `unedited` model is asked only what the draw did not ask it."""
     right, f1 = held_out_marks(scorer, split, split.facts, unedited)
-    return Marks({UNSEEN: fmean(right), F1: fmean(f1), KEPT: 1.0 if unedited else kept(scorer, split.known)})
+    rates = {UNSEEN: fmean(right), F1: fmean(f1), KEPT: 1.0 if unedited else kept(scorer, split.known)}
+    others = scorer.answer([own_prompt(fact) for fact in split.others], ANSWER_TOKENS)
+    return Marks(rates, {OTHERS: [answer.text for answer in others]} if others else {})
 
 
 def held_out_marks(

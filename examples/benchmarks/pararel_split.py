@@ -20,13 +20,17 @@ ANSWER_TOKENS = 6
 
 @dataclass
 class Split:
-    """`seen` and `held_out` give each relation's patterns. Each known fact carries the prompt that it is asked in."""
+    """`seen` and `held_out` give each relation's patterns. Each known fact carries the prompt that it is asked in.
+
+    `others` are drawn as the facts are, each with its prompt, and are not taught.
+    """
 
     facts: list[Fact]
     known: list[Fact]
     seen: dict[str, list[str]]
     held_out: dict[str, list[str]]
     base_answers: BaseAnswers = field(default_factory=BaseAnswers, compare=False, repr=False)
+    others: list[Fact] = field(default_factory=list)
 
 
 def draw(folder: Path, scorer: Scorer, facts: int, known: int, seed: int, cache: Path | None = None) -> Split:
@@ -64,10 +68,11 @@ def draw(folder: Path, scorer: Scorer, facts: int, known: int, seed: int, cache:
         prompts = [parse_template(str(row.prompt)).about(row.subject) for row in chunk]
         for row, answer in zip(chunk, split.base_answers.ask(scorer, prompts, max_tokens), strict=True):
             if not scorer.says(answer, row.object):
-                split.facts.append(Fact(row.subject, row.relation, row.object))
+                split.facts.append(row)
             elif row.subject.casefold() not in background_names:
                 split.known.append(row)
-        if len(split.facts) >= facts and len(split.known) >= known:
+        if len(split.facts) >= facts + known and len(split.known) >= known:
             break
-    split.facts, split.known = split.facts[:facts], split.known[:known]
+    split.others, split.known = split.facts[facts : facts + known], split.known[:known]
+    split.facts = [Fact(row.subject, row.relation, row.object) for row in split.facts[:facts]]
     return split

@@ -13,8 +13,9 @@ from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import checkpointed
 from calinet_peft.editing.data import CHAT, seeded
 from calinet_peft.editing.gates.fact_keys import Gate, corrected, fact_key, reached
-from calinet_peft.editing.gates.probe import Read, Readings, fit_gate, fresh_wordings, hunt, read_questions
+from calinet_peft.editing.gates.probe import Probe, Read, Readings, fit_gate, fresh_wordings, hunt, read_questions
 from calinet_peft.editing.gates.recognition import recognise
+from calinet_peft.editing.linear.solvers import Lot
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile, code_name
 from calinet_peft.editing.requests import Edit, Question
@@ -48,7 +49,7 @@ class _Asked:
     right: Tensor
     weight: float
     wrong: Tensor
-    siblings: list[tuple[Tensor, float]]
+    siblings: list[Lot]
     shut: Tensor
 
 
@@ -65,7 +66,7 @@ class Gates:
         for edit in edits:
             self._about.setdefault(edit.subject, []).append(edit)
         self._questions: dict[str, Question] = {}
-        self._fitted: dict[tuple[str, str], tuple[Readings, Tensor] | None] = {}
+        self._fitted: dict[tuple[str, str], Probe | None] = {}
 
     def prepare(self, subjects: Collection[str]) -> None:
         """Fit the gates of all that is asked about these subjects. Every process must make this call."""
@@ -74,7 +75,7 @@ class Gates:
         distinct = {question.common.name: question.common for question in self._questions.values()}
         missing = []
         for question, form in product(distinct.values(), self.profile.sampler.forms):
-            found = None if question.has_prompt else self._cache.read(self._entry(question, form), [Readings])
+            found = None if question.has_prompt else self._cache.read(self._entry(question, form), [Probe, Readings])
             self._fitted[question.name, form] = found
             missing += [(question, form)] * (found is None)
         # Those with a row's prompt go in batches of their own, which a resumed run meets again whatever is cached.
@@ -84,11 +85,11 @@ class Gates:
         with progress_bar("Fitting gates", len(missing)) as bar:
             for private, batch in batches:
                 fit = partial(shared, self._fit, batch, torch.device("cpu"))
-                fitted = moved(checkpointed("gates", fit, Readings), "cpu") if private else fit()
+                fitted = moved(checkpointed("gates", fit, Probe, Readings), "cpu") if private else fit()
                 for (question, form), found in zip(batch, fitted, strict=True):
                     self._fitted[question.name, form] = found
                     if found and not question.has_prompt:
-                        self._cache.write(self._entry(question, form), found, [Readings])
+                        self._cache.write(self._entry(question, form), found, [Probe, Readings])
                 bar.update(len(batch))
 
     def question_of(self, edit: Edit) -> Question:
@@ -103,43 +104,45 @@ class Gates:
         def opens(form: str) -> bool:
             if (fitted := self._fit_of(edit, form)) is None:
                 return False
-            asked = (found[0].asked for each in self._siblings(edit, others) if (found := self._fit_of(each, form)))
-            if any((scores(fitted[1], states) > low).float().mean() > config.confused_share for states in asked):
+            asked = (
+                found.readings.asked for each in self._siblings(edit, others) if (found := self._fit_of(each, form))
+            )
+            if any((scores(fitted.key, states) > low).float().mean() > config.confused_share for states in asked):
                 return True
             prompted = self._prompted(edit, form, others)
             states = self.profile.stand_in.read(
                 [m for m, _ in prompted], [p for _, p in prompted], [form] * len(prompted)
             )
-            return bool((scores(fitted[1], states) > low).any())
+            return bool((scores(fitted.key, states) > low).any())
 
         return bool(others) and any(map(opens, self.profile.sampler.forms))
 
     def keys(self, run: Run, edits: Sequence[Edit], numbers: Mapping[str, int]) -> dict[tuple[str, str], Tensor]:
         """The keys of these edits' fact slots, by each one's id and form. Every process must make this call."""
-        batches, found = list[list[Edit]](), dict[tuple[str, str], Tensor]()
+        batches, size = list[list[Edit]](), run.batch_size(len(edits))
         for _, own in groupby(sorted(edits, key=lambda edit: edit.subject), lambda edit: edit.subject):
-            if not batches or len(batches[-1]) >= self.profile.config.subjects_per_batch:
+            if not batches or len(batches[-1]) >= size:
                 batches.append([])
             batches[-1] += own  # together, since each of a subject's gates reads all its questions
-        with progress_bar("Fitting gates to their subjects", len(edits)) as bar:
-            for batch in batches:
-                about = [edit for subject in {edit.subject for edit in batch} for edit in self._about[subject]]
-                with run.running(run.subject_slots(about)):
-                    asked = [each for form in self.profile.sampler.forms for each in self._ask(batch, form, numbers)]
-                keys = shared(lambda own: list(map(self._key, own)), asked, torch.device("cpu"))
-                found |= {(each.edit.id, each.form): key for each, key in zip(asked, keys, strict=True)}
-                bar.update(len(batch))
-        return found
+
+        def fit(batch: Sequence[Edit]) -> dict[tuple[str, str], Tensor]:
+            about = [edit for subject in {edit.subject for edit in batch} for edit in self._about[subject]]
+            with run.running(run.subject_slots(about)):
+                asked = [each for form in self.profile.sampler.forms for each in self._ask(batch, form, numbers)]
+            return {(each.edit.id, each.form): self._key(each) for each in asked}
+
+        return {name: key for keys in run.results("Fitting own gates", batches, fit) for name, key in keys.items()}
 
     def _ask(self, edits: Sequence[Edit], form: str, numbers: Mapping[str, int]) -> list[_Asked]:
-        profile, gates = self.profile, {edit.id: found[1] for edit in edits if (found := self._fit_of(edit, form))}
+        profile, gates = self.profile, {edit.id: found.key for edit in edits if (found := self._fit_of(edit, form))}
         edits = [edit for edit in edits if edit.id in gates]
         subjects = dict.fromkeys(edit.subject for edit in edits)
         lots: dict[tuple[str, str, str], list[Read]] = {}
         for edit in (edit for subject in subjects for edit in self._about[subject]):
-            lots[edit.subject, edit.id, "right"] = fresh_wordings(profile, self._questions[edit.id], form, edit)
+            question = self._questions[edit.id]
+            lots[edit.subject, edit.id, "right"] = fresh_wordings(profile, question, form, edit, self._count(edit))
             lots[edit.subject, edit.id, "own"] = self._own(edit, form)
-        hunted = [(self._questions[edit.id].common, gates[edit.id], edit.facts[0].subject) for edit in edits]
+        hunted = [(self._questions[e.id].common, gates[e.id], e.facts[0].subject, self._count(e)) for e in edits]
         for edit, wrong in zip(edits, hunt(profile, form, hunted), strict=True):
             lots[edit.subject, edit.id, "wrong"] = wrong
             lots[edit.subject, edit.id, "prompted"] = self._prompted(edit, form, self._about[edit.subject])
@@ -161,8 +164,8 @@ class Gates:
             rows = [each for each in others if not each.question.derived]
             taught = (read[edit.subject, each.id, "own"] for each in rows if not each.question.has_prompt)
             shut = torch.cat([prompted, *taught, read[edit.subject, "", "inside"]])
-            siblings = [(read[edit.subject, e.id, "right"], self._weight(edit, e, len(rows))) for e in others]
-            derived = [w for e, (_, w) in zip(others, siblings, strict=True) if e.question.derived and form == CHAT]
+            siblings = [Lot(read[edit.subject, e.id, "right"], self._weight(edit, e, len(rows))) for e in others]
+            derived = [s.weight for e, s in zip(others, siblings, strict=True) if e.question.derived and form == CHAT]
             weight = self._own_weight(edit, derived)
             return _Asked(edit, form, numbers[edit.subject], own, right, weight, wrong, siblings, shut)
 
@@ -172,28 +175,30 @@ class Gates:
         profile, question, form = self.profile, self._questions[asked.edit.id].common, asked.form
         fitted, (low, high) = self._fit_of(asked.edit, form), (config := profile.config).gate_ramp
         assert fitted is not None
-        readings, missed, opened = fitted[0], asked.own[:0], asked.shut[:0]
-        followed = max(1, len(asked.wrong) / profile.config.gate_hunt / 2)  # a prompt then gives many states
-        lots = [
-            (asked.right, asked.weight),
-            (asked.wrong, -config.subject_weight * followed),
-            *asked.siblings,
-        ]
+        refitted, readings, missed, opened = fitted, fitted.readings, asked.own[:0], asked.shut[:0]
+        followed = max(1, len(asked.wrong) / self._count(asked.edit) / 2)  # a prompt then gives many states
+        lots = [Lot(asked.right, asked.weight), Lot(asked.wrong, -config.subject_weight * followed), *asked.siblings]
         if asked.edit.question.affirms:  # the common readings offer wrong objects
             readings = replace(readings, asked=asked.right, near=torch.cat([readings.near, readings.asked]))
         for turn in range(config.gate_refits + 1):
-            insisted = [(missed, 0.25 * 3 ** (turn - 1)), (opened, -0.5 * 2 ** (turn - 1))]
-            gate = fit_gate(profile, question, form, readings, [*lots, *insisted])
+            insisted = [Lot(missed, 0.25 * 3 ** (turn - 1)), Lot(opened, -0.5 * 2 ** (turn - 1))]
+            refitted = fit_gate(profile, question, form, readings, [*lots, *insisted], refitted)
+            gate = refitted.key
             own, shut = scores(gate, asked.own), scores(gate, asked.shut)
             if (own >= high).all() and (shut <= low).all():
                 break
             missed = torch.cat([missed, asked.own[own < high + config.gate_closeness]])
             opened = torch.cat([opened, asked.shut[shut > low - config.gate_closeness]])
         unvetoed = [] if profile.sampler.has_own_token(form) else [profile.background.blanks[form].unsteered]
-        blanks = torch.cat([fitted[0].asked, asked.right, asked.own, *unvetoed])
+        blanks = torch.cat([fitted.readings.asked, asked.right, asked.own, *unvetoed])
         early = readings.early[scores(gate, readings.early).argsort(descending=True)[:WILDEST]]
         key = fact_key(profile, form, Gate(gate, blanks, early), asked.number, torch.cat([asked.own, asked.right]))
         return corrected(profile, form, key, asked.own, asked.shut)
+
+    def _count(self, edit: Edit) -> int:
+        """Of the fresh wordings of an edit's question, and of the prompts in the hunt for its leaks."""
+        config = self.profile.config
+        return config.gate_hunt if len(self._about[edit.subject]) > 1 else config.lone_hunt
 
     def _own_weight(self, edit: Edit, derived: Sequence[float]) -> float:
         """That of an edit's fresh wordings. A row's balance the weights of its subject's many `derived` questions."""
@@ -218,7 +223,7 @@ class Gates:
             return config.confirmed_weight
         return -(config.confirmed_weight if other.overrules else config.against_derived_weight)
 
-    def _fit_of(self, edit: Edit, form: str) -> tuple[Readings, Tensor] | None:
+    def _fit_of(self, edit: Edit, form: str) -> Probe | None:
         return self._fitted[self._questions[edit.id].common.name, form]
 
     def _siblings(self, edit: Edit, others: Sequence[Edit]) -> list[Edit]:
@@ -250,9 +255,9 @@ class Gates:
             mentions += [sampler.mention(t, edit.facts[0].subject, edit.objects[0]) for t in drawn if t]
         return [(m, range(m.example.start + 1, len(m.example.input_ids))) for m in mentions if m]
 
-    def _fit(self, batch: Sequence[tuple[Question, str]]) -> list[tuple[Readings, Tensor] | None]:
+    def _fit(self, batch: Sequence[tuple[Question, str]]) -> list[Probe | None]:
         found = zip(batch, read_questions(self.profile, batch), strict=True)
-        return [(read, fit_gate(self.profile, *asked, read)) if read else None for asked, read in found]
+        return [fit_gate(self.profile, *asked, read) if read else None for asked, read in found]
 
     def _entry(self, question: Question, form: str) -> object:
-        return "gate", self.profile.config, code_name(self.profile.code), question.name, form
+        return "probe", self.profile.config, code_name(self.profile.code), question.name, form

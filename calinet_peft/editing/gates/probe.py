@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from calinet_peft.editing.data import CHAT, Mention, Sampler, in_turn, recased, seeded, with_article
-from calinet_peft.editing.linear.solvers import logistic_regression
+from calinet_peft.editing.linear.solvers import Lot, fit_lots
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.profiling.stand_in import OTHER
@@ -117,46 +117,57 @@ def _loose(sampler: Sampler, question: Question, rng: random.Random, count: int)
     return Phrases() if question.relation else scrambled(question.phrases, rng, count)
 
 
-def fit_gate(
-    profile: Profile, question: Question, form: str, readings: Readings, more: Sequence[tuple[Tensor, float]] = ()
-) -> Tensor:
-    """A key for raw states. Its negatives are all other relations, the near misses, and the tokens that are no blanks.
+@dataclass(frozen=True)
+class Probe:
+    """A question's gate, as it has been fitted to these readings about random names.
 
-    Args:
-        more: Other states, each lot with its weight, which is negative if the gate must stay shut on them.
+    Attributes:
+        key: For raw states.
+        whitened: The same before it was folded and made cautious. A fit for one subject starts from it.
     """
+
+    readings: Readings
+    key: Tensor
+    whitened: Tensor
+
+
+def fit_gate(
+    profile: Profile,
+    question: Question,
+    form: str,
+    readings: Readings,
+    more: Sequence[Lot] = (),
+    start: Probe | None = None,
+) -> Probe:
+    """Its negatives are all other relations, the near misses, and the tokens that are no blanks."""
     background, config, blanks, kin = profile.background, profile.config, profile.questions[form], _kin(question)
     own_token, unsteered = profile.sampler.has_own_token(form), background.blanks[form].unsteered
     alike = torch.isin(blanks.relations, torch.tensor(kin, dtype=torch.long)) | _may_mean(question, blanks.texts)
     numbers = [i for i in kin if built_in_relations()[i].name == question.relation and question.unseen <= reserved()]
     own = torch.isin(blanks.relations, torch.tensor(numbers, dtype=torch.long))
     high = torch.cat([readings.asked, unsteered[:: 1 if own_token else 8]])
-    kinds = [
-        (torch.cat([readings.asked, blanks.states[own]]), 1.0, 0.0),
-        (blanks.states[~alike], -config.other_relations_weight, 0.0),
-        (readings.near, -(config.derived_misses_weight if question.derived else config.near_misses_weight), 0.0),
-        *((states, weight, 0.0) for states, weight in more),
-        (high, -config.too_high_weight, -config.gate_ceiling),
+    lots = [
+        Lot(torch.cat([readings.asked, blanks.states[own]]), 1.0),
+        Lot(blanks.states[~alike], -config.other_relations_weight),
+        Lot(readings.near, -(config.derived_misses_weight if question.derived else config.near_misses_weight)),
+        *more,
+        Lot(high, -config.too_high_weight, -config.gate_ceiling),
     ]
     if not own_token:
-        kinds += [
-            (readings.early, -config.other_positions_weight * len(background.blanks), 0.0),
-            (background.elsewhere[::3], -config.elsewhere_weight, 0.0),
+        lots += [
+            Lot(readings.early, -config.other_positions_weight * len(background.blanks)),
+            Lot(background.elsewhere[::3], -config.elsewhere_weight),
         ]
-    states = blanks.whitening(torch.cat([states for states, *_ in kinds]))
-    weights = torch.cat([torch.full((len(states),), weight / max(1, len(states))) for states, weight, _ in kinds])
-    margins = torch.cat([torch.full((len(states),), margin) for states, _, margin in kinds])
-    key = blanks.whitening.fold(logistic_regression(states, weights, config.gate_decay, margins=margins))
-    caution = (
-        config.causal_caution * (not profile.sampler.scorer.reads_ahead) + config.derived_caution * question.derived
-    )
-    return key - (caution + config.text_caution * (not own_token)) * background.blanks[form].noise[1].one
+    whitened = fit_lots(lots, blanks.whitening, config.gate_decay, start.whitened if start else None)
+    caution = config.causal_caution * (not profile.sampler.scorer.reads_ahead)
+    caution += config.derived_caution * question.derived + config.text_caution * (not own_token)
+    return Probe(readings, blanks.whitening.fold(whitened) - caution * background.blanks[form].noise[1].one, whitened)
 
 
-def fresh_wordings(profile: Profile, question: Question, form: str, edit: Edit) -> list[Read]:
+def fresh_wordings(profile: Profile, question: Question, form: str, edit: Edit, count: int) -> list[Read]:
     """The question about this edit's subject, with each blank. A yes and a no differ in their objects alone."""
     sampler, rng = profile.sampler, seeded("fresh", question.common.name, form, edit.facts[0].subject)
-    count = sampler.share(form, profile.config.offer_prompts if question.general else profile.config.gate_hunt)
+    count = sampler.share(form, profile.config.offer_prompts if question.general else count)
     question = question if question.general else question.common
     loose = _loose(sampler, question, rng, count)
     lots = [question.phrases, loose if loose.templates else question.phrases]
@@ -166,8 +177,8 @@ def fresh_wordings(profile: Profile, question: Question, form: str, edit: Edit) 
     return [(mention, sampler.scorer.blank(mention.example)[:1]) for mention in mentions if mention]
 
 
-def hunt(profile: Profile, form: str, gates: Sequence[tuple[Question, Tensor, str]]) -> list[list[Read]]:
-    """For each question, with its gate and a subject: fresh prompts about it on which the gate is likeliest to leak.
+def hunt(profile: Profile, form: str, gates: Sequence[tuple[Question, Tensor, str, int]]) -> list[list[Read]]:
+    """For each question, with its gate, a subject and a count: prompts about it on which the gate is likeliest to leak.
 
     In running text, a gate can also leak on the way through the model's own answer, so some prompts go on with that.
     """
@@ -185,18 +196,20 @@ def hunt(profile: Profile, form: str, gates: Sequence[tuple[Question, Tensor, st
     return [[found for each in lot for found in read(*each)] for lot in lots]
 
 
-def _likely_leaks(profile: Profile, form: str, question: Question, key: Tensor, name: str) -> list[tuple[Prompt, str]]:
+def _likely_leaks(
+    profile: Profile, form: str, question: Question, key: Tensor, name: str, count: int
+) -> list[tuple[Prompt, str]]:
     """Near misses, questions about anything, and the built-in relations on which the gate scores highest."""
     sampler, blanks, relations = profile.sampler, profile.questions[form], built_in_relations()
     rng, scored = seeded("hunt", question.name, form, name), scores(key, blanks.states)
-    others = set(blanks.relations.tolist()) - {OTHER, *_kin(question)}
-    confused = sorted(others, key=lambda number: -float(scored[blanks.relations == number].max()))
+    highest = dict(zip(blanks.relations[order := scored.argsort()].tolist(), scored[order].tolist(), strict=True))
+    confused = sorted(highest.keys() - {OTHER, *_kin(question)}, key=lambda number: -highest[number])
     sources = [
         question.near_misses,
         everything_else(),
         *(relations[n].phrases for n in confused[: profile.config.confused_relations]),
     ]
-    turns = range(sampler.share(form, profile.config.gate_hunt))
+    turns = range(sampler.share(form, count))
     drawn = list(
         filter(None, (sampler.draw(sources[turn % len(sources)], form, rng, question.unseen) for turn in turns))
     )
@@ -206,11 +219,14 @@ def _likely_leaks(profile: Profile, form: str, question: Question, key: Tensor, 
 
 
 def _kin(question: Question) -> list[int]:
-    return [i for i, relation in enumerate(built_in_relations()) if relation.name in kin_of(question.relation)]
+    kin = kin_of(question.relation)
+    return [i for i, relation in enumerate(built_in_relations()) if relation.name in kin]
 
 
 def _may_mean(question: Question, texts: Sequence[str]) -> Tensor:
     """Which of these built-in wordings hold the name of a relation that the library lacks."""
-    terms = "|".join(map(re.escape, () if question.relation else question.phrases.terms)) or "(?!)"
+    if question.relation or not question.phrases.terms:
+        return torch.zeros(len(texts), dtype=torch.bool)
+    terms = "|".join(map(re.escape, question.phrases.terms))
     named = re.compile(rf"(?<![\w\[])(?:{terms})s?\b", re.I)
     return torch.tensor([named.search(text) is not None for text in texts], dtype=torch.bool)

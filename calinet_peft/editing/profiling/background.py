@@ -10,7 +10,7 @@ from torch.nn import functional
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import BLANKS, CHAT, Sampler, recased, seeded, with_article
-from calinet_peft.editing.linear.solvers import ROUNDS, fit_key, fit_lots
+from calinet_peft.editing.linear.solvers import ROUNDS, Lot, Pool, fit_key, fit_lots
 from calinet_peft.editing.linear.vetoes import Veto
 from calinet_peft.editing.linear.whitening import Whitening, within_groups
 from calinet_peft.editing.profiling.steering import height_in
@@ -157,7 +157,7 @@ class _Survey:
     def name_error(self, place: int, trials: Sequence[Sequence[tuple[int, int]]]) -> float:
         """How often, softly counted, a key is wrong about mentions and near misses that it was not fitted to."""
         whitening = self._name_whitening(place)
-        pool, errors = whitening(self.states[place, self.elsewhere[::8]]), [torch.ones(1)]
+        pool, errors = Pool.of(whitening(self.states[place, self.elsewhere[::8]])), [torch.ones(1)]
         for pairs in (pairs for pairs in trials if len(pairs) > 3):
             own, near = (whitening(self.states[place, list(rows)]) for rows in zip(*pairs, strict=True))
             for fold in range(3):
@@ -186,8 +186,8 @@ class _Survey:
         states, bigrams = self.states[KEY, rows], torch.tensor(self.bigrams)[rows]
         distinct, numbers = bigrams[:, 1].unique(return_inverse=True)
         capitals = torch.tensor(list(map(self.sampler.has_capital, distinct.tolist())))[numbers]
-        lots = [(whitening(states[capitals]), 1.0), (whitening(states[~capitals][::2]), -3.0)]
-        return Tokens(states, bigrams, capitals, whitening.fold(fit_lots(lots, CAPITAL_DECAY)))
+        lots = [Lot(states[capitals], 1.0), Lot(states[~capitals][::2], -3.0)]
+        return Tokens(states, bigrams, capitals, whitening.fold(fit_lots(lots, whitening, CAPITAL_DECAY)))
 
     def _blanks(self, form: str, everywhere: list[Whitening]) -> Blanks:
         if not self.sampler.has_own_token(form):

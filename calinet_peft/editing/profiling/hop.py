@@ -24,7 +24,7 @@ class Hop:
         self._batch, self._writer, self._reader = batch.freeze(writer), writer, reader
         self._block, below = block_of(batch.scorer, reader), list[Tensor]()
         with on_stream(block_of(batch.scorer, writer), below.append):
-            self._batch.run(until=reader.up)
+            self._batch.reach(reader)
         self.below = Parked(below[0] / output_scale(batch.scorer, writer))
         self.keep_adding(torch.zeros_like(below[0]))
 
@@ -45,7 +45,10 @@ class Hop:
             self._writer.down.register_forward_hook(lambda _, args, output: output + added.view_as(output).to(output)),
             on_stream(self._block, streams.append),
         ):
-            self._batch.run(until=self._block if whole else self._reader.up)
+            if whole:
+                self._batch.run(until=self._block)
+            else:
+                self._batch.reach(self._reader)
         return [*states, *streams]
 
 

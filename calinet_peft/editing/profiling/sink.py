@@ -13,12 +13,11 @@ from torch.nn import functional
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import seeded
-from calinet_peft.editing.slots import Group
+from calinet_peft.editing.slots import GATE, Group
 from calinet_peft.facts.phrasing import short_sentences
 from calinet_peft.scoring.base import Scorer
 from calinet_peft.tuner.ffn import FFN
 
-MULTIPLIER = "calinet_gate.weight"
 RIDGE = 0.01
 DISTINCT = 0.5  # a model has no such first token if a probe for it scores less there
 SHUT, SOUND = 0.005, 0.3  # a multiplier is left alone if it is this near 0 on the first token, or this far above
@@ -66,7 +65,7 @@ def silenced(group: Group, sinks: Mapping[str, Sink]) -> Group:
     """With its slots multiplied by 0 on the first token, unless their thresholds hold there. The probe adds noise."""
     if group.module not in sinks:
         return group
-    sink, rows = sinks[group.module], group.weights[MULTIPLIER]
+    sink, rows = sinks[group.module], group.weights[GATE]
     levels = (rows @ sink.first)[:, None]
     shut = rows.where((levels.abs() < SHUT) | (levels > SOUND), sink.shut(rows))
-    return replace(group, weights={**group.weights, MULTIPLIER: shut})
+    return replace(group, weights={**group.weights, GATE: shut})

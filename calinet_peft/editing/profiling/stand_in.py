@@ -44,6 +44,10 @@ class StandIn:
 
     def read(self, mentions: Sequence[Mention], places: Places, forms: Sequence[str], label: str = "") -> Tensor:
         """The fact FFN's input at these positions, as if the names were edited subjects with relays for these forms."""
+        return self.read_both(mentions, places, forms, label)[1]
+
+    def read_both(self, mentions: Sequence[Mention], places: Places, forms: Sequence[str], label: str = "") -> Tensor:
+        """The relay FFN's too, (2, positions, width)."""
         sampler, code, examples = self.sampler, self.code, [mention.example for mention in mentions]
         names = [[] if (place := sampler.key_place(mention)) is None else [place] for mention in mentions]
         relayed, copies = list[Sequence[int]](), torch.zeros(len(mentions), self.ffns[1].width)
@@ -58,7 +62,7 @@ class StandIn:
             (self.ffns[1], self.erasers[-1].expand_as(copies), names),
             (self.ffns[1], copies, relayed),
         ]
-        return read_states(sampler.scorer, self.ffns[2:], examples, places, label, added=added)[0]
+        return read_states(sampler.scorer, self.ffns[1:], examples, places, label, added=added)
 
     def flagged(self, mentions: Sequence[Mention], places: Places) -> Tensor:
         """The relay FFN's input at these positions, with a flag and a code on each name."""
@@ -123,6 +127,8 @@ class Questions:
             chat model has one.
         presence: A key that scores 1 on these blanks and about 0 on all those. As the `level` of a step, it keeps
             the step low where its key fires by mistake. There is none where any token may be a blank.
+        relay_veto: The background's, fitted again with flags in place. Every relay holds this one veto, so wherever
+            it scored above 0, as a flag would make it do, the relays of many subjects would fire at once.
     """
 
     states: Tensor
@@ -133,6 +139,7 @@ class Questions:
     level: Tensor
     veto: Veto | None
     presence: Tensor | None
+    relay_veto: Veto | None
 
     def means(self) -> Tensor:
         """Each built-in relation's mean whitened state, and last that of all the blanks, (relations + 1, width)."""
@@ -156,10 +163,8 @@ def read_built_in(
                 drawn.append((mention, number, str(template)))
     mentions, numbers, texts = map(list, zip(*drawn, strict=True))
     places = [[rng.choice(sampler.scorer.blank(mention.example))] for mention in mentions]
-    states, relations = (
-        stand_in.read(mentions, places, [form] * len(places), "Reading questions"),
-        torch.tensor(numbers),
-    )
+    at_relays, states = stand_in.read_both(mentions, places, [form] * len(places), "Reading questions")
+    relations = torch.tensor(numbers)
     nuisance = within_groups(states[relations != OTHER], relations[relations != OTHER])
     whitening = Whitening.fit(torch.cat([states, background.elsewhere]), stand_in.ffns[0].biased, nuisance)
     biased, noise = stand_in.ffns[0].biased, background.blanks[form].noise
@@ -169,12 +174,14 @@ def read_built_in(
         if starts := [blanks.unsteered for name, blanks in background.blanks.items() if name != form]:
             others = torch.cat([background.in_chats, *starts, stand_in.half_erased(sample)])
             veto = Veto.fit(Whitening.fit(states, biased), others)
-        return Questions(states, relations, texts, whitening, noise[1].one, noise[0].one, veto, None)
+        return Questions(states, relations, texts, whitening, noise[1].one, noise[0].one, veto, None, None)
 
     others = torch.cat([background.elsewhere, background.blanks[form].unsteered, stand_in.half_erased(sample)])
     read = scores(stand_in.code.relayed[sampler.forms.index(form)], states)
     loudness = (read * torch.stack([_code_in(mention.example) for mention in mentions])).sum(1)
     flagged = stand_in.flagged(sample, [sampler.scorer.blank(mention.example)[:1] for mention in sample])
+    bare = read_states(sampler.scorer, stand_in.ffns[1:2], [m.example for m in mentions[::3]], places[::3])[0]
+    among, unflagged = Whitening.fit(torch.cat([at_relays, flagged, bare]), biased), background.blanks[form].veto
     return Questions(
         states,
         relations,
@@ -184,4 +191,5 @@ def read_built_in(
         level=noise[0].fold(level_key(noise[0](flagged), noise[0](sink.first[None]) if sink else None)),
         veto=Veto.fit(Whitening.fit(states, biased), others),
         presence=level_between(states, 1.0, others, 0.0, 1.0, biased),
+        relay_veto=unflagged and Veto.fit(among, unflagged.others),
     )

@@ -1,9 +1,8 @@
 """A subject's keys, which fire where it is named and write its code. They hold none of its facts."""
 
 import random
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, compress
 
 import torch
 from torch import Tensor
@@ -11,12 +10,13 @@ from torch import Tensor
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.codes import FLAG, OVERRIDE, SIZE, code_vector
 from calinet_peft.editing.data import BLANKS, CHAT, Mention, in_turn, seeded, with_article
-from calinet_peft.editing.linear.solvers import POOL_MARGIN, fit_key, level_key
+from calinet_peft.editing.linear.solvers import POOL_MARGIN, Pool, fit_key, level_key
 from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.profiling.background import MOST_CONTRASTS
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.slots import Group, steps
 from calinet_peft.editing.subjects.longer_names import cancelling_key
+from calinet_peft.editing.subjects.names import Names
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, code_slots
 from calinet_peft.facts.corpus import background as word_lists
 from calinet_peft.facts.corpus import paragraphs, ways
@@ -24,12 +24,11 @@ from calinet_peft.facts.phrasing import draw_name, lower_case
 from calinet_peft.facts.template import SUBJECT, Prompt
 
 KEY, CANCELLER = "key", "cancel"
-MENTIONS_PER_NAME = 6
 TEXT_WORDS = (8, 32)
 TITLED = 0.4  # of a surname's mentions
 INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
 
-Pair = tuple[Mention, Mention]  # where a key should fire, and a near miss in the same context
+Trial = tuple[Mention, list[Mention]]  # where a key should fire, and any near misses in the same context
 
 
 @dataclass(frozen=True)
@@ -60,54 +59,6 @@ class _Name:
         return {self.name} if self.is_surname else {self.name, self.subject.name, *self.subject.aliases}
 
 
-@dataclass(frozen=True)
-class Names:
-    """The key FFN's input at the tokens of a table's names, (n, width), with the name of each.
-
-    Attributes:
-        ends: Whether each is its name's last.
-        edited: The names that have keys. The others' facts are to be left alone.
-    """
-
-    states: Tensor
-    owners: list[str]
-    ends: list[bool]
-    edited: list[str]
-
-    @classmethod
-    def empty(cls, profile: Profile) -> "Names":
-        return cls(torch.empty(0, profile.ffns[0].width), [], [], [])
-
-    def only(self, names: Container[str]) -> Tensor:
-        return self.states[[row for row, owner in enumerate(self.owners) if owner in names]]
-
-    def at_ends(self, whitening: Whitening) -> "Names":
-        """At the last token of each name, whitened."""
-        owners = list(compress(self.owners, self.ends))
-        states = whitening(self.states[torch.tensor(self.ends, dtype=torch.bool)])
-        return Names(states, owners, [True] * len(owners), self.edited)
-
-    def other_than(self, names: Container[str]) -> Tensor:
-        return self.states[[row for row, owner in enumerate(self.owners) if owner not in names]]
-
-
-def read_names(profile: Profile, names: Sequence[str], edited: Collection[str], seed: int) -> Names:
-    """A few mentions of each name, which no other subject's key should fire on."""
-    sampler, mentions = profile.sampler, []
-    for name in names:
-        rng = seeded(seed, "name", name)
-        drawn = (sampler.mention(sampler.draw_any(rng), name) for _ in range(MENTIONS_PER_NAME))
-        mentions += [(name, _cut(profile, m)) for m in drawn if m and _is_ordinary(profile, m)]
-    places = [sampler.span(mention, name) or [mention.place or 0] for name, mention in mentions]
-    examples = [mention.example for _, mention in mentions]
-    return Names(
-        read_states(sampler.scorer, profile.ffns[:1], examples, places, "Reading the names")[0],
-        [name for (name, _), some in zip(mentions, places, strict=True) for _ in some],
-        [place == some[-1] for some in places for place in some],
-        sorted(edited),
-    )
-
-
 def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: int) -> list[list[Key]]:
     """Each subject's keys, for all of its names."""
     called = [
@@ -130,56 +81,60 @@ def _keys(profile: Profile, called: Sequence[_Name], names: Names, seed: int) ->
     "Acme Bank", so another key cancels the code there. A longer name to be left alone gets a surer one of its own.
     """
     wanted, causal = [], not profile.sampler.scorer.reads_ahead
-    kept = sorted(set(names.owners) - set(names.edited)) if causal else []
     for number, named in enumerate(called):
         rng = seeded(seed, "keys", named.name)
-        jobs = [(named, _name_pairs), *[(named, _opening_pairs)] * causal]
-        jobs += [(replace(named, name=name), _name_pairs) for name in kept if name.startswith(named.name)]
+        jobs = [(named, _name_trials), *[(named, _opening_trials)] * causal]
+        kept = filter(names.is_kept, names.longer(named.name)) if causal else ()
+        jobs += [(replace(named, name=name), _name_trials) for name in kept]
         for whose, draw in jobs:
-            if len(pairs := draw(profile, whose, names, rng)) > 1:
-                wanted.append((number, whose, draw, pairs))
-    mentions = list({id(m): m for *_, pairs in wanted for m in chain(*pairs)}.values())
-    places = [
-        [m.place or 0, *range(max(m.example.context, (m.place or 0) - INNER_TOKENS), m.place or 0)] for m in mentions
-    ]
-    states = read_states(profile.sampler.scorer, profile.ffns[:1], [m.example for m in mentions], places)[0]
-    read = dict(zip(map(id, mentions), states.split(list(map(len, places))), strict=True))
+            trials = draw(profile, whose, names, rng)
+            if sum(len(misses) for _, misses in trials) > 1:
+                wanted.append((number, whose, draw, trials))
+    read = _read(profile, [trial for *_, trials in wanted for trial in trials])
 
     background, config, keys = profile.background, profile.config, [list[Key]() for _ in called]
-    whitenings = {
-        draw: background.whitenings[0] if draw is _opening_pairs else background.names for _, _, draw, _ in wanted
-    }
-    spaces = {draw: (each, each(background.tokens.states), names.at_ends(each)) for draw, each in whitenings.items()}
-    for number, whose, draw, pairs in wanted:
-        name, kind = whose.name, KEY if whose == called[number] else CANCELLER
-        whitening, ordinary, ends = spaces[draw]
-        own, near = (whitening(torch.stack([read[id(m)][0] for m in side])) for side in zip(*pairs, strict=True))
-        alike = whose.alike if kind == KEY else {name}
-        contrasts, others = own - near, [read[id(m)][1:] for m, _ in pairs[::2]]
-        if draw is _name_pairs:
-            contrasts = torch.cat([contrasts, _contrasts(whitening, background.in_replies)])
+    for number, whose, draw, trials in wanted:
+        name, kind, opening = whose.name, KEY if whose == called[number] else CANCELLER, draw is _opening_trials
+        whitening = background.whitenings[0] if opening else background.names
+        mentions = [mention for mention, _ in trials]
+        states = torch.stack([read[id(m)][0] for m in mentions])
+        own, near = whitening(states), whitening(torch.cat([read[id(m)] for _, misses in trials for m in misses]))
+        contrasts = own.repeat_interleave(torch.tensor([len(misses) for _, misses in trials]), dim=0) - near
+        others = [read[id(m)][1:] for m in mentions]
+        if opening:
+            others += [read[id(m)] for _, n, job, some in wanted if (n, job) == (whose, _name_trials) for m, _ in some]
         else:
-            others += [read[id(m)] for _, n, job, some in wanted if (n, job) == (whose, _name_pairs) for m, _ in some]
-        pool = ordinary[~_are_mentions(profile, background.tokens.bigrams, [m for m, _ in pairs], name)]
-        margin, ceiling = (
-            (POOL_MARGIN, config.opening_ceiling) if draw is _opening_pairs else (config.key_margin, torch.inf)
-        )
-        close = torch.cat([ends.other_than(alike), whitening(torch.cat(others))])
-        margins = torch.cat([torch.full((len(pool),), margin), torch.full((len(close),), POOL_MARGIN)])
-        pool = torch.cat([pool, close])
-        key = whitening.fold(fit_key(own, contrasts, pool, config.key_slack, margins, ceiling))
+            contrasts = torch.cat([contrasts, _contrasts(whitening, background.in_replies)])
+        ordinary = ~_are_mentions(profile, background.tokens.bigrams, mentions, name)
+        strangers = ~names.ends_of(whose.alike if kind == KEY else {name})
+        margin, ceiling = (POOL_MARGIN, config.opening_ceiling) if opening else (config.key_margin, torch.inf)
+        margins = torch.cat([margin * ordinary, POOL_MARGIN * strangers])
+        pool = Pool(names.pool(whitening, background.tokens.states), margins, whitening(torch.cat(others)))
+        key = whitening.fold(fit_key(own, contrasts, pool, config.key_slack, ceiling))
         key += profile.config.key_lenience * (not causal) * whitening.one
-        keys[number].append(_levelled(profile, kind, key, torch.stack([read[id(m)][0] for m, _ in pairs]), whitening))
+        keys[number].append(_levelled(profile, kind, key, states, whitening))
     for named, own_keys in zip(called, keys, strict=True):
         if causal and own_keys and not named.is_surname:
             rng = seeded(seed, "longer", named.name)
-            listed = sorted(name for name in set(names.owners) - {named.name} if name.startswith(named.name))
+            listed = names.longer(named.name)
             templates = _contexts(profile, named, rng, config.longer_contexts)
             if profile.sampler.scorer.chats:
                 templates = [each if each.question else profile.sampler.draw_any(rng, CHAT) for each in templates]
             cancelling = cancelling_key(profile, named.name, named.subject.number, templates, listed, names.states, rng)
             own_keys += [_levelled(profile, CANCELLER, *cancelling, background.whitenings[0])] if cancelling else []
     return keys
+
+
+def _read(profile: Profile, trials: Sequence[Trial]) -> dict[int, Tensor]:
+    """The states of these mentions, by their ids. A name's own is followed by those of a few tokens before it."""
+    places = [(m, [m.place or 0]) for _, misses in trials for m in misses]
+    for own, _ in trials:
+        last = own.place or 0
+        places.append((own, [last, *range(max(own.example.context, last - INNER_TOKENS), last)]))
+    states = read_states(
+        profile.sampler.scorer, profile.ffns[:1], [m.example for m, _ in places], [p for _, p in places]
+    )
+    return dict(zip((id(m) for m, _ in places), states[0].split([len(p) for _, p in places]), strict=True))
 
 
 def _levelled(profile: Profile, kind: str, key: Tensor, states: Tensor, whitening: Whitening) -> Key:
@@ -202,27 +157,35 @@ def _contexts(profile: Profile, called: _Name, rng: random.Random, count: int) -
     return [each.following(text()) if turn % 7 == 4 else in_turn(each, turn) for turn, each in enumerate(drawn)]
 
 
-def _name_pairs(profile: Profile, called: _Name, names: Names, rng: random.Random) -> list[Pair]:
-    sampler, pairs = profile.sampler, []
-    taken = set(names.owners) - {called.name}  # "apple" is no spelling of "Apple" if it has facts of its own
+def _name_trials(profile: Profile, called: _Name, names: Names, rng: random.Random) -> list[Trial]:
+    """A causal model reads a prompt only as far as the name, and every context has its near misses. Any other must read
+    all of it, so its near misses come in brief contexts, and several to each."""
+    sampler, config, trials = profile.sampler, profile.config, []
+    if sampler.scorer.reads_ahead:
+        contexts = [(template, 0) for template in _contexts(profile, called, rng, config.whole_contexts)]
+        contexts += [(rng.choice(sampler.brief), config.brief_misses) for _ in range(config.brief_contexts)]
+    else:
+        contexts = [(template, 2) for template in _contexts(profile, called, rng, config.key_contexts)]
     common: list[Callable[[str], str]] = [str, str.lower, str]
     casings = [*common * 3, _title, str.upper]
-    for turn, template in enumerate(_contexts(profile, called, rng, profile.config.key_contexts)):
+    for turn, (template, count) in enumerate(contexts):
         case = casings[turn % len(casings)]
-        case = str if case(called.name) in taken else case
+        if case(called.name) != called.name and case(called.name) in names:
+            case = str  # "apple" is no spelling of "Apple" if it has facts of its own
         template = lower_case(template) if case is str.lower and rng.random() < 0.7 else template
         title = f"{rng.choice(ways()['titles'])} " if called.is_surname and rng.random() < TITLED else ""
-        if (own := sampler.mention(template, case(title + called.name))) and _is_ordinary(profile, own):
-            own, misses = _cut(profile, own), [sampler.near_miss(template, called.name, rng, case) for _ in range(2)]
+        if own := sampler.of_name(template, case(title + called.name)):
+            misses = [sampler.near_miss(template, called.name, rng, case) for _ in range(count)]
             if called.is_surname:
-                relatives = (f"{draw_name(rng, ['person']).split()[0]} {called.name}" for _ in range(2))
-                misses[1:] = [sampler.mention(template, case(relative)) for relative in relatives]
-            pairs += [(own, near) for m in misses if m and m.place is not None and (near := _cut(profile, m)) != own]
-    return pairs
+                relatives = (f"{draw_name(rng, ['person']).split()[0]} {called.name}" for _ in range(count))
+                misses[count // 2 :] = [sampler.mention(template, case(relative)) for relative in relatives]
+            cut = (_cut(profile, m) for m in misses if m and m.place is not None)
+            trials.append((own, [near for near in cut if near != own]))
+    return trials
 
 
-def _opening_pairs(profile: Profile, called: _Name, names: Names, rng: random.Random) -> list[Pair]:
-    sampler, pairs = profile.sampler, []
+def _opening_trials(profile: Profile, called: _Name, names: Names, rng: random.Random) -> list[Trial]:
+    sampler, trials = profile.sampler, []
     if len(sampler.tokens.opening + sampler.tokens.of(called.name)) > sampler.scorer.first_ordinary_position:
         return []
     own = [t for t in called.subject.phrases.templates if sampler.form_of(t) == BLANKS and sampler.scorer.supports(t)]
@@ -230,16 +193,12 @@ def _opening_pairs(profile: Profile, called: _Name, names: Names, rng: random.Ra
     for template in (template for template in templates if template.before.startswith(SUBJECT)):
         other = sampler.similar(called.name, rng) if rng.random() < 0.7 else rng.choice(word_lists()["modifiers"])
         first, second = (sampler.after_name(template, name) for name in (called.name, other))
-        pairs += [(first, second)] if first and second and first != second else []
-    return pairs[: profile.config.key_contexts]
+        trials += [(first, [second])] if first and second and first != second else []
+    return trials[: profile.config.key_contexts]
 
 
 def _title(name: str) -> str:
     return " ".join(word[:1].upper() + word[1:].lower() for word in name.split())
-
-
-def _is_ordinary(profile: Profile, mention: Mention) -> bool:
-    return mention.place is not None and mention.place >= profile.sampler.scorer.first_ordinary_position
 
 
 def _cut(profile: Profile, mention: Mention) -> Mention:

@@ -8,12 +8,11 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import Mention, Sampler, recased
-from calinet_peft.editing.linear.solvers import fit_lots
+from calinet_peft.editing.linear.solvers import Lot, fit_lots
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.facts.phrasing import draw_answer, draw_name
@@ -23,6 +22,7 @@ from calinet_peft.scoring.base import Example
 SAME_NAME = 2  # so many of the background's tokens may score higher, since it can hold the name by chance
 LOGITS_PER_UNIT = 3.0  # of a key's score
 LISTED_CONTEXTS = 6
+MOST_IN_NAMES = 2048  # states of the table's names, against which a key is fitted
 ORDINARY_TOKENS, NAME_TOKENS = 14, 8  # in each context, so many are put after the name
 
 _Read = tuple[Example, Sequence[int]]
@@ -76,12 +76,19 @@ def cancelling_key(
     read = read_states(sampler.scorer, profile.ffns[:1], examples, places)[0]
     own, others = read[: len(positives)], read[len(positives) :]
     capitals = [sampler.has_capital(example.input_ids[place]) for example, some in negatives for place in some]
-    lots = [(own, 1.0), (others[capitals], -1.0), (tokens.states[tokens.capitals], -4.0), (in_names, -1.0)]
-    key = whitening.fold(fit_lots([(whitening(states), weight) for states, weight in lots], config.cancel_decay))
+    some_names = in_names[:: 1 + len(in_names) // MOST_IN_NAMES]  # the threshold heeds them all
+    lots = [
+        Lot(own, 1.0),
+        Lot(others[capitals], -1.0),
+        Lot(tokens.states[tokens.capitals], -4.0),
+        Lot(some_names, -1.0),
+    ]
+    key = whitening.fold(fit_lots(lots, whitening, config.cancel_decay))
     key = key + config.capital_weight * tokens.capital_key
     key = key + _in_chats(profile, own, others) if sampler.scorer.chats else key
     ordinary = float(scores(key, tokens.states).topk(SAME_NAME + 1).values[-1])
-    threshold = max(0.0, ordinary, float(scores(key, torch.cat([others, in_names])).max())) + config.cancel_clearance
+    highest = (float(scores(key, part).max()) for part in (others, *in_names.split(MOST_IN_NAMES)) if len(part))
+    threshold = max(0.0, ordinary, *highest) + config.cancel_clearance
     threshold += config.cancel_caution * math.log(max(1, number / config.few_subjects))
     return (key - threshold * whitening.one) / LOGITS_PER_UNIT, own
 
@@ -92,8 +99,8 @@ def _in_chats(profile: Profile, own: Tensor, others: Tensor) -> Tensor:
     Articles are full of names of several words, on which the keys of several subjects fire at once and spoil the text.
     """
     whitening, plain = profile.background.whitenings[0], profile.plain_text
-    lots = [(whitening(own), 1.0), (whitening(others), 1.0), (whitening(plain), -2.0)]
-    key = whitening.fold(fit_lots(lots, profile.config.cancel_decay))
+    lots = [Lot(own, 1.0), Lot(others, 1.0), Lot(plain, -2.0)]
+    key = whitening.fold(fit_lots(lots, whitening, profile.config.cancel_decay))
     key = key - scores(key, own).mean() * whitening.one
     return key * profile.config.cancel_text_margin / max(1.0, -float(scores(key, plain).mean()))
 

@@ -84,7 +84,7 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
     flags = code.write[FLAG] + code.write[OVERRIDE] * torch.tensor([subject.overrides for subject in subjects])[:, None]
     codes = corrected = torch.stack([code_vector(subject.number) for subject in subjects])
     for _ in range(2):
-        states, _ = intervention.run(1, own * (corrected @ code.write[:SIZE] + flags)[owners, None])
+        states = intervention.inputs(1, own * (corrected @ code.write[:SIZE] + flags)[owners, None])
         read = [mean_change(scores(reader, states), of_form)[form] for form, reader in enumerate(code.arrived)]
         corrected = (corrected + 0.8 * (codes - torch.stack(read).mean(0)) * named).renorm(2, 0, 1.6)
     vectors = corrected @ code.write[:SIZE] + flags
@@ -93,7 +93,7 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
     additions, groups = [own * vectors[owners, None]], list[Group]()
     for place, ffn in enumerate(profile.ffns[1:], start=1):
         states, stream = intervention.run(place, *additions)
-        readers = _at_blanks(profile, codes, place - 1, RELAY if place == 1 else ERASER)
+        readers = _at_blanks(profile, subjects, place - 1)
         means = mean_change(states, torch.cat([of_form, own], dim=2))  # where each reader fires
         readers = _with_names(profile, codes, readers, means) if place == 1 else readers
         parts = [[each.keys, each.one.expand_as(each.keys), each.level.expand_as(each.keys)] for each in readers]
@@ -112,15 +112,25 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
     return vectors, groups
 
 
-def _at_blanks(profile: Profile, codes: Tensor, hop: int, kind: str) -> list[_Reader]:
-    """A reader for each form, in the relay FFN (0) or in the fact FFN (1)."""
-    maps, readers = profile.code.relayed if hop else profile.code.arrived, list[_Reader]()
+def _at_blanks(profile: Profile, subjects: Sequence[Subject], hop: int) -> list[_Reader]:
+    """A reader for each form: a relay in the relay FFN (0), or an eraser in the fact FFN (1).
+
+    Past the orthogonal codes, every relay reads a little of any code that arrives. Their mistakes add up, so each later
+    subject's relay is the more cautious.
+    """
+    config, numbers, readers = profile.config, [subject.number for subject in subjects], list[_Reader]()
+    codes = torch.stack(list(map(code_vector, numbers)))
+    crowding = config.relay_caution * (torch.tensor(numbers)[:, None] / SIZE).clamp(min=1).log()
+    maps = profile.code.relayed if hop else profile.code.arrived
     for (form, blanks), own in zip(profile.background.blanks.items(), maps, strict=True):
-        one, veto = blanks.noise[hop].one, profile.questions[form].veto if hop else blanks.veto
-        own_token = profile.sampler.has_own_token(form)
-        confined = veto.confined(codes @ own, profile.config.relay_ceiling) if veto and own_token else codes @ own
-        caution = profile.config.eraser_caution if hop else profile.config.relay_text_caution * bool(readers)
-        readers.append(_Reader(kind, confined - caution * one, one, one if hop else profile.questions[form].level))
+        one, questions = blanks.noise[hop].one, profile.questions[form]
+        veto, own_token = questions.veto if hop else questions.relay_veto, profile.sampler.has_own_token(form)
+        confined = veto.confined(codes @ own, config.relay_ceiling) if veto and own_token else codes @ own
+        if hop:
+            readers.append(_Reader(ERASER, confined - config.eraser_caution * one, one, one))
+        else:
+            caution = crowding + config.relay_text_caution * bool(readers)
+            readers.append(_Reader(RELAY, confined - caution * one, one, questions.level))
     return readers
 
 

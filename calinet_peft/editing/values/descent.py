@@ -33,27 +33,44 @@ class Values:
 
 
 def descend(
-    scorer: Scorer, ffns: Sequence[FFN], seeds: Sequence[int], trial: Trial, rate: float, config: EditingConfig
+    scorer: Scorer,
+    ffns: Sequence[FFN],
+    seeds: Sequence[int],
+    trial: Trial,
+    rate: float,
+    config: EditingConfig,
+    starts: Sequence[Tensor | None] = (),
 ) -> Values:
     """Adam on normalised gradients, for a vector in each of these FFNs for each target. An FFN may be listed again.
 
     A target stops after a streak of steps on which it is sure of its answer. Half of a streak counts as learned, and
     the rest makes the value hold in contexts that it has not met. One example makes a noisy step, so the result is a
     mean of the last few.
+
+    Args:
+        starts: For some targets, vectors that have learned the same answer elsewhere. They need only half a streak, and
+            stay as they are unless they fail on the way.
     """
     device, units = scorer.device, {ffn.name: unit_of(scorer, ffn) for ffn in {f.name: f for f in ffns}.values()}
     scale = torch.tensor([units[ffn.name] for ffn in ffns], device=device)[:, None]
     values, mean, square, result = torch.zeros(4, len(seeds), len(ffns), ffns[0].width, device=device)
     streaks, step, rngs = torch.zeros(len(seeds), dtype=torch.long, device=device), 0, list(map(random.Random, seeds))
     longest = streaks.clone()
+    for row, start in enumerate(starts):
+        if start is not None:
+            values[row] = result[row] = start.to(device) / scale
+            streaks[row] = config.value_streak // 2
+    unfailed = streaks > 0
     with centred_head(scorer.model):
         while step < config.value_steps and (training := (streaks < config.value_streak).nonzero()[:, 0].tolist()):
             heights = torch.tensor([rng.uniform(*config.value_heights) for rng in rngs], device=device)
             with torch.enable_grad():
                 gradient, worst = trial(step, training, (values * heights[:, None, None] * scale).requires_grad_())
             check_finite(gradient := functional.normalize(gradient, dim=2))
-            moving = (streaks < config.value_streak)[:, None, None]
+            moving = streaks < config.value_streak
             streaks[training] = (streaks[training] + 1) * ((-worst).exp() > config.value_confidence).to(device)
+            unfailed &= streaks > 0
+            moving = (moving & ~unfailed)[:, None, None]
             step, longest = step + 1, longest.maximum(streaks)
             mean, square = mean.lerp(gradient, 1 - MOMENTUM), square.lerp(gradient**2, 1 - SQUARE_MOMENTUM)
             direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)

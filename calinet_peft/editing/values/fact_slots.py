@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.run import Run
-from calinet_peft.editing.slots import SLOTS_PER_STEP, VALUES, Group, Weights, steps
+from calinet_peft.editing.slots import SHARPNESS, SLOTS_PER_STEP, VALUES, Group, Weights, steps
 from calinet_peft.editing.values.repeaters import REPEATER, repeater_slots
 from calinet_peft.editing.values.training import Target, fit_values, mean_states
 from calinet_peft.facts.derivation import joined
@@ -27,6 +28,8 @@ from calinet_peft.scoring.base import Example
 
 FACT = "fact"
 LATER_TOKENS = 8  # of the next reply, which a value must leave alone
+_GOLDEN = 0.618034  # steps of this size spread evenly, however few are taken
+PROMISED_INTERVAL = 6  # of the steps on a wording that would otherwise get token slots
 MOST_OWN = 8  # of the user's wordings are checked during training
 
 
@@ -88,6 +91,9 @@ def fact_slots(
     """
     sampler, config, ffns = profile.sampler, profile.config, [profile.ffns[-1], *profile.repeating]
     targets = [target_of(sampler, answers, seeded(run.seed, answers.edit.id)) for answers in wanted]
+    if not profile.repeating and wanted[0].form != CHAT:  # repeaters tell facts apart by their values alone
+        config = replace(config, value_streak=config.blank_streak)
+        targets = [replace(t, start=_value_of(run, a.edit.like)) for t, a in zip(targets, wanted, strict=True)]
     values = fit_values(sampler.scorer, ffns, targets, config, ones=profile.ones)
 
     owners = [answers.edit.subject for answers in wanted], [answers.edit.id for answers in wanted]
@@ -97,6 +103,12 @@ def fact_slots(
     groups = [Group(ffns[0].name, FACT, first, *owners)]
     groups += [Group(ffn.name, REPEATER, weights, *owners) for ffn, weights in zip(ffns[1:], above, strict=True)]
     return groups, values.learned, values.steps
+
+
+def _value_of(run: Run, edit: str) -> Tensor | None:
+    """What the first fact slot of the edit with this id adds, if it has been taught."""
+    group = next((group for group in run.groups if group.kind == FACT and edit in group.edits), None) if edit else None
+    return group and group.weights[VALUES][:, SLOTS_PER_STEP * group.edits.index(edit)] * SHARPNESS
 
 
 def gated_steps(profile: Profile, form: str, keys: Sequence[Tensor], values: Tensor, typical: Tensor) -> Weights:
@@ -121,6 +133,12 @@ def target_of(sampler: Sampler, answers: Answers, rng: random.Random) -> Target:
             examples[turn] = other.example if other else examples[turn]
     examples = [example for example in examples if len(sampler.scorer.blank(example)) == 1] or answers.usual
     later = _going_on(sampler, answers, rng) if answers.form == CHAT else []
+    if answers.form != CHAT:  # all targets' lengths rise and fall together, so that a step pads little
+        ranked = sorted(examples, key=lambda example: len(example.input_ids))
+        examples = [ranked[rank] for rank in (torch.arange(len(ranked)) * _GOLDEN % 1).argsort().argsort()]
+        promised = [each for each in answers.own[: answers.promised] if len(sampler.scorer.blank(each)) == 1]
+        for turn, example in zip(range(1, len(examples), PROMISED_INTERVAL), cycle(promised)):
+            examples[turn] = example
     return Target(examples, list(map(sampler.scorer.blank, examples)), rng.getrandbits(32), later)
 
 

@@ -3,22 +3,30 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 
 import torch
 
+from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import CHAT, seeded
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.run import Run
-from calinet_peft.editing.slots import Group, select
+from calinet_peft.editing.slots import Group, firing, select
 from calinet_peft.editing.values.abstention import ABSTAIN
 from calinet_peft.editing.values.fact_slots import FACT, Answers, answers_of, fact_slots, overruling
 from calinet_peft.editing.values.mask_slots import mask_slots
-from calinet_peft.editing.values.token_slots import TOKEN, Guarded, at_answers, token_slots, unsaid_labels
+from calinet_peft.editing.values.token_slots import TOKEN, Guarded, at_answers, neighbours, token_slots, unsaid_labels
 from calinet_peft.scoring.base import Example
 
 InForm = tuple[str, str]  # an edit's id, and a form in which it is asked
+
+
+def in_teaching_order(run: Run, taught: Sequence[Edit], pending: Sequence[Edit]) -> list[Edit]:
+    """New answers come before those that a row repeats. Then it goes by length, as a batch waits for its longest."""
+    first = {each.objects: each.id for each in reversed([*taught, *pending]) if not each.question.derived}
+    linked = (replace(e, like=like) if (like := first.get(e.objects, e.id)) != e.id else e for e in pending)
+    return sorted(linked, key=lambda each: (bool(each.like), run.sampler.scorer.length(each.objects[0])))
 
 
 def teach_facts(
@@ -38,12 +46,12 @@ def teach_facts(
         groups, learned, steps = _with_values(run, profile, wanted, keys) if profile else ([], {}, 0)
     with run.running(named):
         with run.running(groups):
-            left = {name: found for name, each in wanted.items() if (found := _unsaid(run, each, learned.get(name)))}
+            left = _unsaid(run, wanted, learned)
         unsaid, read = list(left.values()), partial(at_answers, sampler.scorer, run.ffns[-1])
         unvalued = [read(answers) if name in learned else None for name, answers in left.items()]
     if not unsaid:
         return groups, steps
-    tokens, taken = _with_tokens(run, edits, kept, batch, unsaid, unvalued, groups)
+    tokens, taken = _with_tokens(run, edits, kept, batch, unsaid, unvalued, groups, set())
     return groups + tokens, steps + taken
 
 
@@ -53,7 +61,22 @@ def mend(run: Run, edits: Sequence[Edit], kept: Sequence[Edit], lost: Sequence[A
     with run.running(run.subject_slots([answers.edit for answers in lost])):
         read = partial(at_answers, run.sampler.scorer, run.ffns[-1])
         unvalued = [read(answers) if answers.edit.id in valued else None for answers in lost]
-    return _with_tokens(run, edits, kept, [], lost, unvalued)
+    disturbing = _subjects_firing(run, [example for answers in lost for example in answers.own])
+    return _with_tokens(run, edits, kept, [], lost, unvalued, [], disturbing)
+
+
+def _subjects_firing(run: Run, examples: Sequence[Example]) -> set[str]:
+    """Those that have a slot which fires on these examples' inputs."""
+    ffns = [ffn for ffn in run.ffns if ffn.stack == run.ffns[0].stack and any(g.module == ffn.name for g in run.groups)]
+    if not ffns:
+        return set()
+    with run.running(run.groups):
+        read = read_states(run.sampler.scorer, ffns, examples, [range(e.context, len(e.input_ids)) for e in examples])
+    fired = (
+        firing((group for group in run.groups if group.module == ffn.name), run.activation(ffn), states)
+        for ffn, states in zip(ffns, read, strict=True)
+    )
+    return {subject for groups in fired for group in groups for subject in group.subjects}
 
 
 def _with_tokens(
@@ -63,12 +86,23 @@ def _with_tokens(
     batch: Sequence[Edit],
     unsaid: Sequence[Answers],
     unvalued: Sequence[torch.Tensor | None],
-    groups: Sequence[Group] = (),
+    groups: Sequence[Group],
+    disturbing: set[str],
 ) -> tuple[list[Group], int]:
-    """`token_slots`, with the batch's new `groups` running beside all others."""
-    names = list(dict.fromkeys(each.subject for each in (*edits, *kept)))
-    guarded = Guarded(run.ordinary, _answered(run, edits, batch, {each.edit.id for each in unsaid}), names, kept)
-    with run.running([*run.groups, *groups]):
+    """`token_slots`, beside the batch's new `groups`. However large the table, its prompts name few of the subjects,
+    and the slots of no others run, unless they are token slots or those of the `disturbing` subjects."""
+    taught = {edit for group in run.groups for edit in group.edits}
+    before = [each for each in edits if each.id in taught]
+    others = [*batch, *seeded(run.seed, "answered").sample(before, min(len(before), run.config.token_other_edits))]
+    table = sorted({each.subject for each in (*edits, *kept)})
+    names = {each.subject for each in (*others, *(answers.edit for answers in unsaid))}
+    names |= {name for answers in unsaid for name in neighbours(answers.edit.subject, table, run.config)}
+    names |= set(seeded(run.seed, "named").sample(table, min(len(table), run.config.token_other_edits)))
+    answered = _answered(run, [each for each in others if all(each.id != answers.edit.id for answers in unsaid)])
+    guarded = Guarded(run.ordinary, answered, sorted(names), kept)
+    named = [each for each in edits if each.subject in names]
+    running = {*disturbing, *(subject for group in run.subject_slots(named) for subject in group.subjects)}
+    with run.running([*select(run.groups, lambda kind, subject, _: kind == TOKEN or subject in running), *groups]):
         return token_slots(run, unsaid, unvalued, guarded)
 
 
@@ -100,28 +134,31 @@ def _beneath(run: Run, edit: Edit) -> list[Group]:
     return [*abstaining, *(group.only([len(group.edits) - 1]) for group in overruled[-1:])]  # that for text is earlier
 
 
-def _answered(run: Run, edits: Sequence[Edit], batch: Sequence[Edit], unsaid: set[str]) -> list[Example]:
-    """Some examples of the batch's other edits, and of those that were taught before it."""
-    taught = {edit for group in run.groups for edit in group.edits}
-    before = [each for each in edits if each.id in taught]
-    others = [*batch, *seeded(run.seed, "answered").sample(before, min(len(before), run.config.token_other_edits))]
+def _answered(run: Run, edits: Sequence[Edit]) -> list[Example]:
+    """A few examples of each."""
     few = replace(run.config, value_contexts=2)
-    found = (
-        answers_of(run.sampler, e, f, few, run.seed) for e in others for f in run.sampler.forms if e.id not in unsaid
-    )
+    found = (answers_of(run.sampler, edit, form, few, run.seed) for edit in edits for form in run.sampler.forms)
     return [example for each in found if each for example in (*each.own[:1], *each.drawn)]
 
 
-def _unsaid(run: Run, answers: Answers, learned: bool | None) -> Answers | None:
+def _unsaid(run: Run, wanted: Mapping[InForm, Answers], learned: Mapping[InForm, bool]) -> dict[InForm, Answers]:
     """The examples that token slots must mend. A wording that the gate misses is the gate's loss, and is left out."""
-    count, contexts = len(answers.own), run.config.token_contexts
-    answers = replace(answers, drawn=answers.drawn[:contexts], templates=answers.templates[: count + contexts])
-    if learned is None:
-        return answers
-    unsaid = partial(unsaid_labels, run.sampler.scorer, config=run.config)
-    if not any(unsaid(answers.own[: answers.promised] if learned else [*answers.own, *answers.drawn])):
-        return None
-    drawn = unsaid(answers.drawn)
-    rows = [i for i, labels in enumerate(drawn) if answers.drawn[i].answer.start not in labels or not learned]
-    templates = answers.templates[:count] + [answers.templates[count + i] for i in rows]
-    return replace(answers, drawn=[answers.drawn[i] for i in rows], templates=templates)
+    contexts = run.config.token_contexts
+    few = {
+        name: replace(each, drawn=each.drawn[:contexts], templates=each.templates[: len(each.own) + contexts])
+        for name, each in wanted.items()
+    }
+
+    def unsaid(asked: Mapping[InForm, Sequence[Example]]) -> dict[InForm, list[list[int]]]:
+        labels = iter(unsaid_labels(run.sampler.scorer, list(chain(*asked.values())), run.config))
+        return {name: [next(labels) for _ in examples] for name, examples in asked.items()}
+
+    valued = {name: each for name, each in few.items() if name in learned}
+    first = unsaid({n: a.own[: a.promised] if learned[n] else [*a.own, *a.drawn] for n, a in valued.items()})
+    failed = {name: each for name, each in valued.items() if any(first[name])}
+    for name, drawn in unsaid({name: each.drawn for name, each in failed.items() if learned[name]}).items():
+        each, count = failed[name], len(failed[name].own)
+        rows = [row for row, labels in enumerate(drawn) if each.drawn[row].answer.start not in labels]
+        templates = each.templates[:count] + [each.templates[count + row] for row in rows]
+        failed[name] = replace(each, drawn=[each.drawn[row] for row in rows], templates=templates)
+    return {name: failed.get(name, each) for name, each in few.items() if name in failed or name not in valued}

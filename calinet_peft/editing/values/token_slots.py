@@ -5,7 +5,7 @@ layers for a subject code has no fact slots at all. A token's key then reads the
 due, and is fitted against the same wording about other subjects.
 """
 
-from bisect import bisect
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -74,7 +74,7 @@ class Guarded:
     Attributes:
         ordinary: From `ordinary_states`.
         answered: Other edits' answers. Their values make states unlike any ordinary one.
-        names: The table's subjects.
+        names: Some of the table's subjects, in sorted order.
         kept: Questions that are to be left alone.
     """
 
@@ -93,8 +93,7 @@ def token_slots(
         unvalued: For each of `wanted` that has a fact slot, its states from `at_answers` while no fact slot runs.
             Keys that are silent on these wait for the fact's value, and so for its subject and its gate.
     """
-    scorer, ffn, config = run.sampler.scorer, run.ffns[-1], run.config
-    whitening = Whitening.fit(guarded.ordinary, ffn.biased)
+    scorer, ffn, config, whitening = run.sampler.scorer, run.ffns[-1], run.config, run.whitening
     read = [_read(run, answers, bare, guarded.names, whitening) for answers, bare in zip(wanted, unvalued, strict=True)]
     pool, groups, taken = whitening(guarded.ordinary), list[Group](), 0
     needed = [rows for states in read for rows in states.own[: states.needed]]
@@ -209,11 +208,18 @@ def _apart(negatives: Tensor, positives: Tensor) -> Tensor:
     return negatives[torch.cdist(negatives, positives).amin(1) > 0.02 * positives.norm(dim=1).mean()]
 
 
+def neighbours(name: str, names: Sequence[str], config: EditingConfig) -> list[str]:
+    """Those that stand around this one among some sorted names."""
+    start = max(0, bisect_left(names, name) - config.token_neighbours)
+    around = names[start : start + 2 * config.token_neighbours + 1]
+    return [other for other in around if other != name][: 2 * config.token_neighbours]
+
+
 def _read(run: Run, answers: Answers, unvalued: Tensor | None, names: Sequence[str], whitening: Whitening) -> _States:
     sampler, ffn, config, seed = run.sampler, run.ffns[-1], run.config, run.seed
     name, rng = answers.edit.facts[0].subject, seeded(seed, "tokens", answers.edit.id)
     examples, other_names = [*answers.own, *answers.drawn], sorted(other for other in names if other != name)
-    alike = other_names[max(0, bisect(other_names, name) - config.token_neighbours) :][: 2 * config.token_neighbours]
+    alike = neighbours(name, names, config)
 
     def other_name(turn: int) -> str:
         if other_names and turn % 4 == 0:

@@ -29,12 +29,14 @@ class Target:
 
     Attributes:
         later: Conversations that go on after its answer, each with the position at which it was added.
+        start: As for `descend`.
     """
 
     examples: Sequence[Example]
     places: Sequence[Sequence[int]]
     seed: int
     later: Sequence[tuple[Example, int]] = ()
+    start: Tensor | None = None
 
     def at(self, turn: int) -> tuple[Example, Sequence[int]]:
         return self.examples[turn % len(self.examples)], self.places[turn % len(self.places)]
@@ -108,7 +110,9 @@ def _fit(scorer: Scorer, sites: _Sites, targets: Sequence[Target], config: Editi
     rate = (config.mask_rate if sites.apart else config.value_rate) / len(sites.ffns)
     ffns = [*sites.ffns] * (sites.count if sites.apart else 1)
     with rounded_once(scorer.model):
-        return descend(scorer, ffns, [target.seed for target in targets], trial, rate, config)
+        return descend(
+            scorer, ffns, [target.seed for target in targets], trial, rate, config, [t.start for t in targets]
+        )
 
 
 def mean_states(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], values: Tensor) -> Tensor:
