@@ -23,7 +23,7 @@ CALLS = {
     "read_facts": "source, *, subject=None, columns=None, sheet=None, split=None, templates=None",
     "assess": f"model, facts, *, templates=None, first_token=False, contrast='relation', distributed=False, {RUNNING}",
     "calibrate": "model, facts=None, *, output=None, overwrite=False, templates=None, keep=None, withdraw=None, "
-    "recipe='auto', quick=False, select=None, mask_subject=None, num_slots=None, layers=None, stack=None, "
+    "recipe='auto', select=None, mask_subject=None, num_slots=None, layers=None, stack=None, "
     f"target_modules=None, activation=None, seed=0, distributed=False, {RUNNING}",
     "evaluate": f"model, facts, *, templates=None, keep=None, seed=0, distributed=False, {RUNNING}",
     "ask": "model, prompt, *, max_tokens=12, tokenizer=None, device=None, dtype=None, progress=False",
@@ -107,7 +107,7 @@ COMMANDS = {
     "assess": f"MODEL FACTS [--first-token] [--contrast=relation|object] [--html=] [--csv=] {TABLE} {MODEL}",
     "calibrate": "MODEL [FACTS] --output= -o= [--keep=] [--withdraw=] [--recipe=auto|paper] "
     "[--select=failing|cka] [--mask-subject] [--no-mask-subject] [--slots=] [--layer=...] [--stack=encoder|decoder] "
-    f"[--quick] [--activation=] [--html=] [--csv=] {TABLE} {MODEL}",
+    f"[--activation=] [--html=] [--csv=] {TABLE} {MODEL}",
     "evaluate": f"MODEL FACTS [--keep=] [--html=] [--csv=] {TABLE} {MODEL}",
     "ask": f"MODEL PROMPT [--max-tokens=] {MODEL}",
     "explain": "ADAPTER [FACTS] [--prompt=] [--value=...] [--meanings] [--ner-model=] [--top=] [--html=] "

@@ -38,9 +38,9 @@ def model_fingerprint(loaded: Loaded) -> str:
     return _digest(described, _weights(loaded.base))
 
 
-def maker_fingerprint(loaded: Loaded, model: str) -> str:
-    """Of a model, the device and the packages that run it, and this package's own files."""
-    return _digest([model, environment_of(loaded), package_digest()], ())
+def maker_fingerprint(loaded: Loaded, model: str, settings: Mapping[str, Any]) -> str:
+    """Of a model and some settings, the device and the packages that run it, and this package's own files."""
+    return _digest([model, settings, environment_of(loaded), package_digest()], ())
 
 
 def run_fingerprint(job: str, model: str, previous: PreviousAdapter) -> str:

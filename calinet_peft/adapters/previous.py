@@ -9,6 +9,8 @@ from calinet_peft.adapters.record import Record
 from calinet_peft.editing.pipeline import Edited
 from calinet_peft.editing.slots import SLOTS_PER_STEP, VALUES, Group, Weights, some_slots
 from calinet_peft.errors import CaliNetError
+from calinet_peft.evaluation.cka import FactAssessment
+from calinet_peft.evaluation.evaluation_set import Checked, Prediction
 from calinet_peft.facts.fact import ORIGIN, Fact
 from calinet_peft.facts.readers.template_files import read_templates
 from calinet_peft.facts.relation import Relation
@@ -18,6 +20,7 @@ from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.ffn import choose_ffns
 
 STATE = "fact_slots"  # the key of a report's settings that holds `Edited.state`
+MAKER = "made_by"  # and that which holds the `maker_fingerprint`
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class PreviousAdapter:
         quantisation: That of the base on which it was trained.
         derives: Unless `derive` was switched off for it.
         abstains: Whether it was made with `abstain`.
+        maker: The `maker_fingerprint` of its last run, if that recorded one.
+        checked: What that run found of each fact that could be scored, without the adapter and with it.
     """
 
     facts: Sequence[Fact] = ()
@@ -47,6 +52,8 @@ class PreviousAdapter:
     quantisation: str | None = None
     derives: bool = True
     abstains: bool = False
+    maker: str = ""
+    checked: Mapping[Fact, tuple[Checked, Checked]] = field(default_factory=dict)
 
     @property
     def inherited(self) -> list[Group]:
@@ -128,4 +135,23 @@ def _from_report(report: Mapping[str, Any], weights: Mapping[str, Weights]) -> P
         quantisation=settings.get("quantization"),
         derives=settings.get("recipe") == "paper" or bool(settings.get("derive", True)),
         abstains=bool(settings.get("abstain")),
+        maker=settings.get(MAKER, ""),
+        checked={
+            fact(row, row["row_prompt"]): (_checked(row, before=True), _checked(row, before=False))
+            for row in report["facts"]
+            if MAKER in settings and row["problem"] is None
+        },
     )
+
+
+def _checked(row: Mapping[str, Any], before: bool) -> Checked:
+    """From a row of a report's facts. It has no rank, and no faults of the base model's."""
+    first, *answers = (
+        Prediction(trial["prompt"], trial["before"], trial["correct_before"])
+        if before
+        else Prediction(trial["prompt"], trial["after"], trial["correct"], trial["fault"])
+        for trial in (row["first_wording"], *row["answers"])
+    )
+    named = (row["subject"], row["relation"], row["object"], first.prompt, row["wordings"])
+    found = (float(row["cka_before" if before else "cka"]), None, first.answer, bool(first.correct))
+    return Checked(FactAssessment(*named, *found, aliases=row["aliases"], fault=first.fault), answers)

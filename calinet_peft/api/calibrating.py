@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from calinet_peft.adapters.carrying import undisturbed, unrevised
 from calinet_peft.adapters.destination import Destination
 from calinet_peft.adapters.fingerprints import (
     job_fingerprint,
@@ -15,7 +16,7 @@ from calinet_peft.adapters.fingerprints import (
     package_digest,
     run_fingerprint,
 )
-from calinet_peft.adapters.previous import STATE, PreviousAdapter, take_apart
+from calinet_peft.adapters.previous import MAKER, STATE, PreviousAdapter, take_apart
 from calinet_peft.adapters.record import digest, remember
 from calinet_peft.adapters.revising import check_size, joined, losses
 from calinet_peft.api.choices import RecipeName, Selection, check_choice
@@ -53,6 +54,7 @@ from calinet_peft.report.comparison import compare_facts, compare_locality, comp
 from calinet_peft.report.notes import (
     notes_on,
     notes_on_abstaining,
+    notes_on_carrying,
     notes_on_checks,
     notes_on_names,
     notes_on_quantisation,
@@ -87,7 +89,6 @@ def calibrate(
     withdraw: FactSource | None = None,
     test: CaseSource | None = None,
     recipe: str = "auto",
-    quick: bool = False,
     derive: bool | None = None,
     abstain: bool | None = None,
     select: str | None = None,
@@ -110,7 +111,8 @@ def calibrate(
     that fails leaves it as it was.
 
     Given a CaliNet adapter, this adds the facts to those that it holds, replaces any whose object has changed, and
-    verifies them all. The adapter given stays as it is, and the result's model shares its base weights.
+    verifies all that the change can affect. The adapter given stays as it is, and the result's model shares its base
+    weights.
 
     Args:
         output: A folder for the adapter and its report. A run that is interrupted leaves its work in a hidden folder
@@ -121,7 +123,6 @@ def calibrate(
         test: Your own tests, as the function `test` takes them. They run on the result, and training never reads them.
         recipe: "auto" trains fact slots, and "paper" is the paper's plain recipe, which protects nothing. The options
             from `mask_subject` to `activation` describe the paper's slots, so any of them chooses that recipe.
-        quick: Fit keys and gates to half as many prompts. Verification is the same.
         derive: Also teach what follows from the facts: surnames, and for a chat model yes or no, the reverse, an
             overview and two steps. By default, do as the adapter given does, or else teach them.
         abstain: Make a chat model say that it does not know, when it is asked something that the facts do not answer
@@ -141,7 +142,7 @@ def calibrate(
     if select is not None:
         check_choice("select", select, Selection)
     slot_options = {"num_slots": num_slots, **placement, "activation": activation}
-    training = Recipe.of(recipe, quick, select, mask_subject, derive, abstain, slot_options)
+    training = Recipe.of(recipe, select, mask_subject, derive, abstain, slot_options)
     config = CaliNetConfig(num_slots=1 if num_slots is None else num_slots, activation=activation, **placement)
     with (
         together(distributed),
@@ -200,8 +201,9 @@ class _Job:
 
     @cached_property
     def maker(self) -> str:
-        """The same for two runs only if the base model answers alike in both, and is judged alike."""
-        return maker_fingerprint(self.loaded, self.model)
+        """The same for two runs only if they word a fact alike, and the same slots answer alike in both."""
+        settings = {"templates": self.inputs.tables()["templates"], "activation": self.config.activation}
+        return maker_fingerprint(self.loaded, self.model, settings)
 
     def fingerprint(self) -> str:
         settings = settings_of(self.loaded, **self.choices, num_slots=self.num_slots, **self.inputs.tables())
@@ -231,7 +233,9 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
 
     # Assess the base model.
     eval_set = EvaluationSet.for_calibration(scorer, book, revision, keep, withdrawn, choices["seed"])
-    before = checkpointed("assessment", lambda: eval_set.run(scorer), Snapshot, Metrics, FactAssessment, Prediction)
+    known = [] if is_paper or previous.maker != job.maker else unrevised(scorer, previous, eval_set)
+    assess = partial(eval_set.run, scorer, {fact: previous.checked[fact][0] for fact in known})
+    before = checkpointed("assessment", assess, Snapshot, Metrics, FactAssessment, Prediction)
     assessments = dict(zip(inputs.facts, before.assessments, strict=True))
     selected = job.recipe.select_facts(assessments, book, set(previous.taught), keep, withdrawn)
     chosen, taught = selected.chosen, selected.taught
@@ -251,15 +255,17 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     has_codes = run.get(STATE, {}).get("code")  # without them, there are only the rows
     checks = sampled(plan.checks(scorer.chats), choices["seed"]) if has_codes else []
     notes += notes_on_names(plan.aliases) if checks else []
+    carried = undisturbed(scorer, previous, groups, partial(slot_activation, config=job.config), eval_set, known)
+    notes += notes_on_carrying(len(carried))
 
     # Save a draft, check the adapter that loads from it, and report. The draft then becomes the output.
     with destination.draft(loaded.base, job.config, groups) as folder:
         adapted = undo.enter_context(attached(loaded.base, folder))
-        after = eval_set.run(scorer)
+        after = eval_set.run(scorer, carried)
         most = max((weights[VALUES].shape[1] for weights in by_module(groups).values()), default=1)
         run |= {"num_slots": most, "slots": [group.to_dict() for group in groups]}
         run |= {"weights_sha256": digest(folder / ADAPTER_WEIGHTS), "processes": process_count()}
-        run |= {} if is_paper else {"made_by": job.maker}
+        run |= {} if is_paper else {MAKER: job.maker}
         results, side_effects = (
             compare_facts(inputs.facts, before, after, chosen),
             compare_locality(before, after, choices["abstain"]),
@@ -289,7 +295,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
 
 def _edit(job: _Job, scorer: Scorer, plan: Plan, kept: Mapping[Fact, Wordings]) -> tuple[list[Group], dict[str, Any]]:
     """Fact slots, and what the report records of their training."""
-    config = editing.DEFAULT.quick() if job.choices["quick"] else editing.DEFAULT
+    config = editing.DEFAULT
     edits, retried = plan.edits(), set(job.given) - set(job.previous.said)
     failed = {each.id for each in edits if retried.intersection(each.facts)}
     previous = replace(job.previous.edited, groups=[*job.previous.inherited, *job.previous.edited.pairs_less(failed)])

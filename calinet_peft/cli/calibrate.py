@@ -83,7 +83,6 @@ def calibrate(
         RecipeName,
         Option(help="Fact slots, or the paper's recipe, which protects nothing. Options for its slots choose it too."),
     ] = "auto",
-    quick: Annotated[bool, Option("--quick", help="Fit keys and gates to half as many prompts.")] = False,
     derive: Annotated[
         bool | None,
         Option(
@@ -137,7 +136,7 @@ def calibrate(
     inputs = (model, facts, templates, keep, withdraw, test)
     files = {"html": html, "csv": csv, "tests": write_tests}
     run = runner(json_file, overwrite, device, dtype, quiet, **files, inputs=inputs, folder=output)
-    choices = {"recipe": recipe, "quick": quick, "select": select, "mask_subject": mask_subject, "seed": seed}
+    choices = {"recipe": recipe, "select": select, "mask_subject": mask_subject, "seed": seed}
     choices |= {"derive": derive, "abstain": abstain}
     placement = {"num_slots": slots, "layers": layer or None, "stack": stack, "activation": activation}
     wordings = read_wordings(templates)

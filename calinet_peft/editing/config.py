@@ -4,8 +4,7 @@ They give the amounts of data and of training, and the thresholds and weights th
 A constant that only concerns how one solver or sampler works stands beside its code.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -166,21 +165,6 @@ class EditingConfig:
 
     def batch_size(self, reads_ahead: bool) -> int:
         return self.subjects_per_batch * (self.uncached_factor if reads_ahead else 1)
-
-    def quick(self) -> "EditingConfig":
-        """About half of the prompts at each step."""
-        halved = ["prompts_per_relation", "other_prompts", "text_tokens", "trial_subjects", "key_contexts"]
-        halved += [
-            "gate_prompts",
-            "gate_near_misses",
-            "derived_near_misses",
-            "gate_hunt",
-            "offer_prompts",
-            "longer_contexts",
-            "steering_prompts",
-        ]
-        fewer: dict[str, Any] = {name: max(2, getattr(self, name) // 2) for name in halved}
-        return replace(self, **fewer, code_steps=self.code_steps * 2 // 3, code_batches=self.code_batches * 2 // 3)
 
 
 DEFAULT = EditingConfig()

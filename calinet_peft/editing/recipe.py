@@ -49,7 +49,6 @@ class Recipe:
     """
 
     name: str
-    quick: bool
     select: str
     mask_subject: bool
     derive: bool | None
@@ -61,7 +60,6 @@ class Recipe:
     def of(
         cls,
         name: str,
-        quick: bool,
         select: str | None,
         mask_subject: bool | None,
         derive: bool | None,
@@ -72,11 +70,6 @@ class Recipe:
         named = name == "paper"
         options = {"mask_subject": mask_subject or None, **slot_options}
         given = [option for option, value in options.items() if value is not None]
-        if quick and (named or given):
-            raise CaliNetError(
-                "--quick thins the prompts of fact slots, and the paper's recipe has none. Leave it out, or else leave "
-                "out --recipe paper and the options that describe its slots."
-            )
         if (derive or abstain) and (named or given):
             raise CaliNetError(
                 f"--{'abstain' if abstain else 'derive'} needs fact slots. Leave it out, or else leave out --recipe "
@@ -88,7 +81,6 @@ class Recipe:
         )
         return cls(
             name="paper" if given else name,
-            quick=quick,
             select=select or ("cka" if named else "failing"),
             mask_subject=named if mask_subject is None else mask_subject,
             derive=False if named or given else derive,
@@ -99,7 +91,7 @@ class Recipe:
 
     def settings(self, derived: bool, abstained: bool) -> dict[str, Any]:
         """As a report records them, given whether the adapter that is added to was made to derive and to abstain."""
-        chosen = {"recipe": self.name, "quick": self.quick, "select": self.select, "mask_subject": self.mask_subject}
+        chosen = {"recipe": self.name, "select": self.select, "mask_subject": self.mask_subject}
         chosen |= {"derive": derived if self.derive is None else self.derive}
         return chosen | {"abstain": abstained if self.abstain is None else self.abstain}
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -142,6 +143,21 @@ def firing(groups: Iterable[Group], activation: Callable[[Tensor], Tensor], stat
         return group.only((highest.amax(0) > 0.1).nonzero()[:, 0].tolist())
 
     return list(map(fired, groups)) if len(states) else []
+
+
+def differing(first: Sequence[Group], second: Sequence[Group]) -> list[Group]:
+    """The pairs that only one of two adapters has."""
+
+    def digests(group: Group) -> list[int]:
+        rows = (tensor.T if name == VALUES else tensor for name, tensor in sorted(group.weights.items()))
+        parts = [each.reshape(len(group.subjects), -1).numpy() for each in rows]
+        return [hash((group.module, *(row.tobytes() for row in pair))) for pair in zip(*parts, strict=True)]
+
+    listed = [[(group, digests(group)) for group in groups if group.subjects] for groups in (first, second)]
+    ours, theirs = ({digest for _, found in groups for digest in found} for groups in listed)
+    common = ours & theirs
+    chosen = ((group, [i for i, each in enumerate(found) if each not in common]) for group, found in chain(*listed))
+    return [group.only(pairs) for group, pairs in chosen if pairs]
 
 
 def joined(groups: Iterable[Group]) -> list[Group]:

@@ -67,13 +67,19 @@ def false_rate(assessments: Iterable[FactAssessment]) -> float:
 
 
 def assess_facts(
-    scorer: Scorer, facts: Sequence[Fact], book: Phrasebook, first_token: bool = False, contrast: str = "relation"
+    scorer: Scorer,
+    facts: Sequence[Fact],
+    book: Phrasebook,
+    first_token: bool = False,
+    contrast: str = "relation",
+    table: Sequence[Fact] = (),
 ) -> list[FactAssessment]:
     """Assess each fact, in order.
 
     Args:
         first_token: Score the answer's first token only, as the paper's authors did.
         contrast: What the wrong statements replace: the "relation", or the "object".
+        table: All the facts, if these are only some. It says which other answers are right or wrong.
     """
     problems = [None if first_token else spelling_problem(scorer, fact) for fact in facts]
     prompts = [book.first_prompt(fact) for fact in facts]
@@ -95,7 +101,7 @@ def assess_facts(
     for i, group in statements.items():
         with at(facts[i].origin or str(facts[i])):  # a prompt may be too long
             examples += [scorer.encode(*statement) for statement in group]
-    right, of_relation = right_answers(facts, book), hard_negatives_of(facts, book)
+    right, of_relation = right_answers(table or facts, book), hard_negatives_of(table or facts, book)
     with scorer.about_to_answer([prompts[i] for i in statements]):
         scores = iter(scorer.score(examples, "Scoring facts"))
         answers = answers_with_room(scorer, prompts, [right[fact] for fact in facts], "Asking the model")

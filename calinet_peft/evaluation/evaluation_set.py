@@ -70,6 +70,18 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class Checked:
+    """What one state of a model made of one fact."""
+
+    assessment: FactAssessment
+    answers: list[Prediction]
+
+    @property
+    def trials(self) -> list[FactAssessment | Prediction]:
+        return [self.assessment, *self.answers]
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """All that one state of a model said in an `EvaluationSet`."""
 
@@ -149,10 +161,18 @@ class EvaluationSet:
         nearby = nearby_facts(wordings, book, seed, scorer.chats, kept) if compared else {}
         return cls(facts, book, prompts, others, keep, True, seed, removals(scorer, book, facts, gone), nearby)
 
-    def run(self, scorer: Scorer) -> Snapshot:
-        """Put them to the model as it is now."""
-        assessments = assess_facts(scorer, self.facts, self.book)
-        answers = predict(scorer, self.book, self.facts, self.prompts, "Asking other wordings", self._table)
+    def run(self, scorer: Scorer, carried: Mapping[Fact, Checked] | None = None) -> Snapshot:
+        """Put them to the model as it is now, but for the facts whose checks are `carried` over from an earlier run."""
+        checked = dict(carried or {})
+        if checked:
+            checked.popitem()  # an assessment needs some fact that can be scored
+        places = [place for place, fact in enumerate(self.facts) if fact not in checked]
+        asked, prompts = [self.facts[place] for place in places], [self.prompts[place] for place in places]
+        assessed = assess_facts(scorer, asked, self.book, table=self.facts)
+        said = predict(scorer, self.book, asked, prompts, "Asking other wordings", self._table)
+        fresh = dict(zip(places, map(Checked, assessed, said), strict=True))
+        found = [fresh.get(place) or checked[fact] for place, fact in enumerate(self.facts)]
+        assessments, answers = [each.assessment for each in found], [each.answers for each in found]
         figures = match_rates(assessments, answers)
         figures |= self._perplexities(scorer, assessments) if self.perplexities else {}
         metrics = Metrics(false_rate=false_rate(assessments), **figures)

@@ -131,6 +131,15 @@ def notes_on_abstaining(facts: Sequence[Fact], unknown: Collection[str]) -> list
     return [abstains] * bool(new) + [exempt] * bool(known)
 
 
+def notes_on_carrying(count: int) -> list[str]:
+    """For so many facts whose checks may be carried over from the adapter's last run."""
+    note = (
+        f"No slot that this run changed fires in the checks of {counted(count, 'earlier fact')}, so the last run's "
+        "answers to those still stand. `calinet evaluate` asks every fact again."
+    )
+    return [note] if count else []
+
+
 def notes_on_names(aliases: Mapping[str, Sequence[str]]) -> list[str]:
     """Which other names were taught, since some of them are our guesses."""
     pairs = [f"{name} for {subject}" for subject, names in aliases.items() for name in names]

@@ -83,8 +83,8 @@ class CaliNetLayer(nn.Module, BaseTunerLayer):
         value: Any = self.calinet_value[name]
         scores, dropout = self.calinet_key[name](states), self.calinet_dropout[name]
         if not (torch.is_grad_enabled() or dropout.training) and is_bare(value) and (gate is None or is_bare(gate)):
-            gating = (None, None) if gate is None else (gate.weight, gate.bias)
-            return slot_output(states, scores, self.activations[name], *gating, value.weight)
+            weight, bias = (None, None) if gate is None else (gate.weight, gate.bias)
+            return slot_output(states, scores, self.activations[name], weight, bias, value.weight)
         firing = self.activations[name](scores)
         return value(dropout(firing if gate is None else firing * gate(states)))
 

@@ -29,6 +29,7 @@ class Task:
     Attributes:
         base: The unedited model's marks.
         details: A longer report on one of our adapters, to print under its row.
+        revision: Facts that replace some of the others, in a second run on one of our adapters.
     """
 
     facts: Sequence[Fact]
@@ -36,6 +37,7 @@ class Task:
     score: Callable[[Scorer], Marks]
     base: Marks
     details: Callable[[State], object] | None = None
+    revision: Sequence[Fact] = ()
 
 
 class Table:
@@ -119,6 +121,9 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task], every_e
         mark(editor, state.scorer, state.seconds, state.note)
         if task.details and editor in RECIPES:
             print(f"\n{task.details(state)}\n", flush=True)
+        if task.revision and editor in RECIPES:
+            first, state = state.seconds, edit(editor, state, task.revision, task.templates, args.seed)
+            mark("  revised", state.scorer, state.seconds, f"{state.seconds / first:.1%} of the first run's time")
         for dtype, scorer in merged(state.model, state.scorer, args.merged if editor != "full" else ()):
             table.row(f"  {dtype}", task.score(scorer).against(task.base), "merged")
     print(footer(args, state, floor))

@@ -27,7 +27,6 @@ Templates = Mapping[str, Sequence[str]] | None
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
     "facts-alone": {"derive": False},
-    "quick": {"quick": True},
     "abstain": {"abstain": True},
     "paper": {"recipe": "paper", "select": "failing", "mask_subject": False},
 }

@@ -8,6 +8,7 @@ github.com/yanaiela/pararel.
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -27,6 +28,7 @@ from calinet_peft.facts.template import parse_template
 from calinet_peft.scoring.base import Scorer
 
 UNSEEN, F1, KEPT, OTHERS = "Unseen wordings", "F1", "Known kept", "Others unchanged"
+NEW_OBJECT = "Tartu"
 
 
 def without_leaks(split: Split, scorer: Scorer) -> SeenTemplates:
@@ -88,13 +90,15 @@ def main() -> None:
     parser = with_merging(pararel_parser(__doc__, facts=100))
     parser.add_argument("--evaluate", action="store_true", help="Add CKA and the paper's perplexities for our editors.")
     parser.add_argument("--every-epoch", action="store_true", help="Score the baselines after each epoch.")
+    parser.add_argument("--revise", action="store_true", help="Then change one fact's object, and time that too.")
     args = parser.parse_args()
 
     def prepare(base: Scorer) -> Task:
         split = split_of(args, base)
         details = partial(_evaluation, split) if args.evaluate else None
         unedited = score(base, split, unedited=True)
-        return Task(split.facts, without_leaks(split, base), partial(score, split=split), unedited, details)
+        changed = [replace(split.facts[0], object=NEW_OBJECT)] if args.revise else []
+        return Task(split.facts, without_leaks(split, base), partial(score, split=split), unedited, details, changed)
 
     compare(args, prepare, args.every_epoch)
 

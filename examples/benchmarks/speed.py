@@ -25,8 +25,11 @@ from peft import get_peft_model
 from replies import GREEDY
 
 from calinet_peft import CaliNetConfig, Fact, assess
+from calinet_peft.editing.config import DEFAULT
 from calinet_peft.editing.data import Sampler
+from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.profiling.background import candidate_layers
+from calinet_peft.editing.profiling.ordinary import ordinary_states
 from calinet_peft.editing.slots import SLOTS_PER_STEP
 from calinet_peft.editing.values.repeaters import repeater_ffns
 from calinet_peft.evaluation.cka import answer_tokens
@@ -38,6 +41,7 @@ from calinet_peft.storage import ADAPTER_WEIGHTS
 from calinet_peft.tuner.ffn import find_ffns
 
 SINGLY, PROMPTS, NEW_TOKENS = 20, 16, 32
+SILENT_SCORE = -300
 
 
 def cpu_seconds() -> float:
@@ -92,7 +96,7 @@ def assessing(state: State, facts: Sequence[Fact], repeats: int) -> str:
 
 
 def generating(state: State, facts: Sequence[Fact], subjects: int, repeats: int) -> str:
-    """The slots are untrained: their number and place set their cost, and the tokens are then the base model's."""
+    """The slots are untrained and silent, as all but a few are on any token. Their number and place set their cost."""
     tokenizer, ffns = state.scorer.tokens.tokenizer, find_ffns(state.model)
     if not (layers := candidate_layers(ffns)) or not state.model.can_generate():
         return "This model does not generate with fact slots."
@@ -103,7 +107,15 @@ def generating(state: State, facts: Sequence[Fact], subjects: int, repeats: int)
     book = Phrasebook({}, state.scorer.supports)
     prompts = [tokenizer(book.first_prompt(f).before, return_tensors="pt") for f in facts[:PROMPTS]]
     config = CaliNetConfig(target_modules=list(counts), slot_pattern=counts)
-    model = get_peft_model(state.model, config).eval()
+    holding = [ffn for ffn in ffns if ffn.name in counts]
+    states = ordinary_states(Sampler(state.scorer), holding, DEFAULT)
+    model = get_peft_model(state.model, config).eval().requires_grad_(False)
+    for ffn, ordinary in zip(holding, states, strict=True):
+        key = state.model.get_submodule(ffn.name).calinet_key["default"]
+        silent = SILENT_SCORE * Whitening.fit(ordinary, ffn.biased).one
+        key.weight[:] = silent[:-1]
+        if ffn.biased:
+            key.bias[:] = silent[-1]
 
     def generate(adapted: bool) -> None:
         with torch.no_grad(), nullcontext() if adapted else model.disable_adapter():

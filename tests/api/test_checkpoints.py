@@ -31,6 +31,7 @@ BRIEF = replace(
     gate_hunt=32,
     offer_prompts=48,
     value_streak=6,
+    blank_streak=6,
     gate_prompts=60,
     gate_near_misses=32,
     derived_near_misses=80,

@@ -77,25 +77,11 @@ def test_the_papers_recipe_learns_does_harm_and_says_so(family, layers, caplog):
         ({"recipe": "best"}, "`recipe`"),
         ({"recipe": "subject"}, "`recipe`"),
         ({"recipe": "answer"}, "`recipe`"),
-        ({"recipe": "paper", "quick": True}, "--quick"),
-        ({"num_slots": 4, "quick": True}, "--quick"),
     ],
 )
 def test_a_recipe_that_cannot_work_is_refused(options, message):
     with pytest.raises(CaliNetError, match=message):
         run("gpt2", **options)
-
-
-def test_a_quick_run_reads_less_and_verifies_as_much():
-    read, verified = [], []
-    for quick in (False, True):
-        model = tiny.model("gpt2")
-        read.append(short_runs.rows_read(model))
-        result = short_runs.run(model=model, quick=quick)
-        assert result.settings["quick"] is quick
-        verified.append([(effect.kind, effect.count) for effect in result.side_effects])
-    assert len(read[1]) < len(read[0])
-    assert verified[0] == verified[1]
 
 
 def test_a_model_whose_activation_makes_no_step_gets_slots_with_relu():

@@ -15,8 +15,7 @@ from calinet_peft.adapters.previous import held_by
 from calinet_peft.editing import pipeline
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.gates.fact_keys import fact_key
-from calinet_peft.editing.profiling.sink import MULTIPLIER
-from calinet_peft.editing.slots import heights, running
+from calinet_peft.editing.slots import GATE, heights, running
 from calinet_peft.editing.subjects import steering_slots
 from calinet_peft.editing.values import teaching
 from calinet_peft.facts.corpus import paragraphs
@@ -64,7 +63,7 @@ def only(pairs, wanted):
 
 def test_slots_are_trained_behind_the_very_slots_that_are_stored(monkeypatch):
     def rows(groups):
-        return {row.numpy().tobytes() for group in groups for row in group.weights[MULTIPLIER]}
+        return {row.numpy().tobytes() for group in groups for row in group.weights[GATE]}
 
     short_runs.smallest(monkeypatch)
     ran = []
@@ -107,7 +106,7 @@ def test_a_deep_model_gets_repeaters_that_leave_ordinary_text_alone(family, monk
     monkeypatch.setattr(
         "calinet_peft.editing.profiling.profile.best_layer", lambda sampler, ffns, layers, config: layers[0]
     )
-    monkeypatch.setattr(teaching, "_unsaid", lambda *_: None)  # no token slots, which take long here
+    monkeypatch.setattr(teaching, "_unsaid", lambda *_: {})  # no token slots, which take long here
     result = short_runs.run(family, facts=[CAPITAL], depth=15)
     groups = [group for group in held_by(load(result.model, result.tokenizer)).groups if group.kind == "repeater"]
     assert len(groups) == 3
@@ -282,7 +281,7 @@ def test_a_run_that_resumes_with_another_number_of_processes_has_each_slot_once(
 def test_all_subjects_share_one_steering_pair_also_after_a_change(family, pairs, model_folder, tmp_path, monkeypatch):
     """A pair for each would steer twice where two are named, and that sets off every fact's slot."""
     short_runs.smallest(monkeypatch)
-    monkeypatch.setattr(teaching, "_unsaid", lambda *_: None)  # no token slots, which take long here
+    monkeypatch.setattr(teaching, "_unsaid", lambda *_: {})  # no token slots, which take long here
     short_runs.run(family, model_folder(family, tiny.DEEP), [CAPITAL], output=tmp_path / "one")
     result = short_runs.run(family, tmp_path / "one", [MASCOT])
     before, after = (

@@ -19,7 +19,7 @@ def change(monkeypatch):
     """A function that runs on the tiny chat model, and returns the result and the edits that were trained."""
     short_runs.smallest(monkeypatch, rare_name=0, unfinished_name=0, value_steps=2)
     teach, trained = pipeline.teach_facts, []
-    monkeypatch.setattr(teaching, "_unsaid", lambda *_: None)  # no token slots, which take long here
+    monkeypatch.setattr(teaching, "_unsaid", lambda *_: {})  # no token slots, which take long here
     monkeypatch.setattr(pipeline, "lost_answers", lambda *_: [])
     monkeypatch.setattr(pipeline, "teach_facts", lambda *args: trained.extend(args[-1]) or teach(*args))
 

@@ -1,5 +1,6 @@
 """Pairs of slots make steps, and a saved adapter computes what they did in training."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -119,3 +120,11 @@ def test_a_step_on_a_large_key_keeps_its_height_in_bfloat16(family):
     assert torch.equal(halved["calinet_key.weight"], weights["calinet_key.weight"])
     found = slots.heights(slots.Group(ffn.name, "fact", halved, list("abcdefgh")), ACTIVATION(ffn), states)
     assert (found - 1).abs().max() < 0.15
+
+
+@every_layout
+def test_two_adapters_differ_in_the_pairs_that_only_one_has_however_they_are_grouped(family):
+    group = three_steps(find_ffns(tiny.model(family))[-1])
+    changed = replace(group, weights={**group.weights, slots.VALUES: 2 * group.weights[slots.VALUES]}).only([1])
+    assert slots.differing([group], [group.only([2]), group.only([1, 0])]) == []
+    assert [each.subjects for each in slots.differing([group], [group.only([0]), changed])] == [["B", "C"], ["B"]]

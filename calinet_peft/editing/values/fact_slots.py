@@ -107,8 +107,10 @@ def fact_slots(
 
 def _value_of(run: Run, edit: str) -> Tensor | None:
     """What the first fact slot of the edit with this id adds, if it has been taught."""
-    group = next((group for group in run.groups if group.kind == FACT and edit in group.edits), None) if edit else None
-    return group and group.weights[VALUES][:, SLOTS_PER_STEP * group.edits.index(edit)] * SHARPNESS
+    groups = (group for group in run.groups if edit and group.kind == FACT and edit in group.edits)
+    return next(
+        (group.weights[VALUES][:, SLOTS_PER_STEP * group.edits.index(edit)] * SHARPNESS for group in groups), None
+    )
 
 
 def gated_steps(profile: Profile, form: str, keys: Sequence[Tensor], values: Tensor, typical: Tensor) -> Weights:

@@ -13,6 +13,7 @@ import tiny
 from calinet_peft import CaliNetConfig, Fact
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
+from calinet_peft.editing.codes import code_vector
 from calinet_peft.editing.data import CHAT, Sampler, seeded
 from calinet_peft.editing.gates import fact_gates as gates
 from calinet_peft.editing.gates.fact_keys import corrected
@@ -23,20 +24,23 @@ from calinet_peft.editing.profiling.profile import profile_of
 from calinet_peft.editing.requests import derived_edits, edits_of
 from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import Group, heights, running, steps
-from calinet_peft.editing.subjects.keys import Names, fit_keys, subject_slots
+from calinet_peft.editing.subjects import relays
+from calinet_peft.editing.subjects.keys import fit_keys, subject_slots
 from calinet_peft.editing.subjects.longer_names import _in_chats, cancelling_key
+from calinet_peft.editing.subjects.names import Names, read_names
 from calinet_peft.editing.subjects.relays import Subject
 from calinet_peft.editing.subjects.steering_slots import check_unsteered
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.derivation import derive
+from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
 from calinet_peft.tuner.layer import slot_activation
 
-CONFIG = replace(tiny.EDITING, code_steps=30, gate_hunt=24, offer_prompts=64)
+CONFIG = replace(tiny.EDITING, code_steps=30, gate_hunt=24, lone_hunt=24, offer_prompts=64)
 FACT = Fact("Zorvia", "capital", "Welsh")
 NO_CACHE = Cache("none", "none", writable=False)
 
@@ -101,8 +105,8 @@ def test_only_a_blank_that_is_a_token_of_its_own_is_steered(family, steered):
 def test_a_hunt_asks_about_the_subject_and_in_no_wording_of_the_checks():
     found, (edit,), book = prepared("gpt2")
     sampler, key = found.profile.sampler, key_of("gpt2", found, edit)
-    (leaks,) = hunt(found.profile, "blanks", [(edit.question, key, FACT.subject)])
-    lots = leaks, fresh_wordings(found.profile, edit.question, "blanks", edit)
+    (leaks,) = hunt(found.profile, "blanks", [(edit.question, key, FACT.subject, CONFIG.gate_hunt)])
+    lots = leaks, fresh_wordings(found.profile, edit.question, "blanks", edit, CONFIG.gate_hunt)
     wrong, right = ({sampler.tokens.text(m.example.input_ids).strip().lower() for m, _ in lot} for lot in lots)
     checks = {t.about(FACT.subject).before.strip().lower() for each in book.everyday() for t in each.unseen}
     assert min(len(wrong), len(right)) > 10
@@ -115,7 +119,10 @@ def test_a_hunt_asks_about_the_subject_and_in_no_wording_of_the_checks():
 
 def test_a_gate_that_leaks_in_the_hunt_is_fitted_against_what_it_found(monkeypatch):
     found, (edit,), _ = prepared("bert")
-    key, asked = key_of("bert", found, edit), fresh_wordings(found.profile, edit.question, "blanks", edit)
+    key, asked = (
+        key_of("bert", found, edit),
+        fresh_wordings(found.profile, edit.question, "blanks", edit, CONFIG.gate_hunt),
+    )
     states = at_blanks("bert", [mention.example for mention, _ in asked])
     opening = int(scores(key, states).argmax())
     monkeypatch.setattr(gates, "hunt", lambda *_: [[asked[opening]]])
@@ -126,7 +133,7 @@ def test_a_gate_that_leaks_in_the_hunt_is_fitted_against_what_it_found(monkeypat
 
 def test_a_gate_is_fitted_against_its_subjects_other_questions():
     (alone, (edit,), _), (both, (_, other), _) = prepared("bert"), prepared("bert", Fact("Zorvia", "currency", "otter"))
-    asked = fresh_wordings(both.profile, other.question, "blanks", other)
+    asked = fresh_wordings(both.profile, other.question, "blanks", other, CONFIG.gate_hunt)
     states = at_blanks("bert", [mention.example for mention, _ in asked])
     before, after = (scores(key_of("bert", each, edit), states).max() for each in (alone, both))
     assert after < before - 0.3
@@ -169,7 +176,7 @@ def test_a_yes_and_a_no_have_gates_that_tell_the_offered_objects_apart():
     yes, no = derived_edits(derive(worded, book, set(), {}), rows)
     found = gates.Gates(profile(tiny.CHAT), NO_CACHE, [*rows, yes, no])
     found.prepare({FACT.subject})
-    asked = (fresh_wordings(found.profile, each.question, CHAT, each) for each in (yes, no))
+    asked = (fresh_wordings(found.profile, each.question, CHAT, each, CONFIG.gate_hunt) for each in (yes, no))
     right, wrong = (at_blanks(tiny.CHAT, [mention.example for mention, _ in some]) for some in asked)
     for edit, own, other in ((yes, right, wrong), (no, wrong, right)):
         key = key_of(tiny.CHAT, found, edit, CHAT)
@@ -250,3 +257,38 @@ def test_what_keeps_a_cancel_slot_to_chats_leaves_it_alone_there_and_lowers_it_i
     key = _in_chats(found, chat[:20], chat[20:40])
     assert scores(key, chat[40:]).mean().abs() < 1
     assert scores(key, text).mean() < -CONFIG.cancel_text_margin / 2
+
+
+@pytest.mark.parametrize("family", ["t5", tiny.CHAT])
+def test_a_flag_does_not_lift_the_veto_that_all_relays_share(family):
+    found, rng = profile(family), seeded("unmet")
+    sampler, form = found.sampler, found.sampler.forms[0]
+    mentions = [m for _ in range(200) if (m := sampler.mention(sampler.draw_any(rng, form), draw_name(rng)))]
+    flagged = found.stand_in.flagged(mentions, [sampler.scorer.blank(m.example)[:1] for m in mentions])
+    vetoes = found.questions[form].relay_veto, found.background.blanks[form].veto
+    refitted, unflagged = (scores(veto.key, flagged).square().mean() for veto in vetoes)
+    assert refitted < unflagged
+
+
+def test_a_later_subjects_relay_needs_a_louder_code_and_the_orthogonal_ones_none(monkeypatch):
+    found = profile("t5")
+    monkeypatch.setattr(relays, "code_vector", lambda number: code_vector(1))
+    (reader,) = relays._at_blanks(found, [Subject("", number) for number in (1, 64, 1000, 10_000)], 0)
+    lowered = (reader.keys[:1] - reader.keys) @ reader.one / reader.one.square().sum()
+    assert lowered.tolist() == pytest.approx([0, 0, 0.069, 0.126], abs=0.002)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_tables_names_are_read_alike_in_any_portions_and_wherever_they_lie(on_disk, monkeypatch):
+    found, table = profile("gpt2"), ["Hudd", "Hudd United", "Hudd United Reserves", "Quilla Bex", "Hu"]
+    whole = read_names(found, table, table[:2], 0)
+    monkeypatch.setattr("calinet_peft.editing.subjects.names.NAMES_AT_ONCE", 2)
+    monkeypatch.setattr("calinet_peft.editing.activation_cache.MOST_IN_MEMORY", 0 if on_disk else 2**30)
+    names = read_names(found, table[::-1], table[:2], 0)
+    torch.testing.assert_close(names.states, whole.states, rtol=0.02, atol=0.02)
+    assert names.longer("Hudd") == ["Hudd United", "Hudd United Reserves"]
+    assert list(map(names.is_kept, table)) == [False, False, True, True, True]
+    whitening, ordinary = found.background.names, found.background.tokens.states
+    own = names.pool(whitening, ordinary)[len(ordinary) :][names.ends_of(["Quilla Bex", "Nobody"])]
+    assert len(own) == 6
+    assert torch.cdist(own, whitening(names.only(["Quilla Bex"]))).amin(1).max() < 0.05

@@ -2,8 +2,8 @@ import torch
 
 import tiny
 from calinet_peft.editing.activations import read_states
-from calinet_peft.editing.profiling.sink import MULTIPLIER, find_sinks, silenced
-from calinet_peft.editing.slots import Group, heights, steps
+from calinet_peft.editing.profiling.sink import find_sinks, silenced
+from calinet_peft.editing.slots import GATE, Group, heights, steps
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
 
@@ -20,4 +20,4 @@ def test_a_step_that_is_open_on_the_first_token_is_shut_there_and_then_left_alon
     shut = silenced(group, sinks)
     assert heights(group, torch.relu, first).abs() > 0.03
     assert heights(shut, torch.relu, first).abs() < 1e-3
-    assert torch.equal(silenced(shut, sinks).weights[MULTIPLIER], shut.weights[MULTIPLIER])
+    assert torch.equal(silenced(shut, sinks).weights[GATE], shut.weights[GATE])

@@ -16,7 +16,7 @@ from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import Group, heights, step_height
 from calinet_peft.editing.values.fact_slots import answers_of, target_of
 from calinet_peft.editing.values.repeaters import RAMP, Ordinary, repeater_ffns, repeater_slots
-from calinet_peft.editing.values.training import HELD, fit_values, mean_states
+from calinet_peft.editing.values.training import HELD, Target, fit_values, mean_states
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
@@ -124,3 +124,17 @@ def test_a_repeater_fires_on_its_own_facts_value_and_on_nothing_else(sampler, ta
         )
         torch.testing.assert_close(height(own), torch.eye(2), rtol=0, atol=0.2)
         assert (height(others).abs() > 0.1).float().mean() < 0.005
+
+
+def test_a_value_that_holds_from_the_start_stays_and_one_that_fails_is_trained(sampler):
+    scorer, config = sampler.scorer, replace(tiny.EDITING, value_steps=120)
+    ffns, book = find_ffns(scorer.model)[-1:], Phrasebook({}, scorer.supports)
+    examples = [scorer.encode(book.first_prompt(fact), fact.object).bare().until(1) for fact in FACTS]
+    own = [Target([example], [[example.start]], 0) for example in examples]
+    first = fit_values(scorer, ffns, own[:1], config)
+    again = fit_values(scorer, ffns, [replace(own[0], start=first.vectors[0, 0])], config)
+    assert (again.learned, again.steps) == ([True], config.value_streak // 2)
+    torch.testing.assert_close(again.vectors, first.vectors)
+    other = fit_values(scorer, ffns, [replace(own[1], start=first.vectors[0, 0])], config)
+    assert other.learned == [True]
+    assert other.steps > config.value_streak
