@@ -9,7 +9,6 @@ import short_runs
 import tiny
 from calinet_peft import Fact
 from calinet_peft.api import calibrating
-from calinet_peft.editing.slots import SLOTS_PER_STEP
 from calinet_peft.evaluation import evaluation_set
 
 FACTS = [
@@ -83,8 +82,8 @@ def test_a_fact_is_asked_again_where_a_new_slot_fires_though_it_is_anothers(fami
     def with_a_wild_pair(*args):
         groups, run = edit(*args)
         pair = groups[end].only([0])
-        wild = dict(pair.weights, **{"calinet_key.weight": pair.weights["calinet_key.weight"].roll(1, dims=1)})
-        wild["calinet_key.weight"][SLOTS_PER_STEP - 1] *= -1
+        wild = {name: 0 * weights if name.endswith("bias") else weights for name, weights in pair.weights.items()}
+        wild["calinet_key.weight"][1] = -wild["calinet_key.weight"][0]  # so one of the two fires on any state
         return [*groups, replace(pair, weights=wild)], run
 
     monkeypatch.setattr(calibrating, "_edit", with_a_wild_pair)

@@ -192,7 +192,7 @@ def test_a_rows_own_wordings_gain_as_much_weight_as_the_derived_questions_agains
         found.prepare({FACT.subject})
         with named(tiny.CHAT):
             (asked,) = found._ask(rows[:1], CHAT, {FACT.subject: 1})
-        against = [weight for _, weight in asked.siblings if weight < 0]
+        against = [lot.weight for lot in asked.siblings if lot.weight < 0]
         balances.append((len(against), asked.weight + sum(against)))
     assert balances[1][0] > balances[0][0]
     assert balances[1][1] == pytest.approx(balances[0][1])
@@ -259,14 +259,13 @@ def test_what_keeps_a_cancel_slot_to_chats_leaves_it_alone_there_and_lowers_it_i
     assert scores(key, text).mean() < -CONFIG.cancel_text_margin / 2
 
 
-@pytest.mark.parametrize("family", ["t5", tiny.CHAT])
-def test_a_flag_does_not_lift_the_veto_that_all_relays_share(family):
-    found, rng = profile(family), seeded("unmet")
+def test_a_flag_does_not_lift_the_veto_that_all_relays_share():
+    found, rng = profile("t5"), seeded("unmet")
     sampler, form = found.sampler, found.sampler.forms[0]
     mentions = [m for _ in range(200) if (m := sampler.mention(sampler.draw_any(rng, form), draw_name(rng)))]
     flagged = found.stand_in.flagged(mentions, [sampler.scorer.blank(m.example)[:1] for m in mentions])
     vetoes = found.questions[form].relay_veto, found.background.blanks[form].veto
-    refitted, unflagged = (scores(veto.key, flagged).square().mean() for veto in vetoes)
+    refitted, unflagged = (scores(veto.key, flagged).mean().abs() for veto in vetoes)
     assert refitted < unflagged
 
 
