@@ -11,7 +11,8 @@ from calinet_peft.editing.activations import calls_of, read_states
 from calinet_peft.editing.slots import Activation, Group, differing, heights, running
 from calinet_peft.errors import CaliNetError
 from calinet_peft.evaluation.evaluation_set import Checked, EvaluationSet
-from calinet_peft.evaluation.replies import described
+from calinet_peft.evaluation.mentions import Lexicon
+from calinet_peft.evaluation.replies import described, in_context
 from calinet_peft.facts.fact import Fact
 from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.progress import progress_bar
@@ -37,16 +38,17 @@ def unrevised(scorer: Scorer, previous: PreviousAdapter, eval_set: EvaluationSet
     ]
     either = rows[0] | rows[1]
     revised = [either[row] for row in rows[0].keys() ^ rows[1].keys()]
-    subjects, objects = {fact.subject.casefold() for fact in revised}, {fact.object.casefold() for fact in revised}
+    subjects, objects = {fact.subject.casefold() for fact in revised}, Lexicon(fact.object for fact in revised)
+    # In a chat, a row's place in the table decides which conversation it is asked in.
+    asked = dict(zip(previous.facts, in_context(scorer, eval_set.book.unseen_prompts(previous.facts)), strict=True))
 
     def qualifies(fact: Fact, prompts: Sequence[Prompt]) -> bool:
-        if fact not in previous.checked or fact.subject.casefold() in subjects:
+        if fact not in previous.checked or fact.subject.casefold() in subjects or asked[fact] != prompts:
             return False
         before, after = previous.checked[fact]
-        asked = [str(eval_set.book.first_prompt(fact)), *map(described, prompts)]
-        said = "\n".join(trial.answer for each in (before, after) for trial in each.trials).casefold()
-        own = fact.object.casefold()
-        return asked == [each.prompt for each in after.trials] and not any(o != own and o in said for o in objects)
+        held = (found for each in (before, after) for trial in each.trials for found in objects.held_by(trial.answer))
+        worded = [str(eval_set.book.first_prompt(fact)), *map(described, prompts)]
+        return worded == [each.prompt for each in after.trials] and all(found == fact.object for found in held)
 
     return [fact for fact, prompts in zip(eval_set.facts, eval_set.prompts, strict=True) if qualifies(fact, prompts)]
 

@@ -36,7 +36,7 @@ from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
 from calinet_peft.editing.subjects.steering_slots import check_unsteered, steering_slots
 from calinet_peft.editing.values.abstention import ABSTAIN, abstain_slots
 from calinet_peft.editing.values.mending import lost_answers
-from calinet_peft.editing.values.teaching import in_teaching_order, mend, teach_facts
+from calinet_peft.editing.values.teaching import in_stages, mend, teach_facts
 from calinet_peft.editing.values.token_slots import edits_firing
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import by_main, moved
@@ -132,19 +132,17 @@ def edit(
             teach = partial(abstain_slots, run, profile, numbers)
             run.in_batches("Training abstentions", sorted(set(unknown) - abstained), teach)
         unmoved = taught - in_the_way
-        pending += [each for each in edits if each.id in unmoved and gates and gates.confuses(each, fresh)]
+        pending += [each for each in edits if each.id in unmoved and gates and gates.confuses(each, settled)]
         lasting = {each.id for each in edits} - {each.id for each in pending}
         pending += [each for each in edits if each.id in lasting and each.overrules and each.overrules not in lasting]
         lasting -= {each.id for each in pending}
         run.groups += select(previous.groups, lambda kind, subject, edit: edit in lasting)
         keys = gates.keys(run, pending, numbers) if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
-        pending = in_teaching_order(run, [each for each in edits if each.id in lasting], pending)
-        teach_batch = partial(teach_facts, run, profile, keys, edits, kept)
-        run.in_batches("Training values", [each for each in pending if not each.overrules], teach_batch)
-        run.in_batches("Training confirmations", [each for each in pending if each.overrules], teach_batch)
+        for label, some in in_stages(run, profile, [each for each in edits if each.id in lasting], pending).items():
+            run.in_batches(label, some, partial(teach_facts, run, profile, keys, edits, kept))
         earlier = [group for group in previous.groups if group.kind != "inherited"]
-        lost = by_main(partial(lost_answers, run, edits, lasting, earlier))
+        lost = lost_answers(run, edits, lasting, earlier)
         run.in_batches("Mending losses", lost, partial(mend, run, edits, kept))
     topics = [each.topic for each in (*edits, *kept)]
     run.groups = joined(run.groups)

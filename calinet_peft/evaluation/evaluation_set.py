@@ -22,6 +22,7 @@ from calinet_peft.evaluation.replies import (
     hard_negatives_of,
     in_context,
     judged,
+    roomiest,
     whole_answers,
 )
 from calinet_peft.facts.fact import Fact
@@ -164,8 +165,8 @@ class EvaluationSet:
     def run(self, scorer: Scorer, carried: Mapping[Fact, Checked] | None = None) -> Snapshot:
         """Put them to the model as it is now, but for the facts whose checks are `carried` over from an earlier run."""
         checked = dict(carried or {})
-        if checked:
-            checked.popitem()  # an assessment needs some fact that can be scored
+        for fact in roomiest(scorer, checked):
+            del checked[fact]
         places = [place for place, fact in enumerate(self.facts) if fact not in checked]
         asked, prompts = [self.facts[place] for place in places], [self.prompts[place] for place in places]
         assessed = assess_facts(scorer, asked, self.book, table=self.facts)

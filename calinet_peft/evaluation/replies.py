@@ -120,6 +120,12 @@ def answers_with_room(
     return [found[i] for i in range(len(prompts))]
 
 
+def roomiest(scorer: Answerer, facts: Iterable[Fact]) -> list[Fact]:
+    """The longest of the short answers and of the long. Asked with these, any others get the room that all would."""
+    rooms = {fact: room_for(scorer, (fact.object, *fact.aliases)) for fact in facts}
+    return list({rooms[fact] > SHORT_ANSWER: fact for fact in sorted(rooms, key=rooms.__getitem__)}.values())
+
+
 def whole_answers(
     scorer: Answerer, prompts: Sequence[Prompt], blank_tokens: int, reply_tokens: int = WHOLE_REPLY, label: str = ""
 ) -> list[Answer]:

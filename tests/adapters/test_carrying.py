@@ -1,6 +1,6 @@
 """A change to an adapter asks again only the facts that it can affect, and reports what asking them all would."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -50,10 +50,8 @@ def change(first, monkeypatch):
 
 
 def outcomes(result):
-    """A wrong answer is cut off at a length that depends on the facts that are asked with it."""
-    trials = [[asdict(t) for t in (f.first_wording, *f.answers)] for f in result.facts]
-    verdicts = [[(t["correct_before"], t["correct"], t["correct"] and t["after"]) for t in own] for own in trials]
-    return verdicts, [score for fact in result.facts for score in (fact.cka_before, fact.cka)]
+    trials = [(fact.first_wording, *fact.answers) for fact in result.facts]
+    return trials, [score for fact in result.facts for score in (fact.cka_before, fact.cka)]
 
 
 @pytest.mark.parametrize("family", ["t5", "gpt2", tiny.CHAT])
@@ -100,6 +98,12 @@ def test_every_fact_is_asked_again_if_the_last_runs_answers_may_not_hold(reason,
     assert list(map(len, change(family, templates=templates)[1:])) == [len(FACTS)] * 2
 
 
-def test_a_fact_is_judged_again_if_its_subject_or_what_it_said_is_in_a_changed_row(change):
-    _, before, _ = change("t5", [Fact("Zorvia", "currency", "Royal")])
-    assert before >= {"Zorvia", "Obdura"}
+@pytest.mark.parametrize("spelling", ["otter", "Ötter"])
+def test_a_fact_is_judged_again_if_its_subject_or_what_it_said_is_in_a_changed_row(spelling, change):
+    _, before, _ = change("t5", [Fact("Zorvia", "currency", f"{spelling}.")])
+    assert before >= {"Zorvia", "Quilla Bex", "Hudd United"}
+
+
+def test_a_row_that_moves_into_another_conversation_is_asked_again(change):
+    _, before, _ = change(tiny.CHAT, None, withdraw=FACTS[:3])
+    assert before == {"Ann Lee", "Hudd United"}

@@ -17,7 +17,7 @@ from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.gates.fact_keys import fact_key
 from calinet_peft.editing.slots import GATE, heights, running
 from calinet_peft.editing.subjects import steering_slots
-from calinet_peft.editing.values import teaching
+from calinet_peft.editing.values import fact_slots, teaching
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.template import Prompt
 from calinet_peft.models.loading import load
@@ -289,3 +289,23 @@ def test_all_subjects_share_one_steering_pair_also_after_a_change(family, pairs,
     )
     assert before == after
     assert sum(group["count"] for group in result.settings["slots"] if group["kind"] == "steering") == 2 * pairs
+
+
+@pytest.mark.parametrize(("family", "shared"), [("t5", True), (tiny.CHAT, False)])
+def test_a_repeated_answer_starts_from_the_first_ones_value_where_no_reply_names_the_subject(
+    family, shared, monkeypatch
+):
+    short_runs.smallest(monkeypatch)
+    monkeypatch.setattr(teaching, "_unsaid", lambda *_: {})
+    fit, starts = fact_slots.fit_values, []
+
+    def noting(scorer, ffns, targets, *args, **options):
+        starts.append(([t.start for t in targets], values := fit(scorer, ffns, targets, *args, **options)))
+        return values
+
+    monkeypatch.setattr(fact_slots, "fit_values", noting)
+    short_runs.run(family, facts=[CAPITAL, LANGUAGE], depth=tiny.DEEP)
+    given = [start for some, _ in starts for start in some if start is not None]
+    assert len(given) == shared
+    for start in given:
+        torch.testing.assert_close(start, starts[0][1].vectors[0, 0])

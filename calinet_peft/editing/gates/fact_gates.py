@@ -1,6 +1,6 @@
 """A gate says that a relation is being asked about. It is a linear probe at the blank."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, product
@@ -95,9 +95,9 @@ class Gates:
     def question_of(self, edit: Edit) -> Question:
         return self._questions[edit.id]
 
-    def confuses(self, edit: Edit, others: Sequence[Edit]) -> bool:
-        """Whether the edit's gate must be fitted again, because it may open on one of these."""
-        others = [other for other in others if other.subject == edit.subject and not other.overrules]
+    def confuses(self, edit: Edit, settled: Container[str]) -> bool:
+        """Whether the edit's gate must be fitted again, as it may open on a question whose topic is not `settled`."""
+        others = [other for other in self._about[edit.subject] if other.topic not in settled and not other.overrules]
         config = self.profile.config
         low = config.gate_ramp[0] - config.gate_closeness
 

@@ -71,7 +71,7 @@ def descend(
             streaks[training] = (streaks[training] + 1) * ((-worst).exp() > config.value_confidence).to(device)
             unfailed &= streaks > 0
             moving = (moving & ~unfailed)[:, None, None]
-            step, longest = step + 1, longest.maximum(streaks)
+            step, longest = step + 1, longest.maximum(streaks.where(~unfailed | (streaks >= config.value_streak), 0))
             mean, square = mean.lerp(gradient, 1 - MOMENTUM), square.lerp(gradient**2, 1 - SQUARE_MOMENTUM)
             direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)
             values = values - rate / (1 + step / 30) * direction * moving

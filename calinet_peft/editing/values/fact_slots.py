@@ -91,7 +91,7 @@ def fact_slots(
     """
     sampler, config, ffns = profile.sampler, profile.config, [profile.ffns[-1], *profile.repeating]
     targets = [target_of(sampler, answers, seeded(run.seed, answers.edit.id)) for answers in wanted]
-    if not profile.repeating and wanted[0].form != CHAT:  # repeaters tell facts apart by their values alone
+    if shares_values(profile):
         config = replace(config, value_streak=config.blank_streak)
         targets = [replace(t, start=_value_of(run, a.edit.like)) for t, a in zip(targets, wanted, strict=True)]
     values = fit_values(sampler.scorer, ffns, targets, config, ones=profile.ones)
@@ -103,6 +103,12 @@ def fact_slots(
     groups = [Group(ffns[0].name, FACT, first, *owners)]
     groups += [Group(ffn.name, REPEATER, weights, *owners) for ffn, weights in zip(ffns[1:], above, strict=True)]
     return groups, values.learned, values.steps
+
+
+def shares_values(profile: Profile) -> bool:
+    """Whether facts with one answer may have one value. A reply names its subject, and a repeater knows a fact by its
+    value alone."""
+    return not (profile.sampler.scorer.chats or profile.repeating)
 
 
 def _value_of(run: Run, edit: str) -> Tensor | None:

@@ -14,7 +14,7 @@ from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import Group, firing, select
 from calinet_peft.editing.values.abstention import ABSTAIN
-from calinet_peft.editing.values.fact_slots import FACT, Answers, answers_of, fact_slots, overruling
+from calinet_peft.editing.values.fact_slots import FACT, Answers, answers_of, fact_slots, overruling, shares_values
 from calinet_peft.editing.values.mask_slots import mask_slots
 from calinet_peft.editing.values.token_slots import TOKEN, Guarded, at_answers, neighbours, token_slots, unsaid_labels
 from calinet_peft.scoring.base import Example
@@ -22,11 +22,26 @@ from calinet_peft.scoring.base import Example
 InForm = tuple[str, str]  # an edit's id, and a form in which it is asked
 
 
-def in_teaching_order(run: Run, taught: Sequence[Edit], pending: Sequence[Edit]) -> list[Edit]:
-    """New answers come before those that a row repeats. Then it goes by length, as a batch waits for its longest."""
-    first = {each.objects: each.id for each in reversed([*taught, *pending]) if not each.question.derived}
-    linked = (replace(e, like=like) if (like := first.get(e.objects, e.id)) != e.id else e for e in pending)
-    return sorted(linked, key=lambda each: (bool(each.like), run.sampler.scorer.length(each.objects[0])))
+def in_stages(
+    run: Run, profile: Profile | None, taught: Sequence[Edit], pending: Sequence[Edit]
+) -> dict[str, list[Edit]]:
+    """The pending edits by the label of their stage, each of which needs the slots of those before it.
+
+    Within a stage they go by length, since a batch takes as long as its longest answer.
+    """
+    lends = profile is not None and shares_values(profile)
+    first = {each.objects: each.id for each in reversed([*taught, *pending]) if lends and not each.question.derived}
+    stages: dict[str, list[Edit]] = {"Training values": [], "Training repeats": [], "Training confirmations": []}
+    new, repeats, confirmations = stages.values()
+    for each in sorted(pending, key=lambda each: run.sampler.scorer.length(each.objects[0])):
+        like = first.get(each.objects, each.id)
+        if each.overrules:
+            confirmations.append(each)
+        elif like == each.id:
+            new.append(each)
+        else:
+            repeats.append(replace(each, like=like))
+    return stages
 
 
 def teach_facts(
@@ -129,8 +144,9 @@ def _with_values(
 
 def _beneath(run: Run, edit: Edit) -> list[Group]:
     """The pairs that fire wherever this edit's does in a chat: one that abstains, and one that it overrules."""
-    abstaining = select(run.groups, lambda kind, subject, _: (kind, subject) == (ABSTAIN, edit.subject))
-    overruled = select(run.groups, lambda kind, _, owner: (kind, owner) == (FACT, edit.overrules))
+    own = [group for group in run.groups if group.kind in (ABSTAIN, FACT) and edit.subject in group.subjects]
+    abstaining = select(own, lambda kind, subject, _: (kind, subject) == (ABSTAIN, edit.subject))
+    overruled = select(own, lambda kind, _, owner: (kind, owner) == (FACT, edit.overrules))
     return [*abstaining, *(group.only([len(group.edits) - 1]) for group in overruled[-1:])]  # that for text is earlier
 
 

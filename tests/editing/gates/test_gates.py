@@ -147,7 +147,8 @@ def test_a_gate_is_fitted_against_the_very_prompt_of_a_row_to_keep():
     leak = int(scores(key, states).argmax())
     both, (_, kept), _ = prepared("bert", Fact("Zorvia", "", "Royal", prompt=prompts[leak]))
     assert scores(key_of("bert", both, edit), states[leak]) < CONFIG.gate_ramp[0] < scores(key, states[leak])
-    assert both.confuses(edit, [kept])
+    assert both.confuses(edit, {edit.topic})
+    assert not both.confuses(edit, {edit.topic, kept.topic})
 
 
 def test_a_chat_gate_opens_on_its_relations_fixed_questions_and_on_no_other_rows():

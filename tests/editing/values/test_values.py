@@ -14,6 +14,7 @@ from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.ordinary import ordinary_states
 from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import Group, heights, step_height
+from calinet_peft.editing.values.descent import descend
 from calinet_peft.editing.values.fact_slots import answers_of, target_of
 from calinet_peft.editing.values.repeaters import RAMP, Ordinary, repeater_ffns, repeater_slots
 from calinet_peft.editing.values.training import HELD, Target, fit_values, mean_states
@@ -138,3 +139,12 @@ def test_a_value_that_holds_from_the_start_stays_and_one_that_fails_is_trained(s
     other = fit_values(scorer, ffns, [replace(own[1], start=first.vectors[0, 0])], config)
     assert other.learned == [True]
     assert other.steps > config.value_streak
+
+
+def test_a_start_that_holds_once_and_then_fails_has_not_learned(sampler):
+    ffns = find_ffns(sampler.scorer.model)[-1:]
+
+    def trial(step, training, vectors):
+        return torch.ones_like(vectors), torch.full((len(training),), 9.0 * (step > 0))
+
+    assert descend(sampler.scorer, ffns, [0], trial, 1.0, CONFIG, [torch.ones(tiny.WIDTH)]).learned == [False]
