@@ -49,9 +49,9 @@ class EditingConfig:
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
     key_contexts: int = 84  # in a causal model, each with two near misses
-    whole_contexts: int = 32  # in any other, with none
-    brief_contexts: int = 16  # and more there,
-    brief_misses: int = 5  # each with so many
+    whole_contexts: int = 36  # in any other, with none
+    brief_contexts: int = 20  # and more there,
+    brief_misses: int = 7  # each with so many
     longer_contexts: int = 12  # in which the name goes on as another
     key_slack: float = 0.3
     key_margin: float = 6.0  # an ordinary token must be this many times as far off as a near miss

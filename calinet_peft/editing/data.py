@@ -31,6 +31,8 @@ BLANKS, CHAT = "blanks", "chat"
 _CLOSING = """.,!?)]"'”’» """  # these merge with the punctuation after a name
 _MARKS = ("'s", "’s", "?", ",", ".", ":", "!", ")", '"', " (", " -")
 _NEIGHBOURS, _FOLLOWERS, _RANDOM_TOKENS = 16, 300, 12
+_WIDE_NEIGHBOURS = 100
+_SAME_KIND = 0.6  # the share of near misses from `of_same_kind`, for a model that reads ahead
 _BRIEF, _BRIEF_OF = 200, 2000
 _SAME_ENDING = 0.2  # the share of similar names that are like a name in their last tokens alone
 _MASK_COUNTS = (1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7, 14)
@@ -151,6 +153,8 @@ class Sampler:
         self, template: Prompt, name: str, rng: random.Random, case: Callable[[str], str] = str
     ) -> Mention | None:
         """The template about a name like this one, at the token that a key might take for the end of this one."""
+        if self.scorer.reads_ahead and len(name.split()) > 1 and rng.random() < _SAME_KIND:
+            return self.mention(template, case(self.of_same_kind(name, rng)))
         if not self.scorer.reads_ahead or rng.random() > 0.2:
             return self.mention(template, case(self.similar(name, rng)))
         mention = self.mention(template, case(self.longer(name, rng)))
@@ -173,6 +177,20 @@ class Sampler:
             words[: rng.randrange(2, len(words))] = [_word_of_a_name(rng, first=True, common=0.1)]
         else:
             words[place] = _word_of_a_name(rng, first=not place)
+        return " ".join(words)
+
+    def of_same_kind(self, name: str, rng: random.Random) -> str:
+        """One that ends in the same words, as "Cardiff Airport" does beside "Adelaide Airport"."""
+        words = name.split()
+        place = rng.randrange(len(words) - 1)
+        if rng.random() < 0.5:
+            place *= rng.random() < 0.5
+            first = self.tokens.following(f" {words[place]}")[:1]
+            other = rng.choice(self._neighbours(first[0], _WIDE_NEIGHBOURS)) if first else "x"
+            words[place] = other.capitalize() if words[place][0].isupper() else other.lower()
+        else:
+            head = draw_name(rng, rng.choice([["city"], ["city"], ["country"], []])).split()[:2]
+            words[: place + 1] = head if rng.random() < 0.6 else [*words[:place], head[0]]
         return " ".join(words)
 
     def longer(self, name: str, rng: random.Random) -> str:
@@ -202,12 +220,12 @@ class Sampler:
         if not ids:
             return word
         pieces, place = list(map(self._spelled, ids)), rng.randrange(len(ids))
-        other = rng.choice(self._neighbours(ids[place]))
+        other = rng.choice(self._neighbours(ids[place], _NEIGHBOURS))
         pieces[place] = other.capitalize() if pieces[place][:1].isupper() else other.lower()
         return "".join(pieces)
 
-    def _nearest_tokens(self, token: int) -> Sequence[str]:
-        nearest = (self.embeddings @ self.embeddings[token]).topk(min(_NEIGHBOURS, len(self.embeddings))).indices
+    def _nearest_tokens(self, token: int, count: int) -> Sequence[str]:
+        nearest = (self.embeddings @ self.embeddings[token]).topk(min(count, len(self.embeddings))).indices
         own = self._spelled(token).casefold()
         return [
             text for text in map(self._spelled, nearest.tolist()) if text.isalnum() and text.casefold() != own

@@ -52,3 +52,11 @@ def test_stretches_hold_every_token_once_and_in_order(length, seed):
     assert [token for shown, hidden in pairs for token in shown + hidden] == list(range(length))
     assert all(shown for shown, _ in pairs)
     assert all(hidden for _, hidden in pairs[:-1])
+
+
+@pytest.mark.parametrize("name", ["Port Royal", "Hudd United Football Club", "van der Bex"])
+def test_a_name_of_the_same_kind_ends_alike_and_differs_before(name):
+    sampler, rng = Sampler(make_scorer(tiny.model("t5"), tiny.tokenizer("t5"))), random.Random(0)
+    others = [sampler.of_same_kind(name, rng) for _ in range(100)]
+    assert {other.split()[-1] for other in others} == {name.split()[-1]}
+    assert len(set(others) - {name}) > 60
