@@ -163,6 +163,10 @@ class EditingConfig:
     paper_epochs: int = 30
     paper_fewest_steps: int = 300
 
+    def hunt_for(self, questions: int) -> int:
+        """`gate_hunt`, for a subject that has so many."""
+        return self.gate_hunt if questions > 1 else self.lone_hunt
+
     def batch_size(self, reads_ahead: bool) -> int:
         return self.subjects_per_batch * (self.uncached_factor if reads_ahead else 1)
 

@@ -86,15 +86,20 @@ def estimate_fact_slots(
     rows = max(1, TOKENS_PER_BATCH // (len(asked.input_ids) - asked.context))
     read = _cost(lambda examples: lambda: Batch(scorer, examples, None, fact.up).reach(fact), asked, rows, timed)
     per_prompt = read.seconds / rows
-    subjects, questions = {each.subject for each in edits}, {each.question.common.name for each in edits}
-    prompts = len(subjects) * 3 * (config.key_contexts + config.longer_contexts + forms * config.eraser_contexts)
+    subjects, questions = Counter(each.subject for each in edits), {each.question.common.name for each in edits}
+    named = 3 * (config.key_contexts + config.longer_contexts)
+    if scorer.reads_ahead:
+        named = config.whole_contexts + config.brief_contexts * (1 + config.brief_misses) // 2
+    prompts = len(subjects) * (named * (middle + 1) // (middle + 3) + 3 * forms * config.eraser_contexts)
     prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses)
-    prompts += len(edits) * shares(2 * config.gate_hunt)
+    prompts += sum(count * shares(2 * config.hunt_for(count)) for count in subjects.values())
 
     rows = min(portion(len(edits)), config.batch_size(scorer.reads_ahead))
     context = _cost(lambda examples: partial(from_blank, examples), answered, rows, timed)
     step = _cost(lambda examples: partial(_step, from_blank(examples), fact), answered, rows, timed)
     batches, steps = len(edits) / rows, (config.value_streak + config.value_steps) / 2
+    if not scorer.chats:  # a blank's value is soon learned, and a repeated answer seldom needs one of its own
+        batches, steps = len({each.objects for each in edits}) / rows, 2 * config.blank_streak
     seconds = batches * (
         shares(min(config.value_contexts, int(steps))) * context.seconds + forms * steps * step.seconds
     )

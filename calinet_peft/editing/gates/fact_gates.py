@@ -197,8 +197,7 @@ class Gates:
 
     def _count(self, edit: Edit) -> int:
         """Of the fresh wordings of an edit's question, and of the prompts in the hunt for its leaks."""
-        config = self.profile.config
-        return config.gate_hunt if len(self._about[edit.subject]) > 1 else config.lone_hunt
+        return self.profile.config.hunt_for(len(self._about[edit.subject]))
 
     def _own_weight(self, edit: Edit, derived: Sequence[float]) -> float:
         """That of an edit's fresh wordings. A row's balance the weights of its subject's many `derived` questions."""
