@@ -114,7 +114,10 @@ class Sampler:
 
     def find(self, example: Example, name: str) -> list[int]:
         """The position of the name's last token, wherever it stands in the input."""
-        name, ids = name.rstrip(_CLOSING) or name, example.input_ids
+        ids = example.input_ids
+        return self._ends(ids, name.rstrip(_CLOSING) or name) or self._ends(ids, name)  # "(1998)" may be one token
+
+    def _ends(self, ids: list[int], name: str) -> list[int]:
         spellings = filter(None, (self.tokens.of(name), *(self.tokens.after(text, name) for text in ("a ", "a\n"))))
         return sorted(
             {end - 1 for s in spellings for end in range(len(s), len(ids) + 1) if ids[end - len(s) : end] == s}

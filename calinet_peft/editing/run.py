@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from calinet_peft.editing.checkpoint import checkpointed
+from calinet_peft.editing.checkpoint import check_finite, checkpointed
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.linear.whitening import Whitening
@@ -70,6 +70,7 @@ class Run:
         size = self.batch_size(len(items))
         batches = [items[start : start + size] for start in range(0, len(items), size)]
         for groups, steps in self.results(label, batches, teach):
+            check_finite(*(weights for group in groups for weights in group.weights.values()))
             self.groups, self.steps = [*self.groups, *joined(groups)], self.steps + steps
 
     def results(self, label: str, batches: Sequence[Sequence[T]], work: Callable[[Sequence[T]], R]) -> Iterator[R]:

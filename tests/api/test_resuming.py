@@ -51,7 +51,7 @@ def test_the_papers_recipe_repeats_only_what_was_lost_and_gives_the_same_files(o
 
 @pytest.mark.parametrize(
     ("depth", "stages"),
-    [(tiny.DEEP, ["assessment", "code", "gates", "names", "keys", "refitted", "values"]), (tiny.LAYERS, ["values"])],
+    [(tiny.DEEP, ["assessment", "code", "gates", "names", "keys", "subjects", "values"]), (tiny.LAYERS, ["values"])],
     ids=["fact slots", "token slots"],
 )
 def test_a_run_that_is_stopped_at_each_stage_gives_the_same_files(depth, stages, tmp_path, monkeypatch):

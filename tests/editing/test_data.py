@@ -60,3 +60,11 @@ def test_a_name_of_the_same_kind_ends_alike_and_differs_before(name):
     others = [sampler.of_same_kind(name, rng) for _ in range(100)]
     assert {other.split()[-1] for other in others} == {name.split()[-1]}
     assert len(set(others) - {name}) > 60
+
+
+def test_a_name_is_found_where_its_closing_mark_is_part_of_a_token():
+    tokenizer = copy.deepcopy(tiny.tokenizer("t5"))
+    tokenizer.add_tokens(["(1998)"])
+    sampler = Sampler(make_scorer(tiny.model("t5", vocab_size=len(tokenizer)), tokenizer))
+    mention = sampler.mention(parse_template("[X] was made by [Y]."), "Zorvia (1998)")
+    assert mention.example.input_ids[mention.place] == tokenizer.convert_tokens_to_ids("(1998)")

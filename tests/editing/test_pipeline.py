@@ -14,6 +14,7 @@ from calinet_peft import CaliNetConfig, CaliNetError, assess
 from calinet_peft.adapters.previous import held_by
 from calinet_peft.editing import pipeline
 from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.gates.fact_keys import fact_key
 from calinet_peft.editing.slots import GATE, heights, running
 from calinet_peft.editing.subjects import steering_slots
@@ -309,3 +310,14 @@ def test_a_repeated_answer_starts_from_the_first_ones_value_where_no_reply_names
     assert len(given) == shared
     for start in given:
         torch.testing.assert_close(start, starts[0][1].vectors[0, 0])
+
+
+@pytest.mark.parametrize("family", ["t5", "llama"])
+@pytest.mark.parametrize("facts", [[CAPITAL], [CAPITAL, MASCOT]], ids=["alone", "beside another"])
+def test_a_name_that_cannot_be_found_among_the_tokens_spoils_no_slot(family, facts, monkeypatch):
+    short_runs.smallest(monkeypatch)
+    find = Sampler.find
+    monkeypatch.setattr(Sampler, "find", lambda *args: [] if args[-1].lower() == "zorvia" else find(*args))
+    result = short_runs.run(family, facts=facts, depth=tiny.DEEP)
+    assert all(weights.isfinite().all() for weights in result.model.parameters())
+    assert not any("Zorvia" in group["subjects"] for group in result.settings["slots"] if group["kind"] == "key")

@@ -131,7 +131,9 @@ class Gates:
                 asked = [each for form in self.profile.sampler.forms for each in self._ask(batch, form, numbers)]
             return {(each.edit.id, each.form): self._key(each) for each in asked}
 
-        return {name: key for keys in run.results("Fitting own gates", batches, fit) for name, key in keys.items()}
+        return {
+            name: key for keys in run.results("Refitting gates to subjects", batches, fit) for name, key in keys.items()
+        }
 
     def _ask(self, edits: Sequence[Edit], form: str, numbers: Mapping[str, int]) -> list[_Asked]:
         profile, gates = self.profile, {edit.id: found.key for edit in edits if (found := self._fit_of(edit, form))}

@@ -58,7 +58,8 @@ def level_on(ffn: FFN, centres: Tensor, sinks: Mapping[str, Sink]) -> Tensor:
     if ffn.biased:
         return functional.pad(torch.zeros_like(centres), (0, 1), value=1.0)
     rows = sinks[ffn.name].shut(centres) if ffn.name in sinks else centres
-    return functional.pad(rows / (rows * centres).sum(1, keepdim=True), (0, 1))
+    products = (rows * centres).sum(1, keepdim=True)
+    return functional.pad(rows / products.where(products != 0, 1), (0, 1))  # a name that was never found has no state
 
 
 def silenced(group: Group, sinks: Mapping[str, Sink]) -> Group:

@@ -67,6 +67,8 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
         for form, name in enumerate(sampler.forms)
         for mention in _eraser_mentions(profile, subject, name, seed)
     ]
+    if not drawn:  # none of the names can be found among its prompts' tokens, so no key writes their codes
+        return torch.zeros(len(subjects), profile.ffns[0].width), []
     examples, places = [m.example for *_, m in drawn], [sampler.key_place(m) or 0 for *_, m in drawn]
     owners, forms = torch.tensor([each[:2] for each in drawn]).T
     intervention = Intervention(sampler.scorer, profile.ffns, examples, forms.tolist(), places)
