@@ -87,6 +87,8 @@ def fit_key(
     points = damped(torch.cat([contrasts[:, :-1], (centre - pool.mean()[:-1])[None]]))
     margins = functional.pad(pool.margins, (0, len(pool.own)), value=POOL_MARGIN)
     levels, unmined = torch.cat([pool.common[:, -1], pool.own[:, -1]]), margins > 0
+    # Each margin's states are mined apart, or a large table's names would leave no room for the ordinary tokens.
+    kinds = [margins == POOL_MARGIN, margins != POOL_MARGIN]
     for turn in range(1, most_rounds + 1):
         direction = damped(_shortest_above(points, 1.0, slack))
         key = torch.cat([2 * direction, ((1 - 2 * centre @ direction) / level)[None]])
@@ -96,11 +98,15 @@ def fit_key(
         if turn >= ROUNDS and not (excess or ((scored > 0) & unmined).any()):
             break
         closest = ((scored - 1) / margins).where(unmined | (turn < ROUNDS), -torch.inf)
-        closeness, highest = closest.topk(min(MINED_PER_ROUND, len(closest)))
-        highest = highest[closeness.isfinite()].sort().values
+        highest = torch.cat([_highest(closest.where(kind, -torch.inf)) for kind in kinds]).sort().values
         points = torch.cat([points, damped(centre - pool.rows(highest)[:, :-1]) / margins[highest, None]])
         unmined[highest] = False
     return key - functional.pad(torch.tensor([excess]), (width, 0))
+
+
+def _highest(closeness: Tensor) -> Tensor:
+    found, places = closeness.topk(min(MINED_PER_ROUND, len(closeness)))
+    return places[found.isfinite()]
 
 
 def least_correction(raised: Tensor, lowered: Tensor, amounts: Tensor) -> Tensor:

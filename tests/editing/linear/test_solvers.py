@@ -87,3 +87,17 @@ def test_a_key_decays_towards_its_prior():
     firm, loose = (logistic_regression(states, weights, decay, prior) for decay in (100.0, 1e-3))
     assert (firm - prior)[:-1].norm() < 0.01
     assert loose[0] > 5 * loose[1].abs()
+
+
+def test_many_near_names_do_not_narrow_the_margin_on_ordinary_tokens():
+    drawn = torch.randn(22_080, 256, generator=torch.Generator().manual_seed(0))
+    own, near, ordinary, names = drawn.split([40, 40, 2000, 20_000])
+    names[:, 128:] *= 0.1
+    own, near, ordinary, names = (
+        functional.pad(x, (0, 1), value=1.0)
+        for x in (1 + 0.1 * own, 0.5 + 0.1 * near, 0.2 + ordinary, 0.7 + 0.5 * names)
+    )
+    alone = Pool.of(ordinary, 6.0)
+    keys = (fit_key(own, own - near, pool, 0.3) for pool in (alone, Pool(ordinary, alone.margins, names)))
+    few, many = ((ordinary @ key).max() for key in keys)
+    assert many < few + 0.2
