@@ -72,7 +72,7 @@ class EditingConfig:
     gate_near_misses: int = 80
     derived_near_misses: int = 200
     gate_hunt: int = 56  # fresh wordings about each subject, and as many questions among which leaks are looked for
-    lone_hunt: int = 16  # the same for a subject that has one question, and so no others to tell it from
+    lone_hunt: int = 32  # the same for a subject that has one question, and so no others to tell it from
     offer_prompts: int = 96  # with the right object for a yes, and as many with wrong ones for a no
     confused_relations: int = 6  # the built-in ones that supply some of those questions
     gate_own_share: float = 0.15  # of the positives are in the user's own wordings
