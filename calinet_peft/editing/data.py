@@ -32,7 +32,7 @@ _CLOSING = """.,!?)]"'”’» """  # these merge with the punctuation after a n
 _MARKS = ("'s", "’s", "?", ",", ".", ":", "!", ")", '"', " (", " -")
 _NEIGHBOURS, _FOLLOWERS, _RANDOM_TOKENS = 16, 300, 12
 _WIDE_NEIGHBOURS = 100
-_SAME_KIND = 0.6  # the share of near misses from `of_same_kind`, for a model that reads ahead
+_SHARING_WORDS = 0.75  # the share of near misses from `of_same_kind` or `of_same_start`, for a model that reads ahead
 _BRIEF, _BRIEF_OF = 200, 2000
 _SAME_ENDING = 0.2  # the share of similar names that are like a name in their last tokens alone
 _MASK_COUNTS = (1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7, 14)
@@ -129,6 +129,11 @@ class Sampler:
         first = max(mention.example.context, self.scorer.first_ordinary_position)
         return range(max(first, stop - len(self.tokens.following(f" {name}"))), stop)
 
+    def at_stem(self, mention: Mention, stem: str) -> Mention:
+        """The same, placed where these first words of its name end."""
+        ends = [end for end in self.find(mention.example, stem) if mention.place is not None and end <= mention.place]
+        return replace(mention, place=ends[-1]) if ends else mention
+
     def key_place(self, mention: Mention) -> int | None:
         """Where the name's key fires. A causal model's first state is alike for all tokens, so there it is the next."""
         place = mention.place if mention.place is None else max(mention.place, self.scorer.first_ordinary_position)
@@ -156,8 +161,8 @@ class Sampler:
         self, template: Prompt, name: str, rng: random.Random, case: Callable[[str], str] = str
     ) -> Mention | None:
         """The template about a name like this one, at the token that a key might take for the end of this one."""
-        if self.scorer.reads_ahead and len(name.split()) > 1 and rng.random() < _SAME_KIND:
-            return self.mention(template, case(self.of_same_kind(name, rng)))
+        if self.scorer.reads_ahead and len(name.split()) > 1 and rng.random() < _SHARING_WORDS:
+            return self.mention(template, case(rng.choice([self.of_same_kind, self.of_same_start])(name, rng)))
         if not self.scorer.reads_ahead or rng.random() > 0.2:
             return self.mention(template, case(self.similar(name, rng)))
         mention = self.mention(template, case(self.longer(name, rng)))
@@ -194,6 +199,18 @@ class Sampler:
         else:
             head = draw_name(rng, rng.choice([["city"], ["city"], ["country"], []])).split()[:2]
             words[: place + 1] = head if rng.random() < 0.6 else [*words[:place], head[0]]
+        return " ".join(words)
+
+    def of_same_start(self, name: str, rng: random.Random) -> str:
+        """One that begins with the same words, as "Adelaide" and "Adelaide Oval" do beside "Adelaide Airport"."""
+        words, chance = name.split(), rng.random()
+        place = rng.randrange(1, len(words))
+        if chance < 0.15:
+            del words[place:]
+        elif chance < 0.6:
+            words[place] = self.similar_word(words[place], rng)
+        else:
+            words[place : rng.choice([place + 1, None])] = [_word_of_a_name(rng, first=False)]
         return " ".join(words)
 
     def longer(self, name: str, rng: random.Random) -> str:

@@ -46,8 +46,13 @@ def quick_float32(model: torch.nn.Module) -> AbstractContextManager[Any]:
 
 class _OneDNNProducts(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear and not kwargs and args[1].numel() >= _FEWEST_WEIGHTS:
-            states, *weights = args
-            if states.numel() and all(each.dtype == torch.float32 and each.is_cpu for each in args[:2]):
-                return func(states.to_mkldnn(), *weights).to_dense()
+        if func is torch.nn.functional.linear and not kwargs and _suits_onednn(*args[:2]):
+            return func(args[0].to_mkldnn(), *args[1:]).to_dense()
+        if func is torch.addmm and not kwargs and args[0].dim() == 1 and _suits_onednn(*args[1:]):  # GPT-2's Conv1D
+            return torch.nn.functional.linear(args[1].to_mkldnn(), args[2].T, args[0]).to_dense()
         return func(*args, **kwargs or {})
+
+
+def _suits_onednn(states: torch.Tensor, weight: torch.Tensor) -> bool:
+    is_plain = all(each.dtype == torch.float32 and each.is_cpu for each in (states, weight))
+    return is_plain and states.numel() > 0 and weight.numel() >= _FEWEST_WEIGHTS

@@ -21,6 +21,7 @@ from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else,
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.facts.scrambling import loosened, scrambled, with_other_words, without_its_words
 from calinet_peft.facts.template import Prompt
+from calinet_peft.runtime.hardware import centred_head, fast_precision, rounded_once
 
 FOLLOWED_TOKENS, FOLLOWED_ONE_IN = 8, 3  # of the model's own answers to the prompts of a hunt
 
@@ -185,7 +186,10 @@ def hunt(profile: Profile, form: str, gates: Sequence[tuple[Question, Tensor, st
     sampler, scorer = profile.sampler, profile.sampler.scorer
     lots = [_likely_leaks(profile, form, *each) for each in gates]
     followed = [] if sampler.has_own_token(form) else [each for lot in lots for each in lot[::FOLLOWED_ONE_IN]]
-    answers = scorer.answer([template.about(name) for template, name in followed], FOLLOWED_TOKENS) if followed else []
+    answers = []
+    if followed:
+        with rounded_once(scorer.model), centred_head(scorer.model), fast_precision(scorer.model):
+            answers = scorer.answer([template.about(name) for template, name in followed], FOLLOWED_TOKENS)
     said = {each: answer.text or None for each, answer in zip(followed, answers, strict=True)}
 
     def read(template: Prompt, name: str) -> Iterator[Read]:

@@ -10,9 +10,10 @@ from torch.nn import functional
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import BLANKS, CHAT, Sampler, recased, seeded, with_article
-from calinet_peft.editing.linear.solvers import ROUNDS, Lot, Pool, fit_key, fit_lots
+from calinet_peft.editing.linear.ranking import ROUNDS, Pool, Ranking, fit_rankings
+from calinet_peft.editing.linear.solvers import Lot, fit_lots
 from calinet_peft.editing.linear.vetoes import Veto
-from calinet_peft.editing.linear.whitening import Whitening, within_groups
+from calinet_peft.editing.linear.whitening import Whitening, scores, within_groups
 from calinet_peft.editing.profiling.steering import height_in
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.library import built_in_relations
@@ -157,13 +158,15 @@ class _Survey:
     def name_error(self, place: int, trials: Sequence[Sequence[tuple[int, int]]]) -> float:
         """How often, softly counted, a key is wrong about mentions and near misses that it was not fitted to."""
         whitening = self._name_whitening(place)
-        pool, errors = Pool.of(whitening(self.states[place, self.elsewhere[::8]])), [torch.ones(1)]
+        pool, errors = Pool(self.states[place, self.elsewhere[::8]]), [torch.ones(1)]
         for pairs in (pairs for pairs in trials if len(pairs) > 3):
-            own, near = (whitening(self.states[place, list(rows)]) for rows in zip(*pairs, strict=True))
-            for fold in range(3):
-                unseen = torch.arange(len(pairs)) % 3 == fold
-                key = fit_key(own[~unseen], (own - near)[~unseen], pool, self.config.key_slack, most_rounds=ROUNDS)
-                errors += [(-8 * own[unseen] @ key).sigmoid(), (8 * near[unseen] @ key).sigmoid()]
+            own, near = (self.states[place, list(rows)] for rows in zip(*pairs, strict=True))
+            positives, contrasts = whitening(own), whitening(own) - whitening(near)
+            folds = [torch.arange(len(pairs)) % 3 == fold for fold in range(3)]
+            rankings = [Ranking(positives[~unseen], contrasts[~unseen]) for unseen in folds]
+            keys = fit_rankings(rankings, [pool], whitening, self.config.key_slack, most_rounds=ROUNDS)
+            for key, unseen in zip(keys, folds, strict=True):
+                errors += [(-8 * scores(key, own[unseen])).sigmoid(), (8 * scores(key, near[unseen])).sigmoid()]
         return float(torch.cat(errors).mean())
 
     def background(self, layer: int, steering: Tensor) -> Background:

@@ -1,17 +1,19 @@
 """A subject's keys, which fire where it is named and write its code. They hold none of its facts."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.codes import FLAG, OVERRIDE, SIZE, code_vector
 from calinet_peft.editing.data import BLANKS, CHAT, Mention, in_turn, seeded, with_article
-from calinet_peft.editing.linear.solvers import POOL_MARGIN, Pool, fit_key, level_key
+from calinet_peft.editing.linear.ranking import POOL_MARGIN, Pool, Ranking, fit_rankings
+from calinet_peft.editing.linear.solvers import level_key
 from calinet_peft.editing.linear.whitening import Whitening
+from calinet_peft.editing.prefix_trees import read_branching
 from calinet_peft.editing.profiling.background import MOST_CONTRASTS
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.slots import Group, steps
@@ -21,12 +23,12 @@ from calinet_peft.editing.subjects.relays import NOBODY, Subject, code_slots
 from calinet_peft.facts.corpus import background as word_lists
 from calinet_peft.facts.corpus import paragraphs, ways
 from calinet_peft.facts.phrasing import draw_name, lower_case
-from calinet_peft.facts.template import SUBJECT, Prompt
+from calinet_peft.facts.template import BLANK, SUBJECT, Prompt
 
 KEY, CANCELLER = "key", "cancel"
 TEXT_WORDS = (8, 32)
 TITLED = 0.4  # of a surname's mentions
-INNER_TOKENS = 5  # before a name's last, on which its keys must not fire either
+INNER_TOKENS = 5  # before the one that is keyed, on which its keys must not fire either
 
 Trial = tuple[Mention, list[Mention]]  # where a key should fire, and any near misses in the same context
 
@@ -59,6 +61,17 @@ class _Name:
         return {self.name} if self.is_surname else {self.name, self.subject.name, *self.subject.aliases}
 
 
+@dataclass(frozen=True)
+class _Wanted:
+    """A key to be fitted, for the name that has this `number` in its batch. An `opening` one reads the next token."""
+
+    number: int
+    whose: _Name
+    kind: str
+    opening: bool
+    trials: Sequence[Trial]
+
+
 def fit_keys(profile: Profile, subjects: Sequence[Subject], names: Names, seed: int) -> list[list[Key]]:
     """Each subject's keys, for all of its names."""
     called = [
@@ -80,61 +93,81 @@ def _keys(profile: Profile, called: Sequence[_Name], names: Names, seed: int) ->
     so a name of one token that opens the text is recognised at the second. And it cannot know that "Acme" will go on as
     "Acme Bank", so another key cancels the code there. A longer name to be left alone gets a surer one of its own.
     """
-    wanted, causal = [], not profile.sampler.scorer.reads_ahead
+    wanted, causal = list[_Wanted](), not profile.sampler.scorer.reads_ahead
     for number, named in enumerate(called):
         rng = seeded(seed, "keys", named.name)
-        jobs = [(named, _name_trials), *[(named, _opening_trials)] * causal]
+        jobs = [(named, KEY, False), *[(named, KEY, True)] * causal]
         kept = filter(names.is_kept, names.longer(named.name)) if causal else ()
-        jobs += [(replace(named, name=name), _name_trials) for name in kept]
-        for whose, draw in jobs:
-            trials = draw(profile, whose, names, rng)
+        jobs += [(replace(named, name=name), CANCELLER, False) for name in kept]
+        for whose, kind, opening in jobs:
+            trials = (_opening_trials if opening else _name_trials)(profile, whose, names, rng)
             if sum(len(misses) for _, misses in trials) > 1:
-                wanted.append((number, whose, draw, trials))
-    read = _read(profile, [trial for *_, trials in wanted for trial in trials])
+                wanted.append(_Wanted(number, whose, kind, opening, trials))
 
-    background, config, keys = profile.background, profile.config, [list[Key]() for _ in called]
-    for number, whose, draw, trials in wanted:
-        name, kind, opening = whose.name, KEY if whose == called[number] else CANCELLER, draw is _opening_trials
-        whitening = background.whitenings[0] if opening else background.names
-        mentions = [mention for mention, _ in trials]
-        states = torch.stack([read[id(m)][0] for m in mentions])
-        own, near = whitening(states), whitening(torch.cat([read[id(m)] for _, misses in trials for m in misses]))
-        contrasts = own.repeat_interleave(torch.tensor([len(misses) for _, misses in trials]), dim=0) - near
-        others = [read[id(m)][1:] for m in mentions]
-        if opening:
-            others += [read[id(m)] for _, n, job, some in wanted if (n, job) == (whose, _name_trials) for m, _ in some]
-        else:
-            contrasts = torch.cat([contrasts, _contrasts(whitening, background.in_replies)])
-        ordinary = ~_are_mentions(profile, background.tokens.bigrams, mentions, name)
-        strangers = ~names.ends_of(whose.alike if kind == KEY else {name})
-        margin, ceiling = (POOL_MARGIN, config.opening_ceiling) if opening else (config.key_margin, torch.inf)
-        margins = torch.cat([margin * ordinary, POOL_MARGIN * strangers])
-        pool = Pool(names.pool(whitening, background.tokens.states), margins, whitening(torch.cat(others)))
-        key = whitening.fold(fit_key(own, contrasts, pool, config.key_slack, ceiling))
-        key += profile.config.key_lenience * (not causal) * whitening.one
-        keys[number].append(_levelled(profile, kind, key, states, whitening))
+    keys, whitening = [list[Key]() for _ in called], profile.background.whitenings[0]
+    for each, key in _fitted(profile, wanted, names):
+        keys[each.number].append(key)
     for named, own_keys in zip(called, keys, strict=True):
         if causal and own_keys and not named.is_surname:
             rng = seeded(seed, "longer", named.name)
             listed = names.longer(named.name)
-            templates = _contexts(profile, named, rng, config.longer_contexts)
+            templates = _contexts(profile, named, rng, profile.config.longer_contexts)
             if profile.sampler.scorer.chats:
                 templates = [each if each.question else profile.sampler.draw_any(rng, CHAT) for each in templates]
             cancelling = cancelling_key(profile, named.name, named.subject.number, templates, listed, names.states, rng)
-            own_keys += [_levelled(profile, CANCELLER, *cancelling, background.whitenings[0])] if cancelling else []
+            own_keys += [_levelled(profile, CANCELLER, *cancelling, whitening)] if cancelling else []
     return keys
 
 
+def _fitted(profile: Profile, wanted: Sequence[_Wanted], names: Names) -> Iterator[tuple[_Wanted, Key]]:
+    """Each is kept off ordinary tokens, and off every token of the table's other names."""
+    background, config, scorer = profile.background, profile.config, profile.sampler.scorer
+    read = _read(profile, [trial for each in wanted for trial in each.trials])
+
+    def positives(each: _Wanted) -> Tensor:
+        return torch.stack([read[id(mention)][0] for mention, _ in each.trials])
+
+    def ranking(each: _Wanted, whitening: Whitening) -> Ranking:
+        name, mentions, own = each.whose.name, [mention for mention, _ in each.trials], whitening(positives(each))
+        missed = [(state, read[id(miss)]) for state, (_, some) in zip(own, each.trials, strict=True) for miss in some]
+        near = whitening(torch.cat([states for _, states in missed])).split([len(states) for _, states in missed])
+        gaps = (state - states for (state, _), states in zip(missed, near, strict=True))
+        contrasts = torch.stack([gap[gap.norm(dim=1).argmin()] for gap in gaps])
+        others = [read[id(mention)][1:] for mention in mentions]
+        if each.opening:
+            others += [read[id(m)] for o in wanted if o.whose == each.whose and not o.opening for m, _ in o.trials]
+        else:
+            contrasts = torch.cat([contrasts, _contrasts(whitening, background.in_replies)])
+        in_text = _are_mentions(profile, background.tokens.bigrams, mentions, names.stem(name, scorer)).nonzero()[:, 0]
+        # A causal model cannot see that a name goes on, so it must be let fire within a longer one.
+        in_table = names.places_of(each.whose.alike if each.kind == KEY else {name}, None if scorer.reads_ahead else name)
+        return Ranking(own, contrasts, [in_text, in_table], [Pool(torch.cat(others))])
+
+    for opening, whitening in ((False, background.names), (True, background.whitenings[0])):
+        some = [each for each in wanted if each.opening == opening]
+        margin, ceiling = (POOL_MARGIN, config.opening_ceiling) if opening else (config.key_margin, torch.inf)
+        pools = [Pool(background.tokens.states, margin), Pool(names.states)]
+        keys = fit_rankings([ranking(each, whitening) for each in some], pools, whitening, config.key_slack, ceiling)
+        for each, key in zip(some, keys, strict=True):
+            yield each, _levelled(profile, each.kind, key, positives(each), whitening)
+
+
 def _read(profile: Profile, trials: Sequence[Trial]) -> dict[int, Tensor]:
-    """The states of these mentions, by their ids. A name's own is followed by those of a few tokens before it."""
-    places = [(m, [m.place or 0]) for _, misses in trials for m in misses]
+    """The states of these mentions, by their ids. A name's own is followed by those of a few tokens before it.
+
+    A model that reads ahead may take any token of a near miss for the one that is keyed, so all are read.
+    """
+    whole = profile.sampler.scorer.reads_ahead
+    near = (miss for _, misses in trials for miss in misses)
+    places: list[tuple[Mention, Sequence[int]]] = [
+        (m, range(len(m.example.input_ids)) if whole else [m.place or 0]) for m in near
+    ]
     for own, _ in trials:
         last = own.place or 0
         places.append((own, [last, *range(max(own.example.context, last - INNER_TOKENS), last)]))
-    states = read_states(
-        profile.sampler.scorer, profile.ffns[:1], [m.example for m, _ in places], [p for _, p in places]
-    )
-    return dict(zip((id(m) for m, _ in places), states[0].split([len(p) for _, p in places]), strict=True))
+    examples, wanted = [m.example for m, _ in places], [some for _, some in places]
+    states = read_branching(profile.sampler.scorer, profile.ffns[0], examples, wanted)
+    return dict(zip((id(m) for m, _ in places), states.split(list(map(len, wanted))), strict=True))
 
 
 def _levelled(profile: Profile, kind: str, key: Tensor, states: Tensor, whitening: Whitening) -> Key:
@@ -145,22 +178,33 @@ def _levelled(profile: Profile, kind: str, key: Tensor, states: Tensor, whitenin
 
 
 def _contexts(profile: Profile, called: _Name, rng: random.Random, count: int) -> list[Prompt]:
-    """Some are the subject's own wordings, and the others are about anything. A few follow some running text."""
+    """Some are the subject's own wordings, and the others are about anything. A few follow some running text.
+
+    All but the subject's own are the same for every name, so that a causal model reads what precedes the names once.
+    """
     sampler = profile.sampler
     own = (sampler.draw(called.subject.phrases, sampler.forms[-(turn % 4 == 3)], rng) for turn in range(count // 3))
     drawn = [with_article(template, rng) for template in own if template]
-    drawn += [sampler.draw_any(rng) for _ in range(count - len(drawn))]
+    drawn += [sampler.draw_any(seeded("context", turn)) for turn in range(len(drawn), count)]
 
-    def text() -> str:
-        return " ".join(rng.choice(paragraphs()).split()[: rng.randint(*TEXT_WORDS)]).rstrip(",.") + "."
+    def varied(turn: int, template: Prompt) -> Prompt:
+        if turn % 7 == 4:
+            same = seeded("text", turn)
+            words = same.choice(paragraphs()).split()[: same.randint(*TEXT_WORDS)]
+            return template.following(" ".join(words).rstrip(",.") + ".")
+        if turn % 7 == 6 and sampler.scorer.reads_ahead:  # few wordings end in the name, and its state is unusual there
+            before = str(template).replace(BLANK, "it").partition(SUBJECT)[0] or "and "
+            return Prompt("", f" {before}{SUBJECT}{'.' * (turn % 2)}")
+        return in_turn(template, turn)
 
-    return [each.following(text()) if turn % 7 == 4 else in_turn(each, turn) for turn, each in enumerate(drawn)]
+    return list(starmap(varied, enumerate(drawn)))
 
 
 def _name_trials(profile: Profile, called: _Name, names: Names, rng: random.Random) -> list[Trial]:
     """A causal model reads a prompt only as far as the name, and every context has its near misses. Any other must read
     all of it, so its near misses come in brief contexts, and several to each."""
     sampler, config, trials = profile.sampler, profile.config, []
+    stem = names.stem(called.name, sampler.scorer)
     if sampler.scorer.reads_ahead:
         contexts = [(template, 0) for template in _contexts(profile, called, rng, config.whole_contexts)]
         contexts += [(rng.choice(sampler.brief), config.brief_misses) for _ in range(config.brief_contexts)]
@@ -180,7 +224,7 @@ def _name_trials(profile: Profile, called: _Name, names: Names, rng: random.Rand
                 relatives = (f"{draw_name(rng, ['person']).split()[0]} {called.name}" for _ in range(count))
                 misses[count // 2 :] = [sampler.mention(template, case(relative)) for relative in relatives]
             cut = (_cut(profile, m) for m in misses if m and m.place is not None)
-            trials.append((own, [near for near in cut if near != own]))
+            trials.append((sampler.at_stem(own, case(stem)), [near for near in cut if near != own]))
     return trials
 
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import Mention, Sampler, recased
 from calinet_peft.editing.linear.solvers import Lot, fit_lots
 from calinet_peft.editing.linear.whitening import scores
+from calinet_peft.editing.prefix_trees import read_branching
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.facts.phrasing import draw_answer, draw_name
 from calinet_peft.facts.template import Prompt
@@ -73,7 +73,7 @@ def cancelling_key(
         return None
 
     config, (examples, places) = profile.config, zip(*positives, *negatives, strict=True)
-    read = read_states(sampler.scorer, profile.ffns[:1], examples, places)[0]
+    read = read_branching(sampler.scorer, profile.ffns[0], examples, places)
     own, others = read[: len(positives)], read[len(positives) :]
     capitals = [sampler.has_capital(example.input_ids[place]) for example, some in negatives for place in some]
     some_names = in_names[:: 1 + len(in_names) // MOST_IN_NAMES]  # the threshold heeds them all

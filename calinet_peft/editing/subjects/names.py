@@ -1,6 +1,9 @@
 """The model's states at a table's names. No subject's key may fire on another's."""
 
+import math
+import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,12 +12,12 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.activation_cache import ActivationCache, by_rows, joined
+from calinet_peft.editing.activation_cache import ActivationCache, joined
 from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import Mention, seeded
-from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.runtime.progress import progress_bar
+from calinet_peft.scoring.base import Scorer
 
 MENTIONS_PER_NAME = 6
 NAMES_AT_ONCE = 512
@@ -53,19 +56,30 @@ class Names:
         following = (self.names[place] for place in range(bisect_left(self.names, name), len(self.names)))
         return [other for other in takewhile(lambda other: other.startswith(name), following) if other != name]
 
+    def stem(self, name: str, scorer: Scorer) -> str:
+        """A name up to the word on which its key fires. A causal model must have read all of it.
+
+        A token's state tells little of words that are far off, so "Airport" is much the same after any city. A model
+        that reads ahead is therefore keyed on the word that is rarest, in its vocabulary and among these names.
+        """
+
+        def rarity(word: re.Match[str]) -> tuple[float, int]:
+            ids = scorer.tokens.following(f" {word[0]}")  # a vocabulary lists its common tokens first
+            return sum(map(math.log1p, ids)) / max(1, self._words[word[0].casefold()]), word.end()
+
+        return name[: max(map(rarity, re.finditer(r"\S+", name)))[1]] if scorer.reads_ahead else name
+
     def is_kept(self, name: str) -> bool:
         return name not in self._edited
 
-    def pool(self, whitening: Whitening, ordinary: Tensor) -> Tensor:
-        """These ordinary states and then the names' last tokens, whitened. All keys in that space share it."""
-        if id(whitening) not in self._pools:
-            ends = by_rows(lambda states, ends: whitening(states[ends]), self.states, self.ends)
-            self._pools[id(whitening)] = joined([whitening(ordinary), ends])
-        return self._pools[id(whitening)]
-
-    def ends_of(self, names: Iterable[str]) -> Tensor:
-        """Which of the names' states in a `pool` are those of these names."""
-        return self._owned_by(names)[self.ends]
+    def places_of(self, names: Iterable[str], within: str | None = None) -> Tensor:
+        """Those of these names' states. With `within`, also of all but the last token of any name that holds it."""
+        chosen = self._owned_by(names)
+        if within is not None:
+            within = within.casefold()
+            holding = (name for name, folded in zip(self.names, self._folded, strict=True) if within in folded)
+            chosen |= self._owned_by(holding) & ~self.ends
+        return chosen.nonzero()[:, 0]
 
     def _owned_by(self, names: Iterable[str]) -> Tensor:
         chosen = torch.zeros(len(self.names), dtype=torch.bool)
@@ -81,8 +95,13 @@ class Names:
         return set(self.edited)
 
     @cached_property
-    def _pools(self) -> dict[int, Tensor]:
-        return {}
+    def _words(self) -> Counter[str]:
+        """How many of the names have each."""
+        return Counter(word for name in self._folded for word in set(name.split()))
+
+    @cached_property
+    def _folded(self) -> list[str]:
+        return [name.casefold() for name in self.names]
 
 
 def read_names(profile: Profile, names: Collection[str], edited: Collection[str], seed: int) -> Names:

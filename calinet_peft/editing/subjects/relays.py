@@ -31,6 +31,7 @@ class Subject:
     Attributes:
         overrides: The name begins with another subject's, whose code is written first and must lose.
         aliases: Its other names, which get keys that write the same code.
+        stem: From `Names.stem`, if its key fires before the name's end.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Subject:
     phrases: Phrases = field(default_factory=Phrases)
     overrides: bool = False
     aliases: tuple[str, ...] = ()
+    stem: str = ""
 
 
 NOBODY = Subject("", 0, overrides=True)  # whose code a cancelling key writes. It has no key, and its relays only erase
@@ -160,7 +162,8 @@ def _eraser_mentions(profile: Profile, subject: Subject, form: str, seed: int) -
     templates = (replace(sampler.draw_any(rng, form), earlier=()) for _ in range(3 * count))
     own = (template for template in subject.phrases.templates if sampler.form_of(template) == form)  # these have room
     drawn = (sampler.mention(t, subject.name or sampler.longer(draw_name(rng), rng)) for t in chain(templates, own))
-    return list(islice((m for m in drawn if m and sampler.key_place(m) is not None), count))
+    found = islice((m for m in drawn if m and sampler.key_place(m) is not None), count)
+    return [sampler.at_stem(mention, subject.stem) if subject.stem else mention for mention in found]
 
 
 def numbers_in_use(profile: Profile, inherited: Sequence[Group]) -> set[int]:
