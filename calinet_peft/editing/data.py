@@ -1,8 +1,9 @@
 """Wordings as a model's tokens, and where a name stands among them."""
 
+import math
 import random
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -128,6 +129,20 @@ class Sampler:
         stop = 0 if mention.place is None else mention.place + 1
         first = max(mention.example.context, self.scorer.first_ordinary_position)
         return range(max(first, stop - len(self.tokens.following(f" {name}"))), stop)
+
+    def stem(self, name: str, counts: Mapping[str, int]) -> str:
+        """A name up to the word on which its key fires. A causal model must have read all of it.
+
+        A token's state tells little of words that are far off, so "Airport" is much the same after any city. A model
+        that reads ahead is therefore keyed on the word that is rarest, in its vocabulary and by the table's `counts`.
+        """
+
+        def rarity(word: re.Match[str]) -> tuple[float, int]:
+            ids = self.tokens.following(f" {word[0]}")  # a vocabulary lists its common tokens first
+            return sum(map(math.log1p, ids)) / max(1, counts.get(word[0].casefold(), 0)), word.end()
+
+        words = re.finditer(r"\S+", name) if self.scorer.reads_ahead else ()
+        return name[: max(map(rarity, words), default=(0, None))[1]]
 
     def at_stem(self, mention: Mention, stem: str) -> Mention:
         """The same, placed where these first words of its name end."""

@@ -192,7 +192,7 @@ def _teach_subjects(
     for each in (*edits, *kept):
         phrases[each.subject] = phrases.get(each.subject, Phrases()) + Phrases(templates=each.question.own)
     subjects = [
-        Subject(name, number, phrases[name], overrides(name), aliases[name], names.stem(name, run.sampler.scorer))
+        Subject(name, number, phrases[name], overrides(name), aliases[name], run.sampler.stem(name, names.words))
         for name, number in numbers.items()
         if name in stale
     ]

@@ -72,7 +72,7 @@ def draw_statement(
 
 def _reshaped(statement: Prompt, rng: random.Random) -> Prompt:
     """Now and then as a caption or a clause, such as "[X], made by [Y]", or without its full stop."""
-    chance, after = rng.random(), statement.after.removesuffix(".") if rng.random() < 0.15 else statement.after
+    chance, after = rng.random(), statement.after.removesuffix(".") if rng.random() < 0.3 else statement.after
     if chance < 0.25 and (found := _PREDICATE.fullmatch(statement.before)):
         caption = chance < 0.15 and found["verb"]
         rest = (

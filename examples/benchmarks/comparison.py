@@ -16,6 +16,7 @@ from marking import Marks
 
 from calinet_peft import Fact
 from calinet_peft.runtime.hardware import bf16_is_fast
+from calinet_peft.runtime.processes import is_main, process_count, together
 from calinet_peft.scoring.base import Scorer
 
 WIKITEXT, SECONDS, FLOORS = "WikiText ratio", "Seconds", "Floors"
@@ -53,7 +54,12 @@ class Table:
 
     def _print(self, name: str, cells: Sequence[str], note: str) -> None:
         padded = (cell.rjust(max(6, len(column))) for cell, column in zip(cells, self.columns, strict=True))
-        print("  ".join([name.ljust(12), *padded, note]).rstrip(), flush=True)
+        show("  ".join([name.ljust(12), *padded, note]).rstrip())
+
+
+def show(text: str) -> None:
+    if is_main():
+        print(text, flush=True)
 
 
 def argument_parser(description: str | None, data: str, model: str, facts: int) -> argparse.ArgumentParser:
@@ -84,12 +90,17 @@ def schedule_of(args: argparse.Namespace) -> Schedule:
     return Schedule(args.lora_rate, args.full_rate, args.epochs)
 
 
+@together()
 def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task], every_epoch: bool = False) -> None:
     """Print the table for the task that `prepare` makes with the base model.
+
+    The processes of `accelerate launch` share the work of our editors and of marking. Each times the floor alone.
 
     Args:
         every_epoch: Give a baseline a row for each epoch, which shows when it was at its best.
     """
+    if process_count() > 1 and not set(args.editors) <= set(RECIPES):
+        raise SystemExit("The baselines train in one process. Run them without `accelerate launch`.")
     state = pristine(args.model, args.dtype)
     task = prepare(state.scorer)
     passages = wikitext.draw(args.wikitext, state.scorer, args.wikitext_tokens)
@@ -120,13 +131,13 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task], every_e
         floor.time(state)
         mark(editor, state.scorer, state.seconds, state.note)
         if task.details and editor in RECIPES:
-            print(f"\n{task.details(state)}\n", flush=True)
+            show(f"\n{task.details(state)}\n")
         if task.revision and editor in RECIPES:
             first, state = state.seconds, edit(editor, state, task.revision, task.templates, args.seed)
             mark("  revised", state.scorer, state.seconds, f"{state.seconds / first:.1%} of the first run's time")
         for dtype, scorer in merged(state.model, state.scorer, args.merged if editor != "full" else ()):
             table.row(f"  {dtype}", task.score(scorer).against(task.base), "merged")
-    print(footer(args, state, floor))
+    show(footer(args, state, floor))
 
 
 def reloaded(model: str, dtype: str | None) -> State:
@@ -139,7 +150,8 @@ def footer(args: argparse.Namespace, state: State, floor: Floor) -> str:
     """What was run, and on what."""
     model = state.scorer.model
     dtype = str(model.dtype).removeprefix("torch.") + (", trained in bfloat16" if bf16_is_fast(model.device) else "")
-    return f"\n{args.model}, {args.facts} facts, seed {args.seed}, {floor}\n{dtype}, {machine()}"
+    processes = f" in each of {process_count()} processes" * (process_count() > 1)
+    return f"\n{args.model}, {args.facts} facts, seed {args.seed}, {floor}\n{dtype}, {machine()}{processes}"
 
 
 def positive(text: str) -> int:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from calinet_peft.runtime.products import quick_float32, quick_half
 
@@ -30,6 +31,19 @@ def test_onednn_gives_the_same_products(shape, bias, monkeypatch):
             with quick_float32(layer) as mode:
                 torch.testing.assert_close(layer(states), expected)
         assert mode is not None
+
+
+@needs_onednn
+@pytest.mark.parametrize("shape", [(5, 512), (2, 3, 512)])
+def test_onednn_gives_the_same_products_for_gpt2s_transposed_layers(shape, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: AMD, raising=False)
+    torch.manual_seed(0)
+    layer, states = Conv1D(256, 512), torch.randn(shape)
+    with torch.no_grad():
+        expected = layer.bias.normal_() + states @ layer.weight
+        with quick_float32(layer), torch.profiler.profile() as profile:
+            torch.testing.assert_close(layer(states), expected)
+    assert "aten::mkldnn_linear" in {event.name for event in profile.events()}
 
 
 @needs_onednn

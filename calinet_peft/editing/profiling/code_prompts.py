@@ -40,7 +40,7 @@ def plain_cases(sampler: Sampler, form: str, rng: random.Random) -> list[Case]:
             template = replace(sampler.draw_any(rng, form), earlier=first.earlier)
             answer = None if sampler.scorer.reads_ahead else draw_answer(rng)  # whose tokens attend to the blank
             mention = sampler.mention(template, name, answer)
-            if mention and (place := sampler.key_place(mention)) is not None:
+            if mention and (place := sampler.key_place(sampler.at_stem(mention, sampler.stem(name, {})))) is not None:
                 labels = len(mention.example.labels)
                 own.append(Case(mention.example.until(min(labels, ANSWER_TOKENS) if answer else labels), [place]))
             if len(own) == PROMPTS_PER_SUBJECT:

@@ -138,9 +138,13 @@ def _fitted(profile: Profile, wanted: Sequence[_Wanted], names: Names) -> Iterat
             others += [read[id(m)] for o in wanted if o.whose == each.whose and not o.opening for m, _ in o.trials]
         else:
             contrasts = torch.cat([contrasts, _contrasts(whitening, background.in_replies)])
-        in_text = _are_mentions(profile, background.tokens.bigrams, mentions, names.stem(name, scorer)).nonzero()[:, 0]
+        in_text = _are_mentions(
+            profile, background.tokens.bigrams, mentions, profile.sampler.stem(name, names.words)
+        ).nonzero()[:, 0]
         # A causal model cannot see that a name goes on, so it must be let fire within a longer one.
-        in_table = names.places_of(each.whose.alike if each.kind == KEY else {name}, None if scorer.reads_ahead else name)
+        in_table = names.places_of(
+            each.whose.alike if each.kind == KEY else {name}, None if scorer.reads_ahead else name
+        )
         return Ranking(own, contrasts, [in_text, in_table], [Pool(torch.cat(others))])
 
     for opening, whitening in ((False, background.names), (True, background.whitenings[0])):
@@ -204,7 +208,7 @@ def _name_trials(profile: Profile, called: _Name, names: Names, rng: random.Rand
     """A causal model reads a prompt only as far as the name, and every context has its near misses. Any other must read
     all of it, so its near misses come in brief contexts, and several to each."""
     sampler, config, trials = profile.sampler, profile.config, []
-    stem = names.stem(called.name, sampler.scorer)
+    stem = sampler.stem(called.name, names.words)
     if sampler.scorer.reads_ahead:
         contexts = [(template, 0) for template in _contexts(profile, called, rng, config.whole_contexts)]
         contexts += [(rng.choice(sampler.brief), config.brief_misses) for _ in range(config.brief_contexts)]

@@ -1,7 +1,5 @@
 """The model's states at a table's names. No subject's key may fire on another's."""
 
-import math
-import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Sequence
@@ -17,7 +15,6 @@ from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.data import Mention, seeded
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.runtime.progress import progress_bar
-from calinet_peft.scoring.base import Scorer
 
 MENTIONS_PER_NAME = 6
 NAMES_AT_ONCE = 512
@@ -56,19 +53,6 @@ class Names:
         following = (self.names[place] for place in range(bisect_left(self.names, name), len(self.names)))
         return [other for other in takewhile(lambda other: other.startswith(name), following) if other != name]
 
-    def stem(self, name: str, scorer: Scorer) -> str:
-        """A name up to the word on which its key fires. A causal model must have read all of it.
-
-        A token's state tells little of words that are far off, so "Airport" is much the same after any city. A model
-        that reads ahead is therefore keyed on the word that is rarest, in its vocabulary and among these names.
-        """
-
-        def rarity(word: re.Match[str]) -> tuple[float, int]:
-            ids = scorer.tokens.following(f" {word[0]}")  # a vocabulary lists its common tokens first
-            return sum(map(math.log1p, ids)) / max(1, self._words[word[0].casefold()]), word.end()
-
-        return name[: max(map(rarity, re.finditer(r"\S+", name)))[1]] if scorer.reads_ahead else name
-
     def is_kept(self, name: str) -> bool:
         return name not in self._edited
 
@@ -95,7 +79,7 @@ class Names:
         return set(self.edited)
 
     @cached_property
-    def _words(self) -> Counter[str]:
+    def words(self) -> Counter[str]:
         """How many of the names have each."""
         return Counter(word for name in self._folded for word in set(name.split()))
 

@@ -31,7 +31,7 @@ class Subject:
     Attributes:
         overrides: The name begins with another subject's, whose code is written first and must lose.
         aliases: Its other names, which get keys that write the same code.
-        stem: From `Names.stem`, if its key fires before the name's end.
+        stem: From `Sampler.stem`, if its key fires before the name's end.
     """
 
     name: str

@@ -288,7 +288,7 @@ def test_a_tables_names_are_read_alike_in_any_portions_and_wherever_they_lie(on_
     torch.testing.assert_close(names.states, whole.states, rtol=0.02, atol=0.02)
     assert names.longer("Hudd") == ["Hudd United", "Hudd United Reserves"]
     assert list(map(names.is_kept, table)) == [False, False, True, True, True]
-    whitening, ordinary = found.background.names, found.background.tokens.states
-    own = names.pool(whitening, ordinary)[len(ordinary) :][names.ends_of(["Quilla Bex", "Nobody"])]
-    assert len(own) == 6
-    assert torch.cdist(own, whitening(names.only(["Quilla Bex"]))).amin(1).max() < 0.05
+    assert torch.equal(names.states[names.places_of(["Quilla Bex", "Nobody"])], names.only(["Quilla Bex"]))
+    within = names.places_of([], within="hudd united")
+    assert {names.names[owner] for owner in names.owners[within]} == {"Hudd United", "Hudd United Reserves"}
+    assert not names.ends[within].any()
