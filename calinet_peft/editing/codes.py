@@ -1,6 +1,6 @@
 """A subject's code, which tells the slots at the blank who has been named.
 
-A key adds a flag and the code to the name's last token. The flag draws the next layer's attention, which carries the
+A key adds a flag and the code to a token of the name. The flag draws the next layer's attention, which carries the
 code to the blank, now louder and now fainter. A relay there swaps it for a copy that is always equally loud.
 The flag arrives too, and sets off the one slot that steers the blank, whoever has been named.
 """

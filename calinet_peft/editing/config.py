@@ -42,7 +42,7 @@ class EditingConfig:
     eraser_caution: float = 0.12  # the ramp is this much higher for erasers, whose codes are always equally loud
     eraser_contexts: int = 8  # of each form
     relay_text_caution: float = 0.11  # and this much for a chat model's relays in running text
-    relay_caution: float = 0.025  # and by this with the logarithm of the subject's number
+    relay_caution: float = 0.04  # and by this with the logarithm of the subject's number
     relay_name_veto: float = 2.0  # by which a relay's score is lowered on a flag, where it would read anything
     code_lead: float = 0.75  # by which a subject's own relayed code is sure to outscore any other's
     relay_ceiling: float = -0.3  # the most that a relay may score away from its blanks, before any code arrives there

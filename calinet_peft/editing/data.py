@@ -4,7 +4,7 @@ import math
 import random
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import torch
@@ -30,6 +30,7 @@ from calinet_peft.scoring.masked import MaskedScorer
 
 BLANKS, CHAT = "blanks", "chat"
 _CLOSING = """.,!?)]"'”’» """  # these merge with the punctuation after a name
+WORD = re.compile(r"\w(?:\S*\w)?")  # without the marks around it, which would count as rare tokens
 _MARKS = ("'s", "’s", "?", ",", ".", ":", "!", ")", '"', " (", " -")
 _NEIGHBOURS, _FOLLOWERS, _RANDOM_TOKENS = 16, 300, 12
 _WIDE_NEIGHBOURS = 100
@@ -41,10 +42,15 @@ _MASK_COUNTS = (1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7, 14)
 
 @dataclass(frozen=True)
 class Mention:
-    """An example, with the position of a name's last token in its input, or None if the name is not there."""
+    """An example, with the position of a name's last token in its input, or None if the name is not there.
+
+    Attributes:
+        name: As it is spelled there. It is empty if the `place` is another token's, or has been moved to its key's.
+    """
 
     example: Example
     place: int | None
+    name: str = field(default="", compare=False)
 
 
 class Sampler:
@@ -104,7 +110,7 @@ class Sampler:
             return None
         end = len(example.input_ids) if self.scorer.reads_ahead else example.start + 1
         places = [place for place in self.find(example, name) if example.context <= place < end]
-        return Mention(example, places[-1] if places else None)
+        return Mention(example, places[-1] if places else None, name)
 
     def of_name(self, template: Prompt, name: str) -> Mention | None:
         """The same, cut to what the name's state depends on. None unless that state is an ordinary one."""
@@ -141,16 +147,17 @@ class Sampler:
             ids = self.tokens.following(f" {word[0]}")  # a vocabulary lists its common tokens first
             return sum(map(math.log1p, ids)) / max(1, counts.get(word[0].casefold(), 0)), word.end()
 
-        words = re.finditer(r"\S+", name) if self.scorer.reads_ahead else ()
+        words = WORD.finditer(name) if self.scorer.reads_ahead else ()
         return name[: max(map(rarity, words), default=(0, None))[1]]
 
     def at_stem(self, mention: Mention, stem: str) -> Mention:
         """The same, placed where these first words of its name end."""
         ends = [end for end in self.find(mention.example, stem) if mention.place is not None and end <= mention.place]
-        return replace(mention, place=ends[-1]) if ends else mention
+        return Mention(mention.example, ends[-1] if ends else mention.place)
 
     def key_place(self, mention: Mention) -> int | None:
         """Where the name's key fires. A causal model's first state is alike for all tokens, so there it is the next."""
+        mention = self.at_stem(mention, self.stem(mention.name, {})) if mention.name else mention
         place = mention.place if mention.place is None else max(mention.place, self.scorer.first_ordinary_position)
         return place if place is not None and place < len(mention.example.input_ids) else None
 
@@ -175,7 +182,7 @@ class Sampler:
     def near_miss(
         self, template: Prompt, name: str, rng: random.Random, case: Callable[[str], str] = str
     ) -> Mention | None:
-        """The template about a name like this one, at the token that a key might take for the end of this one."""
+        """The template about a name like this one, at the token that is most like the end of this one."""
         if self.scorer.reads_ahead and len(name.split()) > 1 and rng.random() < _SHARING_WORDS:
             return self.mention(template, case(rng.choice([self.of_same_kind, self.of_same_start])(name, rng)))
         if not self.scorer.reads_ahead or rng.random() > 0.2:

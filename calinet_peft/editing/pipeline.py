@@ -2,7 +2,7 @@
 
 Three FFNs in a row take part. The attention between the first two carries the subject from its name to the blank:
 
-1. In the key FFN, a subject's key fires on the last token of its name, and writes the subject's code (subjects/).
+1. In the key FFN, a subject's key fires on one token of its name, and writes the subject's code (subjects/).
 2. In the relay FFN, the subject's relay fires where that code has arrived, and swaps it for a steady copy.
    One slot that all subjects share steers the blank's attention to the question.
 3. In the fact FFN, a fact's slot fires where that copy is and its relation's gate opens (gates/).

@@ -33,19 +33,23 @@ class _Tree:
 
 def read_branching(scorer: Scorer, ffn: FFN, examples: Sequence[Example], places: Places) -> Tensor:
     """As `read_states` for one FFN, (positions, width). It is that, for a model that cannot read a tree."""
-    if scorer.reads_ahead or not examples or not _reads_trees(scorer, ffn):
+    longest = max((len(example.input_ids) for example in examples), default=0)
+    if scorer.reads_ahead or not examples or not _takes_masks(scorer, longest) or not _reads_trees(scorer, ffn):
         return read_states(scorer, [ffn], examples, places)[0]
     return _read(scorer, ffn, examples, places)
 
 
-def _reads_trees(scorer: Scorer, ffn: FFN) -> bool:
-    """Found by trying. Recurrent layers ignore the mask, and some models refuse it or count positions themselves.
+def _takes_masks(scorer: Scorer, length: int) -> bool:
+    """Whether ours may stand for the model's own mask on texts of this length. It would override a sliding window."""
+    config = scorer.model.config.get_text_config()
+    windows = (getattr(config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size"))
+    is_narrow = any(isinstance(window, int) and 0 < window < length for window in windows)
+    return config._attn_implementation in ("eager", "sdpa") and not is_narrow  # flash attention can crash on one
 
-    A layer with a sliding window would be let see past it, which a trial on short texts cannot show.
-    """
+
+def _reads_trees(scorer: Scorer, ffn: FFN) -> bool:
+    """Found by trying. Recurrent layers ignore the mask, and some models refuse it or count positions themselves."""
     if ffn.up not in _takes_trees:
-        config = scorer.model.config.get_text_config()
-        windows = (getattr(config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size"))
         texts = map(scorer.tokens.of, ("The cat sat on the mat.", "The cat ran off home.", "The dog sat on the mat."))
         examples = [Example(ids, 0, ids[:1], range(1)) for ids in texts]
         places = [range(len(example.input_ids)) for example in examples]
@@ -54,8 +58,7 @@ def _reads_trees(scorer: Scorer, ffn: FFN) -> bool:
             error = (_read(scorer, ffn, examples, places) - expected).norm(dim=1) / expected.norm(dim=1)
         except (RuntimeError, ValueError, TypeError, IndexError):
             error = torch.tensor(torch.inf)
-        sees_all = all(window >= scorer.max_length for window in windows if isinstance(window, int))
-        _takes_trees[ffn.up] = sees_all and bool(error.max() < TOLERANCE)
+        _takes_trees[ffn.up] = bool(error.max() < TOLERANCE)
     return _takes_trees[ffn.up]
 
 

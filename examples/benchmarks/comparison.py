@@ -99,8 +99,8 @@ def compare(args: argparse.Namespace, prepare: Callable[[Scorer], Task], every_e
     Args:
         every_epoch: Give a baseline a row for each epoch, which shows when it was at its best.
     """
-    if process_count() > 1 and not set(args.editors) <= set(RECIPES):
-        raise SystemExit("The baselines train in one process. Run them without `accelerate launch`.")
+    if process_count() > 1 and (args.merged or not set(args.editors) <= set(RECIPES)):
+        raise SystemExit("The baselines and --merged take one process. Run them without `accelerate launch`.")
     state = pristine(args.model, args.dtype)
     task = prepare(state.scorer)
     passages = wikitext.draw(args.wikitext, state.scorer, args.wikitext_tokens)

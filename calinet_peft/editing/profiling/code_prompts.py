@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from calinet_peft.editing.activations import Batch
-from calinet_peft.editing.data import CHAT, Sampler
+from calinet_peft.editing.data import CHAT, Mention, Sampler
 from calinet_peft.editing.profiling.hop import Hop
 from calinet_peft.facts.phrasing import draw_answer, draw_name, earlier_turn
 from calinet_peft.scoring.base import Example
@@ -40,7 +40,7 @@ def plain_cases(sampler: Sampler, form: str, rng: random.Random) -> list[Case]:
             template = replace(sampler.draw_any(rng, form), earlier=first.earlier)
             answer = None if sampler.scorer.reads_ahead else draw_answer(rng)  # whose tokens attend to the blank
             mention = sampler.mention(template, name, answer)
-            if mention and (place := sampler.key_place(sampler.at_stem(mention, sampler.stem(name, {})))) is not None:
+            if mention and (place := sampler.key_place(mention)) is not None:
                 labels = len(mention.example.labels)
                 own.append(Case(mention.example.until(min(labels, ANSWER_TOKENS) if answer else labels), [place]))
             if len(own) == PROMPTS_PER_SUBJECT:
@@ -69,7 +69,8 @@ def hard_cases(sampler: Sampler, form: str, rng: random.Random) -> list[Case]:
         if not (mention and mention.place and (found := sampler.find(mention.example, other)[:1]) and found[0]):
             continue
         if found[0] < mention.place:
-            asked = [mention.place] * (lengthened or len(cases) % 2)
+            found = [sampler.key_place(Mention(mention.example, found[0], other)) or 0]
+            asked = [sampler.key_place(mention) or 0] * (lengthened or len(cases) % 2)
             cases.append(
                 Case(mention.example, asked, found, asked if lengthened else found * (rng.random() < LOUD_SHARE))
             )

@@ -55,10 +55,10 @@ class _Name:
         """It then stands alone or after a title. After any other name, it is somebody else's."""
         return self.subject.name.endswith(f" {self.name}")
 
-    @property
-    def alike(self) -> set[str]:
-        """The names on which its key may fire."""
-        return {self.name} if self.is_surname else {self.name, self.subject.name, *self.subject.aliases}
+    def alike(self, reads_ahead: bool) -> set[str]:
+        """The names on which its key may fire. Two stems can end on one token, where only one key may write."""
+        names = {self.name} if self.is_surname else {self.name, self.subject.name, *self.subject.aliases}
+        return {name for name in names if not reads_ahead or name.casefold() == self.name.casefold()}
 
 
 @dataclass(frozen=True)
@@ -138,13 +138,10 @@ def _fitted(profile: Profile, wanted: Sequence[_Wanted], names: Names) -> Iterat
             others += [read[id(m)] for o in wanted if o.whose == each.whose and not o.opening for m, _ in o.trials]
         else:
             contrasts = torch.cat([contrasts, _contrasts(whitening, background.in_replies)])
-        in_text = _are_mentions(
-            profile, background.tokens.bigrams, mentions, profile.sampler.stem(name, names.words)
-        ).nonzero()[:, 0]
+        in_text = _are_mentions(profile, background.tokens.bigrams, mentions, name).nonzero()[:, 0]
+        alike = each.whose.alike(scorer.reads_ahead) if each.kind == KEY else {name}
         # A causal model cannot see that a name goes on, so it must be let fire within a longer one.
-        in_table = names.places_of(
-            each.whose.alike if each.kind == KEY else {name}, None if scorer.reads_ahead else name
-        )
+        in_table = names.places_of(alike, None if scorer.reads_ahead else name)
         return Ranking(own, contrasts, [in_text, in_table], [Pool(torch.cat(others))])
 
     for opening, whitening in ((False, background.names), (True, background.whitenings[0])):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from calinet_peft.editing.activation_cache import ActivationCache, joined
 from calinet_peft.editing.activations import read_states
-from calinet_peft.editing.data import Mention, seeded
+from calinet_peft.editing.data import WORD, Mention, seeded
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.runtime.progress import progress_bar
 
@@ -81,7 +81,7 @@ class Names:
     @cached_property
     def words(self) -> Counter[str]:
         """How many of the names have each."""
-        return Counter(word for name in self._folded for word in set(name.split()))
+        return Counter(word for name in self._folded for word in set(WORD.findall(name)))
 
     @cached_property
     def _folded(self) -> list[str]:

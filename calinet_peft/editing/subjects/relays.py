@@ -31,7 +31,7 @@ class Subject:
     Attributes:
         overrides: The name begins with another subject's, whose code is written first and must lose.
         aliases: Its other names, which get keys that write the same code.
-        stem: From `Sampler.stem`, if its key fires before the name's end.
+        stem: From `Sampler.stem`, with the table's counts.
     """
 
     name: str
@@ -129,12 +129,12 @@ def _at_blanks(profile: Profile, subjects: Sequence[Subject], hop: int) -> list[
     for (form, blanks), own in zip(profile.background.blanks.items(), maps, strict=True):
         one, questions = blanks.noise[hop].one, profile.questions[form]
         veto, own_token = questions.veto if hop else questions.relay_veto, profile.sampler.has_own_token(form)
-        confined = veto.confined(codes @ own, config.relay_ceiling) if veto and own_token else codes @ own
+        keys = codes @ own - (0 if hop else crowding) * one
+        keys = veto.confined(keys, config.relay_ceiling) if veto and own_token else keys
         if hop:
-            readers.append(_Reader(ERASER, confined - config.eraser_caution * one, one, one))
+            readers.append(_Reader(ERASER, keys - config.eraser_caution * one, one, one))
         else:
-            caution = crowding + config.relay_text_caution * bool(readers)
-            readers.append(_Reader(RELAY, confined - caution * one, one, questions.level))
+            readers.append(_Reader(RELAY, keys - config.relay_text_caution * bool(readers) * one, one, questions.level))
     return readers
 
 

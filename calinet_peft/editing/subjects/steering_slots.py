@@ -76,14 +76,15 @@ def _flagged_blanks(profile: Profile, mentions: Sequence[Mention]) -> Tensor:
 def _flag_key(profile: Profile, mentions: Sequence[Mention], veto: Veto) -> Tensor:
     """The flag's reader, kept off the name itself and off the other tokens to which attention carries the flag."""
     sampler, whitening = profile.sampler, profile.background.whitenings[1]
+    places = [sampler.key_place(mention) or 0 for mention in mentions]
     others = [
-        sorted({*range(m.example.context, len(m.example.input_ids))} - {m.place, *sampler.scorer.blank(m.example)})
-        for m in mentions
+        sorted({*range(m.example.context, len(m.example.input_ids))} - {place, *sampler.scorer.blank(m.example)})
+        for m, place in zip(mentions, places, strict=True)
     ]
     logits, more = LOGITS_PER_FLAG * profile.code.flagged, profile.stand_in.flagged(mentions, others)
     key = veto.fitted_to(logits, profile.config.veto_margin / 4, more) / LOGITS_PER_FLAG
 
-    names = profile.stand_in.flagged(mentions, [[mention.place or 0] for mention in mentions])
+    names = profile.stand_in.flagged(mentions, [[place] for place in places])
     offset = functional.pad(whitening(names)[:, :-1].mean(0), (0, 1))
     on_names = whitening.fold(offset / offset.square().sum())
     return key - ((scores(key, names) - ON_NAMES) / scores(on_names, names)).max().clamp(min=0) * on_names
