@@ -143,12 +143,12 @@ class Sampler:
         that reads ahead is therefore keyed on the word that is rarest, in its vocabulary and by the table's `counts`.
         """
 
-        def rarity(word: re.Match[str]) -> tuple[float, int]:
+        def rarity(word: re.Match[str]) -> float:
             ids = self.tokens.following(f" {word[0]}")  # a vocabulary lists its common tokens first
-            return sum(map(math.log1p, ids)) / max(1, counts.get(word[0].casefold(), 0)), word.end()
+            return sum(map(math.log1p, ids)) / max(1, counts.get(word[0].casefold(), 0))
 
-        words = WORD.finditer(name) if self.scorer.reads_ahead else ()
-        return name[: max(map(rarity, words), default=(0, None))[1]]
+        words = list(WORD.finditer(name))[::-1] if self.scorer.reads_ahead else []
+        return name if not words or (rarest := max(words, key=rarity)) is words[0] else name[: rarest.end()]
 
     def at_stem(self, mention: Mention, stem: str) -> Mention:
         """The same, placed where these first words of its name end."""

@@ -87,7 +87,7 @@ def estimate_fact_slots(
     read = _cost(lambda examples: lambda: Batch(scorer, examples, None, fact.up).reach(fact), asked, rows, timed)
     per_prompt = read.seconds / rows
     subjects, questions = Counter(each.subject for each in edits), {each.question.common.name for each in edits}
-    named = 3 * (config.key_contexts + config.longer_contexts)
+    named = config.key_contexts + 3 * config.longer_contexts  # a tree of near misses costs about one whole prompt
     if scorer.reads_ahead:
         named = config.whole_contexts + config.brief_contexts * (1 + config.brief_misses) // 2
     prompts = len(subjects) * (named * (middle + 1) // (middle + 3) + 3 * forms * config.eraser_contexts)

@@ -8,8 +8,8 @@ import wikitext
 from common import read_lines
 from editors import State, pristine
 from paper_cache import Figures, cached_figures
-from paper_methods import PLAIN, options_of, teach, weights_trained
-from paper_split import ThreeWays, both_ways, subject_ceiling, three_ways
+from paper_methods import DEFAULT, PLAIN, options_of, teach, weights_trained
+from paper_split import ThreeWays, both_ways, from_both_ends, subject_ceiling, three_ways
 from pararel import kept, split_of
 from pararel_split import Split
 
@@ -39,8 +39,9 @@ class Cells:
         args, split = self.args, self.split(facts)
         slots = slots or (paper_slots(facts) if method == PLAIN else None)
         options = options_of(method, args, num_slots=slots, layers=None if layer == self.layers - 1 else layer)
-        taught = cache(lambda: teach(method, options, args, split.test.facts, split.templates))
-        key = [method, options, split.test.facts, split.templates, split.test.held_out]
+        given = from_both_ends(split, self.base) if method == DEFAULT else (split.test.facts, split.templates)
+        taught = cache(lambda: teach(method, options, args, *given))
+        key = [method, options, *given, split.test.held_out]
         figures = cached_figures(
             args, ["answers", *key, split.test.known], lambda: _answers(method, taught(), split.test)
         )

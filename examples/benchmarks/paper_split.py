@@ -1,8 +1,10 @@
 """ParaRel as the paper uses it: patterns split three ways, and either entity masked."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 from statistics import fmean
 
+from held_out import SeenTemplates
 from pararel import held_out_marks, without_leaks
 from pararel_split import Split
 
@@ -29,13 +31,27 @@ def three_ways(split: Split, scorer: Scorer) -> ThreeWays:
     return ThreeWays(replace(split, seen=seen), replace(split, seen=seen, held_out=validation), templates)
 
 
+def from_both_ends(split: ThreeWays, scorer: Scorer) -> tuple[list[Fact], SeenTemplates]:
+    """Facts and templates with which fact slots learn masked subjects too, each as a row of a relation of its own.
+
+    A blank has one answer, so of the facts that share a relation and an object, the first is taught in reverse.
+    """
+    test, rows = split.test, dict[tuple[str, str], Fact]()
+    for fact in (fact for fact in test.facts if not scorer.tokens.unspellable(fact.subject)):
+        rows.setdefault((fact.object, fact.relation), Fact(fact.object, f"{fact.relation} reversed", fact.subject))
+    seen = {f"{relation} reversed": list(map(_swapped, test.seen[relation])) for _, relation in rows}
+    hidden = [pattern for part in (test, split.validation) for pattern in chain(*part.held_out.values())]
+    templates = SeenTemplates(test.seen | seen, [*hidden, *map(_swapped, hidden)], scorer.supports)
+    return [*test.facts, *rows.values()], templates
+
+
+def _swapped(pattern: str) -> str:
+    return SUBJECT.join(part.replace(SUBJECT, BLANK) for part in pattern.split(BLANK))
+
+
 def reverse(split: Split) -> Split:
     """The same held-out sentences, with the subject masked."""
-
-    def swapped(pattern: str) -> str:
-        return SUBJECT.join(part.replace(SUBJECT, BLANK) for part in pattern.split(BLANK))
-
-    held_out = {relation: list(map(swapped, patterns)) for relation, patterns in split.held_out.items()}
+    held_out = {relation: list(map(_swapped, patterns)) for relation, patterns in split.held_out.items()}
     return Split([Fact(fact.object, fact.relation, fact.subject) for fact in split.facts], [], {}, held_out)
 
 

@@ -68,3 +68,39 @@ def test_a_name_is_found_where_its_closing_mark_is_part_of_a_token():
     sampler = Sampler(make_scorer(tiny.model("t5", vocab_size=len(tokenizer)), tokenizer))
     mention = sampler.mention(parse_template("[X] was made by [Y]."), "Zorvia (1998)")
     assert mention.example.input_ids[mention.place] == tokenizer.convert_tokens_to_ids("(1998)")
+
+
+@pytest.mark.parametrize("name", ["Port Royal", "Hudd United Football Club", "van der Bex"])
+def test_a_name_of_the_same_start_begins_alike_and_differs_after(name):
+    sampler, rng = Sampler(tiny.scorer("t5")), random.Random(0)
+    others = [sampler.of_same_start(name, rng) for _ in range(100)]
+    assert {other.split()[0] for other in others} == {name.split()[0]}
+    assert name.split()[0] in others
+    assert len(set(others) - {name}) > 50
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "bert"])
+@pytest.mark.parametrize(
+    ("name", "counts", "stem"),
+    [
+        ("Xqzzyvork of the sea", {}, "Xqzzyvork"),
+        ("the Xqzzyvork, a sea", {}, "the Xqzzyvork"),
+        ("Xqzzyvork of Bex", {"xqzzyvork": 40}, "Xqzzyvork of Bex"),
+        ("the F.... Bexley", {}, "the F.... Bexley"),
+        ("a Xqzzy++", {}, "a Xqzzy++"),
+        ("+", {}, "+"),
+    ],
+)
+def test_a_model_that_reads_ahead_is_keyed_on_the_rarest_word(family, name, counts, stem):
+    sampler = Sampler(tiny.scorer(family))
+    assert sampler.stem(name, counts) == stem
+    mention = sampler.mention(parse_template("Is [X] in [Y]?"), name)
+    for place in [sampler.key_place(sampler.at_stem(mention, stem)), *[sampler.key_place(mention)] * (not counts)]:
+        spelled = sampler.tokens.text(mention.example.input_ids[: place + 1])
+        assert "".join(spelled.split()) == "".join(f"Is {stem}".split())
+
+
+def test_a_causal_model_is_keyed_on_the_whole_name():
+    sampler = Sampler(tiny.scorer("gpt2"))
+    mention = sampler.mention(parse_template("Is [X] in [Y]"), "Xqzzyvork of the sea")
+    assert sampler.key_place(mention) == mention.place

@@ -175,3 +175,16 @@ def test_rank_stands_beside_cka_and_missing_data_is_named(run, data):
     (data / "cka/relations.jsonl").unlink()
     with pytest.raises(SystemExit, match=r"There is no .*relations\.jsonl"):
         run("table1")
+
+
+def test_fact_slots_are_taught_each_subject_from_its_object_and_in_no_hidden_pattern(module):
+    facts = [Fact(subject, "P19", answer) for subject, answer in BORN.items()]
+    split, scorer = (
+        module("pararel_split").Split(facts, [], {"P19": PATTERNS[1:]}, {"P19": PATTERNS[:1]}),
+        tiny.scorer("t5"),
+    )
+    given, templates = module("paper_split").from_both_ends(module("paper_split").three_ways(split, scorer), scorer)
+    assert given[:4] == facts
+    assert [(f.subject, f.object) for f in given[4:]] == [("Welsh", "Zorvia"), ("otter", "Hudd"), ("Royal", "Wend")]
+    assert templates[given[4].relation] == ["[Y] sprang from [X].", "[Y] began at [X].", "[Y] woke in [X]."]
+    assert len(templates.held_out) == 4
