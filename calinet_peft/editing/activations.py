@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -234,7 +235,7 @@ def read_states(
     """
     cached = [min([example.context, *some]) for example, some in zip(examples, places, strict=True)]
     batches = _batches(examples, cached)
-    found: dict[int, Tensor] = {}
+    read: list[tuple[list[int], Tensor]] = []  # whole batches, since a view travels with all that it is cut from
     call = call or calls_of(scorer, ffns[-1])
     highest = ffns[-1].up if call == 1 else None
     with progress_bar(label, len(own_share(batches))) as bar:
@@ -244,10 +245,11 @@ def read_states(
             with batch.adding_each(own), watching(ffns, len(chosen)) as states:
                 batch.reach(ffns[-1], call)
             index = batch.index([places[i] for i in chosen])
-            rows = torch.stack([each[index].to("cpu", torch.bfloat16) for each in states])
-            found.update(zip(chosen, rows.split([len(places[i]) for i in chosen], dim=1), strict=True))
+            read.append((chosen, torch.stack([each[index].to("cpu", torch.bfloat16) for each in states])))
             bar.update()
-    found = {i: rows for part in gathered(found, torch.device("cpu")) for i, rows in part.items()}
+    found: dict[int, Tensor] = {}
+    for chosen, rows in chain(*gathered(read, torch.device("cpu"))):
+        found.update(zip(chosen, rows.split([len(places[i]) for i in chosen], dim=1), strict=True))
     return torch.cat([torch.empty(len(ffns), 0, ffns[0].width).bfloat16(), *(found[i] for i in sorted(found))], dim=1)
 
 

@@ -1,5 +1,7 @@
 """Passes that skip part of the model give what a whole pass does."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -64,3 +66,13 @@ def test_states_are_read_in_order_and_as_each_example_alone_gives_them(family):
         expected.append(torch.stack([latest[ffn.up].view(-1, tiny.WIDTH)[some] for ffn in ffns]))
     found = read_states(scorer, ffns, examples, places)
     torch.testing.assert_close(found.float(), torch.cat(expected, dim=1), rtol=0.01, atol=1e-3)
+
+
+def test_states_travel_between_processes_at_their_own_size(monkeypatch):
+    sizes, scorer = [], tiny.scorer("bert")
+    monkeypatch.setattr(
+        "calinet_peft.editing.activations.gathered", lambda value, _: sizes.append(len(pickle.dumps(value))) or [value]
+    )
+    examples = examples_for(scorer) * 40
+    found = read_states(scorer, find_ffns(scorer.model)[:1], examples, [range(4)] * len(examples))
+    assert sizes[0] < 1.5 * found.nbytes
