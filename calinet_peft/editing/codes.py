@@ -6,6 +6,7 @@ The flag arrives too, and sets off the one slot that steers the blank, whoever h
 """
 
 import base64
+import math
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any
@@ -73,6 +74,11 @@ def code_vector(number: int) -> Tensor:
     scaled = products[kerdock]
     bits = traces[products[linear] ^ cubes[scaled] ^ fifths[scaled] ^ products[cubic, cubes]] + sign
     return (1 - 2 * ((bits + ends * (traces[scaled] + end)) % 2)).flatten() / SIZE**0.5
+
+
+def crowding(number: int) -> float:
+    """0 for a subject whose code is one of the orthogonal ones, and then rising with the logarithm of its number."""
+    return math.log(max(1, number / SIZE))
 
 
 @cache

@@ -49,13 +49,15 @@ class EditingConfig:
 
     # A subject's keys. A score is 1 on its name, and -1 on a near miss.
     key_contexts: int = 84  # in a causal model, each with two near misses
-    whole_contexts: int = 24  # in any other, with none
+    whole_contexts: int = 40  # in any other, with none
     brief_contexts: int = 14  # and more there,
     brief_misses: int = 6  # each with so many
     longer_contexts: int = 12  # in which the name goes on as another
     key_slack: float = 0.3
     key_margin: float = 6.0  # an ordinary token must be this many times as far off as a near miss
     key_ramp: tuple[float, float] = (-0.1, 0.1)
+    key_lenience: float = 0.2  # the ramp is this much lower where a name's state also holds the words after it,
+    key_caution: float = 0.04  # less this with the logarithm of the subject's number, since all keys' mistakes add up
     opening_ceiling: float = -0.6  # on other tokens, for a key that reads a name from the token after it
 
     # The key that cancels a code where the name goes on as another. Its score is a logit.

@@ -1,6 +1,7 @@
 """Real checkpoints, one of each kind. The answers are read through plain transformers and peft.
 
-Each is edited with a fraction of the default's prompts, since surveying a model at full size takes minutes.
+t5-small is edited with every default. The others get a fraction of the default's prompts, since surveying a larger
+model at full size takes many minutes.
 """
 
 import re
@@ -104,7 +105,7 @@ def reply(model, tokenizer, start, question):
     ("name", "kind", "say", "faults", "changes"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", AutoModelForCausalLM, reply, 2, 1),
-        ("google-t5/t5-small", AutoModelForSeq2SeqLM, fill_span, 3, 1),
+        ("google-t5/t5-small", AutoModelForSeq2SeqLM, fill_span, 2, 1),
         ("distilbert/distilbert-base-uncased", AutoModelForMaskedLM, fill_mask, 2, 1),
         ("distilbert/distilgpt2", AutoModelForCausalLM, continue_text, 2, 2),
     ],
@@ -115,7 +116,7 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
 
     A key may fire on "Ann Holt", so `changes` of the strangers' answers may differ in their words.
     """
-    monkeypatch.setattr(config, "DEFAULT", BRIEF)
+    monkeypatch.setattr(config, "DEFAULT", config.DEFAULT if say is fill_span else BRIEF)
     monkeypatch.setattr(
         "calinet_peft.evaluation.evaluation_set.EvaluationSet._locality", lambda *_: {}
     )  # slow, and asked below instead

@@ -8,7 +8,7 @@ from itertools import starmap
 import torch
 from torch import Tensor
 
-from calinet_peft.editing.codes import FLAG, OVERRIDE, SIZE, code_vector
+from calinet_peft.editing.codes import FLAG, OVERRIDE, SIZE, code_vector, crowding
 from calinet_peft.editing.data import BLANKS, CHAT, Mention, in_turn, seeded, with_article
 from calinet_peft.editing.linear.ranking import POOL_MARGIN, Pool, Ranking, fit_rankings
 from calinet_peft.editing.linear.solvers import level_key
@@ -150,7 +150,9 @@ def _fitted(profile: Profile, wanted: Sequence[_Wanted], names: Names) -> Iterat
         pools = [Pool(background.tokens.states, margin), Pool(names.states)]
         keys = fit_rankings([ranking(each, whitening) for each in some], pools, whitening, config.key_slack, ceiling)
         for each, key in zip(some, keys, strict=True):
-            yield each, _levelled(profile, each.kind, key, positives(each), whitening)
+            lenience = config.key_lenience - config.key_caution * crowding(each.whose.subject.number)
+            lenient = key + lenience * scorer.reads_ahead * whitening.one
+            yield each, _levelled(profile, each.kind, lenient, positives(each), whitening)
 
 
 def _read(profile: Profile, trials: Sequence[Trial]) -> dict[int, Tensor]:

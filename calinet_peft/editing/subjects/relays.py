@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, erasers
+from calinet_peft.editing.codes import BLANK_WEIGHT, FLAG, MOST_SUBJECTS, OVERRIDE, SIZE, code_vector, crowding, erasers
 from calinet_peft.editing.data import Mention, seeded
 from calinet_peft.editing.intervention import Intervention
 from calinet_peft.editing.linear.whitening import scores
@@ -124,12 +124,12 @@ def _at_blanks(profile: Profile, subjects: Sequence[Subject], hop: int) -> list[
     """
     config, numbers, readers = profile.config, [subject.number for subject in subjects], list[_Reader]()
     codes = torch.stack(list(map(code_vector, numbers)))
-    crowding = config.relay_caution * (torch.tensor(numbers)[:, None] / SIZE).clamp(min=1).log()
+    caution = config.relay_caution * torch.tensor(list(map(crowding, numbers)))[:, None]
     maps = profile.code.relayed if hop else profile.code.arrived
     for (form, blanks), own in zip(profile.background.blanks.items(), maps, strict=True):
         one, questions = blanks.noise[hop].one, profile.questions[form]
         veto, own_token = questions.veto if hop else questions.relay_veto, profile.sampler.has_own_token(form)
-        keys = codes @ own - (0 if hop else crowding) * one
+        keys = codes @ own - (0 if hop else caution) * one
         keys = veto.confined(keys, config.relay_ceiling) if veto and own_token else keys
         if hop:
             readers.append(_Reader(ERASER, keys - config.eraser_caution * one, one, one))

@@ -280,6 +280,13 @@ def test_a_later_subjects_relay_needs_a_louder_code_and_the_orthogonal_ones_none
     assert lowered.tolist() == pytest.approx([0, 0, 0.110, 0.202], abs=0.002)
 
 
+def test_a_later_subjects_key_is_the_same_but_for_a_higher_threshold():
+    found = profile("t5")
+    subjects, one = [Subject(FACT.subject, number) for number in (1, 64, 10_000)], found.background.names.one
+    keys = torch.stack([own[0].weights for own in fit_keys(found, subjects, Names.empty(found), 0)])
+    torch.testing.assert_close(keys[:1] - keys, torch.tensor([0, 0, 0.202])[:, None] * one, rtol=0.01, atol=1e-3)
+
+
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_tables_names_are_read_alike_in_any_portions_and_wherever_they_lie(on_disk, monkeypatch):
     found, table = profile("gpt2"), ["Hudd", "Hudd United", "Hudd United Reserves", "Quilla Bex", "Hu"]
