@@ -35,6 +35,7 @@ _MARKS = ("'s", "’s", "?", ",", ".", ":", "!", ")", '"', " (", " -")
 _NEIGHBOURS, _FOLLOWERS, _RANDOM_TOKENS = 16, 300, 12
 _WIDE_NEIGHBOURS = 100
 _SHARING_WORDS = 0.75  # the share of near misses from `of_same_kind` or `of_same_start`, for a model that reads ahead
+_LONGER = 0.35  # and of its others, the share from `longer`
 _BRIEF, _BRIEF_OF = 200, 2000
 _SAME_ENDING = 0.2  # the share of similar names that are like a name in their last tokens alone
 _MASK_COUNTS = (1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7, 14)
@@ -185,7 +186,7 @@ class Sampler:
         """The template about a name like this one, at the token that is most like the end of this one."""
         if self.scorer.reads_ahead and len(name.split()) > 1 and rng.random() < _SHARING_WORDS:
             return self.mention(template, case(rng.choice([self.of_same_kind, self.of_same_start])(name, rng)))
-        if not self.scorer.reads_ahead or rng.random() > 0.2:
+        if not self.scorer.reads_ahead or rng.random() > _LONGER:
             return self.mention(template, case(self.similar(name, rng)))
         mention = self.mention(template, case(self.longer(name, rng)))
         return mention and Mention(mention.example, next(iter(self.find(mention.example, case(name))), mention.place))

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -29,18 +29,18 @@ class Names:
         states: (n, width).
         owners: The place of each state's name among the `names`, (n,).
         ends: Whether each is its name's last, (n,).
-        edited: The names that have keys. The others' facts are to be left alone.
+        edited: The names that have keys, each with its subject. The others' facts are to be left alone.
     """
 
     names: list[str]
     states: Tensor
     owners: Tensor
     ends: Tensor
-    edited: list[str]
+    edited: dict[str, str]
 
     @classmethod
     def empty(cls, profile: Profile) -> "Names":
-        return cls([], torch.empty(0, profile.ffns[0].width), torch.empty(0).long(), torch.empty(0).bool(), [])
+        return cls([], torch.empty(0, profile.ffns[0].width), torch.empty(0).long(), torch.empty(0).bool(), {})
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -54,7 +54,7 @@ class Names:
         return [other for other in takewhile(lambda other: other.startswith(name), following) if other != name]
 
     def is_kept(self, name: str) -> bool:
-        return name not in self._edited
+        return name not in self.edited
 
     def places_of(self, names: Iterable[str], within: str | None = None) -> Tensor:
         """Those of these names' states. With `within`, also of all but the last token of any name that holds it."""
@@ -75,20 +75,17 @@ class Names:
         return {name: place for place, name in enumerate(self.names)}
 
     @cached_property
-    def _edited(self) -> Container[str]:
-        return set(self.edited)
-
-    @cached_property
     def words(self) -> Counter[str]:
-        """How many of the names have each."""
-        return Counter(word for name in self._folded for word in set(WORD.findall(name)))
+        """How many subjects have each in a name. A surname is no commoner for being one of its subject's names too."""
+        named = {(self.edited.get(name, name), word) for name in self.names for word in WORD.findall(name.casefold())}
+        return Counter(word for _, word in named)
 
     @cached_property
     def _folded(self) -> list[str]:
         return [name.casefold() for name in self.names]
 
 
-def read_names(profile: Profile, names: Collection[str], edited: Collection[str], seed: int) -> Names:
+def read_names(profile: Profile, names: Collection[str], edited: Mapping[str, str], seed: int) -> Names:
     """A few mentions of each name."""
     sampler, ordered, states, owners, ends = profile.sampler, sorted(names), ActivationCache(), [], []
     with progress_bar("Reading the names", len(ordered)) as bar:
@@ -101,7 +98,7 @@ def read_names(profile: Profile, names: Collection[str], edited: Collection[str]
             ends += [place == span[-1] for span in places for place in span]
             bar.update(len(some))
     found = joined(states.parts) if ordered else Names.empty(profile).states
-    return Names(ordered, found, torch.tensor(owners).long(), torch.tensor(ends).bool(), sorted(edited))
+    return Names(ordered, found, torch.tensor(owners).long(), torch.tensor(ends).bool(), dict(edited))
 
 
 def _mentions(profile: Profile, name: str, seed: int) -> Sequence[Mention]:

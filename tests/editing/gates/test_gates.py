@@ -290,10 +290,10 @@ def test_a_later_subjects_key_is_the_same_but_for_a_higher_threshold():
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_tables_names_are_read_alike_in_any_portions_and_wherever_they_lie(on_disk, monkeypatch):
     found, table = profile("gpt2"), ["Hudd", "Hudd United", "Hudd United Reserves", "Quilla Bex", "Hu"]
-    whole = read_names(found, table, table[:2], 0)
+    whole = read_names(found, table, {name: name for name in table[:2]}, 0)
     monkeypatch.setattr("calinet_peft.editing.subjects.names.NAMES_AT_ONCE", 2)
     monkeypatch.setattr("calinet_peft.editing.activation_cache.MOST_IN_MEMORY", 0 if on_disk else 2**30)
-    names = read_names(found, table[::-1], table[:2], 0)
+    names = read_names(found, table[::-1], {name: name for name in table[:2]}, 0)
     torch.testing.assert_close(names.states, whole.states, rtol=0.02, atol=0.02)
     assert names.longer("Hudd") == ["Hudd United", "Hudd United Reserves"]
     assert list(map(names.is_kept, table)) == [False, False, True, True, True]
@@ -301,3 +301,13 @@ def test_a_tables_names_are_read_alike_in_any_portions_and_wherever_they_lie(on_
     within = names.places_of([], within="hudd united")
     assert {names.names[owner] for owner in names.owners[within]} == {"Hudd United", "Hudd United Reserves"}
     assert not names.ends[within].any()
+
+
+def test_a_subjects_other_names_do_not_make_its_words_seem_common():
+    called = {"Ann Varga": "Ann Varga", "Varga": "Ann Varga", "Ann Lee": "Ann Lee"}
+    assert read_names(profile("t5"), [*called, "Lee, Bex"], called, 0).words == {
+        "ann": 2,
+        "varga": 1,
+        "lee": 2,
+        "bex": 1,
+    }
