@@ -40,6 +40,7 @@ class EditingConfig:
     code_ramp: tuple[float, float] = (0.36, 0.46)
     flag_ramp: tuple[float, float] = (0.25, 0.45)
     eraser_caution: float = 0.12  # the ramp is this much higher for erasers, whose codes are always equally loud
+    crowded_eraser: float = 0.7  # the share of its own code from which one fires on a name, among thousands of codes
     eraser_contexts: int = 8  # of each form
     relay_text_caution: float = 0.11  # and this much for a chat model's relays in running text
     relay_caution: float = 0.04  # and by this with the logarithm of the subject's number

@@ -191,14 +191,15 @@ def _teach_subjects(
     phrases: dict[str, Phrases] = {}
     for each in (*edits, *kept):
         phrases[each.subject] = phrases.get(each.subject, Phrases()) + Phrases(templates=each.question.own)
+    among = max([0, *numbers.values(), *in_use])
     subjects = [
-        Subject(name, number, phrases[name], overrides(name), aliases[name], run.sampler.stem(name, names.words))
+        Subject(name, number, phrases[name], overrides(name), aliases[name], run.sampler.stem(name, names.words), among)
         for name, number in numbers.items()
         if name in stale
     ]
     common = select(previous.groups, lambda kind, subject, edit: subject == NOBODY.name)
     if not (common or NOBODY.number in in_use or profile.sampler.scorer.reads_ahead):
-        subjects.append(NOBODY)
+        subjects.append(replace(NOBODY, among=among))
     run.groups += common if common or in_use else moved(by_main(partial(steering_slots, profile)), "cpu")
 
     def teach(batch: Sequence[Subject]) -> tuple[list[Group], int]:

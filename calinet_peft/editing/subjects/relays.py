@@ -21,6 +21,7 @@ from calinet_peft.facts.relation import Phrases
 
 RELAY, ERASER = "relay", "eraser"
 FAINTEST = 0.7  # a subject's codes are taken to be written at least this loud
+CROWDED = 4096  # from this number on, two codes can have a cosine of 1/4
 SAME_KEY = 0.98  # a cosine, which allows for rounding
 
 
@@ -32,6 +33,7 @@ class Subject:
         overrides: The name begins with another subject's, whose code is written first and must lose.
         aliases: Its other names, which get keys that write the same code.
         stem: From `Sampler.stem`, with the table's counts.
+        among: The highest number of a code in its adapter.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Subject:
     overrides: bool = False
     aliases: tuple[str, ...] = ()
     stem: str = ""
+    among: int = field(default=0, compare=False)
 
 
 NOBODY = Subject("", 0, overrides=True)  # whose code a cancelling key writes. It has no key, and its relays only erase
@@ -99,7 +102,7 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
         states, stream = intervention.run(place, *additions)
         readers = _at_blanks(profile, subjects, place - 1)
         means = mean_change(states, torch.cat([of_form, own], dim=2))  # where each reader fires
-        readers = _with_names(profile, codes, readers, means) if place == 1 else readers
+        readers = _with_names(profile, codes, readers, means, subjects[0].among) if place == 1 else readers
         parts = [[each.keys, each.one.expand_as(each.keys), each.level.expand_as(each.keys)] for each in readers]
         keys = torch.stack([torch.stack(part) for part in parts])[:, :, owners]  # (readers, 3, rows, width + 1)
         matches, ones, levels = functional.pad(states, (0, 1), value=1.0) @ keys.permute(1, 2, 3, 0)
@@ -138,10 +141,12 @@ def _at_blanks(profile: Profile, subjects: Sequence[Subject], hop: int) -> list[
     return readers
 
 
-def _with_names(profile: Profile, codes: Tensor, relays: Sequence[_Reader], means: Tensor) -> list[_Reader]:
+def _with_names(profile: Profile, codes: Tensor, relays: Sequence[_Reader], means: Tensor, among: int) -> list[_Reader]:
     """The relays, kept off any token that holds a flag, and then the erasers for those tokens.
 
     A flag is several times as long as a state, so an eraser that is a little too high or too low leaves much behind.
+    Among thousands of codes, some are so alike that each sets off the others' erasers, which would take the flag off
+    many times over. So an eraser's threshold rises with the highest number that is in use.
 
     Args:
         means: The relay FFN's mean input at each subject's blanks and at its name, (forms + 1, subjects, width).
@@ -152,7 +157,10 @@ def _with_names(profile: Profile, codes: Tensor, relays: Sequence[_Reader], mean
     written = codes @ profile.code.written
     written = written / scores(written, flagged).diag().clamp(min=FAINTEST)[:, None]
     level = level_on(profile.ffns[1], flagged, profile.sinks)
-    eraser = _Reader(ERASER, written - profile.config.eraser_caution * whitening.one, whitening.one, level)
+    config = profile.config
+    threshold = (config.code_ramp[0] + config.eraser_caution) * scores(whitening.one, flagged)[:, None]
+    raised = (config.crowded_eraser - threshold).clamp(min=0) * min(1, crowding(among) / crowding(CROWDED))
+    eraser = _Reader(ERASER, written - config.eraser_caution * whitening.one - raised * level, whitening.one, level)
     return [*(replace(relay, keys=relay.keys - veto) for relay in relays), eraser]
 
 

@@ -311,3 +311,13 @@ def test_a_subjects_other_names_do_not_make_its_words_seem_common():
         "lee": 2,
         "bex": 1,
     }
+
+
+@pytest.mark.parametrize("family", ["t5", "gpt2"])
+def test_among_thousands_of_codes_a_names_eraser_needs_most_of_its_own(family):
+    found = profile(family)
+    means = found.background.tokens.states[: len(found.sampler.forms) + 1, None].float()
+    few, orthogonal, many = (relays._with_names(found, code_vector(1)[None], [], means, n)[-1] for n in (1, 64, 5000))
+    assert torch.equal(few.keys, orthogonal.keys)
+    usual = (CONFIG.code_ramp[0] + CONFIG.eraser_caution) * scores(few.one, means[-1])
+    assert (usual + scores(few.keys - many.keys, means[-1])).item() == pytest.approx(CONFIG.crowded_eraser, abs=0.05)
