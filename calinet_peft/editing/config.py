@@ -40,10 +40,10 @@ class EditingConfig:
     code_ramp: tuple[float, float] = (0.36, 0.46)
     flag_ramp: tuple[float, float] = (0.25, 0.45)
     eraser_caution: float = 0.12  # the ramp is this much higher for erasers, whose codes are always equally loud
-    crowded_eraser: float = 0.7  # the share of its own code from which one fires on a name, among thousands of codes
-    eraser_contexts: int = 8  # of each form
     relay_text_caution: float = 0.11  # and this much for a chat model's relays in running text
     relay_caution: float = 0.04  # and by this with the logarithm of the subject's number
+    crowded_eraser: float = 0.7  # the share of its own code from which a name's eraser fires, among thousands of codes
+    eraser_contexts: int = 8  # of each form
     relay_name_veto: float = 2.0  # by which a relay's score is lowered on a flag, where it would read anything
     code_lead: float = 0.75  # by which a subject's own relayed code is sure to outscore any other's
     relay_ceiling: float = -0.3  # the most that a relay may score away from its blanks, before any code arrives there

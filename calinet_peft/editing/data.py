@@ -158,7 +158,8 @@ class Sampler:
 
     def key_place(self, mention: Mention) -> int | None:
         """Where the name's key fires. A causal model's first state is alike for all tokens, so there it is the next."""
-        mention = self.at_stem(mention, self.stem(mention.name, {})) if mention.name else mention
+        if (stem := self.stem(mention.name, {})) != mention.name:
+            mention = self.at_stem(mention, stem)
         place = mention.place if mention.place is None else max(mention.place, self.scorer.first_ordinary_position)
         return place if place is not None and place < len(mention.example.input_ids) else None
 
