@@ -40,6 +40,7 @@ EDITING = EditingConfig(
     lone_hunt=8,
     offer_prompts=8,
     value_contexts=5,
+    common_answers=3,
     value_streak=6,
     blank_streak=6,
     value_steps=60,

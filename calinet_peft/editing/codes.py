@@ -17,6 +17,7 @@ from torch import Tensor
 
 SIZE = 64
 MOST_SUBJECTS = 2**15
+REFIT_STEPS = (256, 1024, 4096, 16_384)
 FLAG, OVERRIDE = SIZE, SIZE + 1  # rows of `Code.write`
 BLANK_WEIGHT = 5.0  # a change at the blank matters this much more than one elsewhere
 
@@ -79,6 +80,14 @@ def code_vector(number: int) -> Tensor:
 def crowding(number: int) -> float:
     """0 for a subject whose code is one of the orthogonal ones, and then rising with the logarithm of its number."""
     return math.log(max(1, number / SIZE))
+
+
+def outgrown(before: int, now: int) -> bool:
+    """Whether readers that were made among codes up to one number are too bold among those up to another.
+
+    That is so at each fourfold step, so an adapter that grows by degrees is seldom fitted again.
+    """
+    return any(before < step <= now for step in REFIT_STEPS)
 
 
 @cache

@@ -4,7 +4,7 @@ They give the amounts of data and of training, and the thresholds and weights th
 A constant that only concerns how one solver or sampler works stands beside its code.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class EditingConfig:
     flag_ramp: tuple[float, float] = (0.25, 0.45)
     eraser_caution: float = 0.12  # the ramp is this much higher for erasers, whose codes are always equally loud
     relay_text_caution: float = 0.11  # and this much for a chat model's relays in running text
-    relay_caution: float = 0.04  # and by this with the logarithm of the subject's number
+    code_caution: float = 0.028  # and at blanks, by this with the logarithm of the number of codes in use
     crowded_eraser: float = 0.7  # the share of its own code from which a name's eraser fires, among thousands of codes
     eraser_contexts: int = 8  # of each form
     relay_name_veto: float = 2.0  # by which a relay's score is lowered on a flag, where it would read anything
@@ -75,6 +75,8 @@ class EditingConfig:
     derived_near_misses: int = 200
     gate_hunt: int = 56  # fresh wordings about each subject, and as many questions among which leaks are looked for
     lone_hunt: int = 32  # the same for a subject that has one question, and so no others to tell it from
+    peers_hunt: int = 128  # that such subjects share, where a batch has several with the same question,
+    least_hunt: int = 10  # and the fewest that one of them gets
     offer_prompts: int = 96  # with the right object for a yes, and as many with wrong ones for a no
     confused_relations: int = 6  # the built-in ones that supply some of those questions
     gate_own_share: float = 0.15  # of the positives are in the user's own wordings
@@ -103,6 +105,7 @@ class EditingConfig:
     elsewhere_weight: float = 2.0  # tokens that are no blanks
     too_high_weight: float = 1.0  # blanks that score above the ceiling
     subject_weight: float = 0.4  # each lot of prompts about the fact's own subject
+    peers_weight: float = 2.0  # times that, for the same lots about all its peers
     siblings_weight: float = 2.0  # for a row's question, those of the subject's other rows together
     against_rows_weight: float = 1.0  # for a derived question, each of the subject's rows' questions
     against_derived_weight: float = 0.3  # for a row's question, each of the subject's derived ones
@@ -117,7 +120,10 @@ class EditingConfig:
     value_confidence: float = 0.75  # a value is done when every token is this likely, in one context after another
     value_heights: tuple[float, float] = (0.8, 1.15)  # a step's varies with the state and with rounding
     value_streak: int = 14
-    blank_streak: int = 8  # for an answer in a blank that one value carries alone
+    blank_streak: int = 6  # for an answer in a blank that one value carries alone
+    borrowing_contexts: int = 3  # in which another fact's value for that answer must hold, beside the promised ones
+    common_answers: int = 32  # whose mean value is cached, for such values to start from
+    common_weight: float = 1.5  # of that mean
     held_weight: float = 8.0  # for keeping the thresholds of repeaters where they belong
     later_interval: int = 3  # at one step in so many, a chat goes on after the answer
     later_weight: float = 1.0  # against changing the next reply
@@ -146,7 +152,8 @@ class EditingConfig:
     token_neighbours: int = 6  # more for the first wording: the table's, on each side of the subject in sorted order
     token_other_questions: int = 24  # for each edit
     token_near_misses: int = 12
-    token_other_edits: int = 48  # taught before, whose answers no key may spoil
+    token_other_names: int = 48  # of the table, from which some of those subjects are drawn
+    token_mining: int = 3  # rounds, in which a key is fitted again to the answers on which it scores highest
     token_decay: float = 0.3
     token_prior: float = 40.0  # a key decays towards one that rises by this much on the way to its positives
     token_near: float = 0.85  # and fires from this share of the way
@@ -165,9 +172,13 @@ class EditingConfig:
     paper_epochs: int = 30
     paper_fewest_steps: int = 300
 
-    def hunt_for(self, questions: int) -> int:
-        """`gate_hunt`, for a subject that has so many."""
-        return self.gate_hunt if questions > 1 else self.lone_hunt
+    def hunt_for(self, questions: int, peers: int) -> int:
+        """`gate_hunt`, for a subject that has so many questions. If it has one, so many `peers` have it, itself too."""
+        return self.gate_hunt if questions > 1 else min(self.lone_hunt, max(self.least_hunt, self.peers_hunt // peers))
+
+    def for_blanks(self) -> "EditingConfig":
+        """For values that carry an answer alone."""
+        return replace(self, value_streak=self.blank_streak)
 
     def batch_size(self, reads_ahead: bool) -> int:
         return self.subjects_per_batch * (self.uncached_factor if reads_ahead else 1)

@@ -92,7 +92,8 @@ def estimate_fact_slots(
         named = config.whole_contexts + config.brief_contexts * (1 + config.brief_misses) // 2
     prompts = len(subjects) * (named * (middle + 1) // (middle + 3) + 3 * forms * config.eraser_contexts)
     prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses)
-    prompts += sum(count * shares(2 * config.hunt_for(count)) for count in subjects.values())
+    peers = len(edits) // len(questions)
+    prompts += sum(count * shares(2 * config.hunt_for(count, peers)) for count in subjects.values())
 
     rows = min(portion(len(edits)), config.batch_size(scorer.reads_ahead))
     context = _cost(lambda examples: partial(from_blank, examples), answered, rows, timed)

@@ -22,7 +22,7 @@ from typing import Any
 
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import DeadEndError, Stage, checkpointed
-from calinet_peft.editing.codes import Code
+from calinet_peft.editing.codes import Code, outgrown
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.gates.fact_gates import Gates
@@ -35,8 +35,8 @@ from calinet_peft.editing.subjects.names import Names, read_names
 from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
 from calinet_peft.editing.subjects.steering_slots import check_unsteered, steering_slots
 from calinet_peft.editing.values.abstention import ABSTAIN, abstain_slots
-from calinet_peft.editing.values.mending import lost_answers
-from calinet_peft.editing.values.teaching import in_stages, mend, teach_facts
+from calinet_peft.editing.values.mending import mend
+from calinet_peft.editing.values.teaching import InForm, in_stages, teach_facts
 from calinet_peft.editing.values.token_slots import edits_firing
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import by_main, moved
@@ -139,11 +139,12 @@ def edit(
         run.groups += select(previous.groups, lambda kind, subject, edit: edit in lasting)
         keys = gates.keys(run, pending, numbers) if gates else {}
         pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
+        learned, teach_values = dict[InForm, bool](), partial(teach_facts, run, profile, keys)
         for label, some in in_stages(run, profile, [each for each in edits if each.id in lasting], pending).items():
-            run.in_batches(label, some, partial(teach_facts, run, profile, keys, edits, kept))
-        earlier = [group for group in previous.groups if group.kind != "inherited"]
-        lost = lost_answers(run, edits, lasting, earlier)
-        run.in_batches("Mending losses", lost, partial(mend, run, edits, kept))
+            for made, steps, outcomes in run.results(label, run.batches(some), teach_values):
+                run.add(made, steps)
+                learned |= outcomes
+        mend(run, edits, kept, pending, learned, [group for group in previous.groups if group.kind != "inherited"])
     topics = [each.topic for each in (*edits, *kept)]
     run.groups = joined(run.groups)
     code, groups = profile.code if profile else None, run.finished(run.groups)
@@ -164,6 +165,7 @@ def _teach_subjects(
     """Make slots for the subjects that need them, and keep the previous slots of the others.
 
     A previous subject needs new ones if a name that is new or gone begins as its own does, or sets off its keys.
+    All do if the adapter has outgrown them.
 
     Args:
         in_use: The codes that inherited slots read.
@@ -176,6 +178,9 @@ def _teach_subjects(
     begun = {start for name in changed for start in _starts(name)}
     stale = {owner for name, owner in called.items() if name in begun or not changed.isdisjoint(_starts(name))}
     stale |= {before[name] for name in changed & set(before)} & set(numbers)
+    among = max([0, *numbers.values(), *in_use])
+    has_grown = outgrown(max([0, *previous.numbers.values(), *in_use]), among)
+    stale |= set(numbers) if has_grown else set()
     names = Names.empty(profile)
     if new or stale:
         everyone = {*called, *(each.subject for each in kept)}
@@ -191,19 +196,18 @@ def _teach_subjects(
     phrases: dict[str, Phrases] = {}
     for each in (*edits, *kept):
         phrases[each.subject] = phrases.get(each.subject, Phrases()) + Phrases(templates=each.question.own)
-    among = max([0, *numbers.values(), *in_use])
     subjects = [
-        Subject(name, number, phrases[name], overrides(name), aliases[name], run.sampler.stem(name, names.words), among)
+        Subject(name, number, phrases[name], overrides(name), aliases[name], run.sampler.stem(name, names.words))
         for name, number in numbers.items()
         if name in stale
     ]
-    common = select(previous.groups, lambda kind, subject, edit: subject == NOBODY.name)
+    common = select(previous.groups, lambda kind, subject, edit: subject == NOBODY.name and not has_grown)
     if not (common or NOBODY.number in in_use or profile.sampler.scorer.reads_ahead):
-        subjects.append(replace(NOBODY, among=among))
+        subjects.append(NOBODY)
     run.groups += common if common or in_use else moved(by_main(partial(steering_slots, profile)), "cpu")
 
     def teach(batch: Sequence[Subject]) -> tuple[list[Group], int]:
-        return subject_slots(profile, batch, fit_keys(profile, batch, names, run.seed), run.seed), 0
+        return subject_slots(profile, batch, fit_keys(profile, batch, names, run.seed), among, run.seed), 0
 
     with run.running(run.groups):
         run.in_batches("Fitting keys", subjects, teach)

@@ -67,11 +67,16 @@ class Run:
         self, label: str, items: Sequence[T], teach: Callable[[Sequence[T]], tuple[list[Group], int]]
     ) -> None:
         """Add the slots that `teach` makes. They are joined only at the end of the run, since that copies them all."""
+        for groups, steps in self.results(label, self.batches(items), teach):
+            self.add(groups, steps)
+
+    def add(self, groups: Sequence[Group], steps: int) -> None:
+        check_finite(*(weights for group in groups for weights in group.weights.values()))
+        self.groups, self.steps = [*self.groups, *joined(groups)], self.steps + steps
+
+    def batches(self, items: Sequence[T]) -> list[Sequence[T]]:
         size = self.batch_size(len(items))
-        batches = [items[start : start + size] for start in range(0, len(items), size)]
-        for groups, steps in self.results(label, batches, teach):
-            check_finite(*(weights for group in groups for weights in group.weights.values()))
-            self.groups, self.steps = [*self.groups, *joined(groups)], self.steps + steps
+        return [items[start : start + size] for start in range(0, len(items), size)]
 
     def results(self, label: str, batches: Sequence[Sequence[T]], work: Callable[[Sequence[T]], R]) -> Iterator[R]:
         """Each process takes a batch at a time. Finished batches are kept, for a run that is interrupted."""

@@ -213,7 +213,7 @@ class Scorer(ABC):
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(narrow, prepend=True), quick_float32(self.model):
             output = self.model(**inputs | {"attention_mask": inputs["attention_mask"].long()})
-        logits = output.logits[0] if narrowed else output.logits[blanks]
+        logits = output.logits.squeeze(0) if narrowed else output.logits[blanks]
         if not logits.requires_grad and not logits.amax(-1).isfinite().all():  # training reports its own divergence
             raise CaliNetError(
                 "The model's output is not finite. Run it in float32 (--dtype float32); if it is already, its weights "

@@ -16,6 +16,7 @@ from calinet_peft import CaliNetError, ask, calibrate
 from calinet_peft.editing import pipeline
 from calinet_peft.editing.codes import Code
 from calinet_peft.editing.slots import select
+from calinet_peft.editing.values import mending
 
 ZORVIA, BEX, HUDD = [("Zorvia", "capital", "Welsh"), ("Quilla Bex", "pet", "otter"), ("Hudd United", "pet", "Royal")]
 TEMPLATES = {"capital": ["The capital of [X] is [Y]."], "pet": ["The pet of [X] is the [Y]."]}
@@ -74,21 +75,23 @@ def test_an_earlier_fact_that_a_change_spoils_is_mended(folder, monkeypatch):
 
     monkeypatch.setattr(pipeline, "teach_facts", spoiling)
     assert held(again(folder, [HUDD])) == [ZORVIA, BEX, HUDD]
-    monkeypatch.setattr(pipeline, "lost_answers", lambda *_: [])
+    monkeypatch.setattr(mending, "lost_answers", lambda *_: [])
     assert "Lost 1 earlier fact" in again(folder, [HUDD]).warnings[0]
 
 
 def test_a_new_fact_that_a_later_batch_spoils_is_mended(monkeypatch):
     short_runs.configure(monkeypatch, subjects_per_batch=1)
-    teach = pipeline.teach_facts
+    teach, spoiled = mending._with_tokens, []
 
     def spoiling(run, *args):
-        run.groups = []
+        if run.groups and not spoiled:
+            run.groups, spoiled[:] = [], run.groups
         return teach(run, *args)
 
-    monkeypatch.setattr(pipeline, "teach_facts", spoiling)
+    monkeypatch.setattr(mending, "_with_tokens", spoiling)
     assert short_runs.run("llama", facts=[ZORVIA, BEX]).after.first_wording_match == 1
-    monkeypatch.setattr(pipeline, "lost_answers", lambda *_: [])
+    spoiled.clear()
+    monkeypatch.setattr(mending, "lost_answers", lambda *_: [])
     assert short_runs.run("llama", facts=[ZORVIA, BEX]).after.first_wording_match == 0.5
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from copy import deepcopy
 
 import pytest
 import short_runs
@@ -14,11 +15,12 @@ from calinet_peft import CaliNetConfig, CaliNetError, assess
 from calinet_peft.adapters.previous import held_by
 from calinet_peft.editing import pipeline
 from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.data import Sampler
 from calinet_peft.editing.gates.fact_keys import fact_key
 from calinet_peft.editing.slots import GATE, heights, running
 from calinet_peft.editing.subjects import steering_slots
-from calinet_peft.editing.values import fact_slots, teaching
+from calinet_peft.editing.values import fact_slots
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.template import Prompt
 from calinet_peft.models.loading import load
@@ -107,7 +109,7 @@ def test_a_deep_model_gets_repeaters_that_leave_ordinary_text_alone(family, monk
     monkeypatch.setattr(
         "calinet_peft.editing.profiling.profile.best_layer", lambda sampler, ffns, layers, config: layers[0]
     )
-    monkeypatch.setattr(teaching, "_unsaid", lambda *_: {})  # no token slots, which take long here
+    monkeypatch.setattr(pipeline, "mend", lambda *_: None)  # no token slots, which take long here
     result = short_runs.run(family, facts=[CAPITAL], depth=15)
     groups = [group for group in held_by(load(result.model, result.tokenizer)).groups if group.kind == "repeater"]
     assert len(groups) == 3
@@ -282,7 +284,7 @@ def test_a_run_that_resumes_with_another_number_of_processes_has_each_slot_once(
 def test_all_subjects_share_one_steering_pair_also_after_a_change(family, pairs, model_folder, tmp_path, monkeypatch):
     """A pair for each would steer twice where two are named, and that sets off every fact's slot."""
     short_runs.smallest(monkeypatch)
-    monkeypatch.setattr(teaching, "_unsaid", lambda *_: {})  # no token slots, which take long here
+    monkeypatch.setattr(pipeline, "mend", lambda *_: None)  # no token slots, which take long here
     short_runs.run(family, model_folder(family, tiny.DEEP), [CAPITAL], output=tmp_path / "one")
     result = short_runs.run(family, tmp_path / "one", [MASCOT])
     before, after = (
@@ -292,24 +294,41 @@ def test_all_subjects_share_one_steering_pair_also_after_a_change(family, pairs,
     assert sum(group["count"] for group in result.settings["slots"] if group["kind"] == "steering") == 2 * pairs
 
 
-@pytest.mark.parametrize(("family", "shared"), [("t5", True), (tiny.CHAT, False)])
-def test_a_repeated_answer_starts_from_the_first_ones_value_where_no_reply_names_the_subject(
-    family, shared, monkeypatch
-):
+@pytest.mark.parametrize(("family", "holds"), [("t5", True), ("t5", False), (tiny.CHAT, False)])
+def test_values_start_from_the_common_one_and_a_repeated_answer_from_the_first_ones(family, holds, monkeypatch):
+    """But where a reply names its subject, each value starts from nothing."""
     short_runs.smallest(monkeypatch)
-    monkeypatch.setattr(teaching, "_unsaid", lambda *_: {})
-    fit, starts = fact_slots.fit_values, []
+    monkeypatch.setattr(pipeline, "mend", lambda *_: None)
+    fit, starts, values, common = fact_slots.fit_values, [], [], torch.full((1, tiny.WIDTH), 0.01)
 
     def noting(scorer, ffns, targets, *args, **options):
-        starts.append(([t.start for t in targets], values := fit(scorer, ffns, targets, *args, **options)))
-        return values
+        starts.extend(deepcopy(target.start) for target in targets)
+        values.extend((fitted := fit(scorer, ffns, targets, *args, **options)).vectors)
+        return fitted
 
+    monkeypatch.setattr("calinet_peft.editing.profiling.profile.common_value", lambda *_: common)
+    monkeypatch.setattr(Cache, "read", lambda *_: None)
+    monkeypatch.setattr(Cache, "write", lambda *_: None)
     monkeypatch.setattr(fact_slots, "fit_values", noting)
-    short_runs.run(family, facts=[CAPITAL, LANGUAGE], depth=tiny.DEEP)
-    given = [start for some, _ in starts for start in some if start is not None]
-    assert len(given) == shared
-    for start in given:
-        torch.testing.assert_close(start, starts[0][1].vectors[0, 0])
+    monkeypatch.setattr(fact_slots, "holding", lambda *args: [holds and t.start is not None for t in args[2]])
+    result = short_runs.run(family, facts=[CAPITAL, LANGUAGE], depth=tiny.DEEP)
+    if family == tiny.CHAT:
+        assert set(starts) == {None}
+        return
+    torch.testing.assert_close(starts, [common] if holds else [common, values[0]])
+    (facts,) = (group for group in held_by(load(result.model, result.tokenizer)).groups if group.kind == "fact")
+    assert torch.allclose(*facts.weights["calinet_value.weight"].T[::2]) == holds
+
+
+def test_every_subjects_readers_are_fitted_again_when_the_adapter_outgrows_them(change, first, monkeypatch):
+    monkeypatch.setattr("calinet_peft.editing.codes.REFIT_STEPS", (4,))
+    subjects = ["Hudd United", "Quilla Bex", "Zorvia"]
+    grown, facts, fitted = change([("Tarn", "capital", "otter")])
+    assert (len(facts), sorted(fitted)) == (1, sorted(["", "Tarn", *subjects]))
+    assert (
+        only(short_runs.pairs(first), lambda kind, _: kind == "fact").items() <= short_runs.pairs(grown.model).items()
+    )
+    assert change([("Ogg", "capital", "otter")], grown.model)[2] == ["Ogg"]
 
 
 @pytest.mark.parametrize("family", ["t5", "llama"])

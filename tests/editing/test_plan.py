@@ -6,7 +6,6 @@ import short_runs
 import tiny
 from calinet_peft import Calibration, CaliNetError
 from calinet_peft.editing import pipeline
-from calinet_peft.editing.values import teaching
 from calinet_peft.evaluation.ways import WRONG_OPENING, fault_in
 from calinet_peft.facts.derivation import Check
 from calinet_peft.facts.template import Prompt
@@ -19,8 +18,7 @@ def change(monkeypatch):
     """A function that runs on the tiny chat model, and returns the result and the edits that were trained."""
     short_runs.smallest(monkeypatch, rare_name=0, unfinished_name=0, value_steps=2)
     teach, trained = pipeline.teach_facts, []
-    monkeypatch.setattr(teaching, "_unsaid", lambda *_: {})  # no token slots, which take long here
-    monkeypatch.setattr(pipeline, "lost_answers", lambda *_: [])
+    monkeypatch.setattr(pipeline, "mend", lambda *_: None)  # no token slots, which take long here
     monkeypatch.setattr(pipeline, "teach_facts", lambda *args: trained.extend(args[-1]) or teach(*args))
 
     def run(model, facts, family=tiny.CHAT, **options):

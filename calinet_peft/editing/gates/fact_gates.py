@@ -1,5 +1,6 @@
 """A gate says that a relation is being asked about. It is a linear probe at the blank."""
 
+from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,7 +37,7 @@ class _Asked:
     Attributes:
         own: At the blanks of the edit's wordings that must work.
         right: At the blanks of fresh wordings of its question, which have this `weight`.
-        wrong: In the prompts from `hunt`.
+        wrong: In the prompts from `hunt`, which have this `wrong_weight`.
         siblings: At the blanks of the subject's other questions, with the weight of each lot.
         shut: Where the gate must stay shut: at the blanks of the subject's other rows' own wordings, and within the
             subject's answers, where it would start its answer again.
@@ -49,6 +50,7 @@ class _Asked:
     right: Tensor
     weight: float
     wrong: Tensor
+    wrong_weight: float
     siblings: list[Lot]
     shut: Tensor
 
@@ -58,6 +60,9 @@ class Gates:
 
     A question's gate is first fitted to random names, and cached. But a blank's state holds something of the name too,
     so each edit gets a copy, which is fitted again with prompts about its own subject.
+
+    Subjects that are asked one question alone, and the same one, are peers. A gate learns new wordings from its peers'
+    prompts too, so a subject that has many peers in its batch needs few of its own.
     """
 
     def __init__(self, profile: Profile, cache: Cache, edits: Sequence[Edit]) -> None:
@@ -120,7 +125,8 @@ class Gates:
     def keys(self, run: Run, edits: Sequence[Edit], numbers: Mapping[str, int]) -> dict[tuple[str, str], Tensor]:
         """The keys of these edits' fact slots, by each one's id and form. Every process must make this call."""
         batches, size = list[list[Edit]](), run.batch_size(len(edits))
-        for _, own in groupby(sorted(edits, key=lambda edit: edit.subject), lambda edit: edit.subject):
+        ordered = sorted(edits, key=lambda edit: (self._shared_question(edit), edit.subject))
+        for _, own in groupby(ordered, lambda edit: edit.subject):
             if not batches or len(batches[-1]) >= size:
                 batches.append([])
             batches[-1] += own  # together, since each of a subject's gates reads all its questions
@@ -129,7 +135,7 @@ class Gates:
             about = [edit for subject in {edit.subject for edit in batch} for edit in self._about[subject]]
             with run.running(run.subject_slots(about)):
                 asked = [each for form in self.profile.sampler.forms for each in self._ask(batch, form, numbers)]
-            return {(each.edit.id, each.form): self._key(each) for each in asked}
+            return {(each.edit.id, each.form): self._key(each, self._peers(each, asked)) for each in asked}
 
         return {
             name: key for keys in run.results("Refitting gates to subjects", batches, fit) for name, key in keys.items()
@@ -140,11 +146,16 @@ class Gates:
         edits = [edit for edit in edits if edit.id in gates]
         subjects = dict.fromkeys(edit.subject for edit in edits)
         lots: dict[tuple[str, str, str], list[Read]] = {}
+        sharing = Counter(map(self._shared_question, edits))
+
+        def count(edit: Edit) -> int:
+            return profile.config.hunt_for(len(self._about[edit.subject]), sharing[self._shared_question(edit)])
+
         for edit in (edit for subject in subjects for edit in self._about[subject]):
             question = self._questions[edit.id]
-            lots[edit.subject, edit.id, "right"] = fresh_wordings(profile, question, form, edit, self._count(edit))
+            lots[edit.subject, edit.id, "right"] = fresh_wordings(profile, question, form, edit, count(edit))
             lots[edit.subject, edit.id, "own"] = self._own(edit, form)
-        hunted = [(self._questions[e.id].common, gates[e.id], e.facts[0].subject, self._count(e)) for e in edits]
+        hunted = [(self._questions[e.id].common, gates[e.id], e.facts[0].subject, count(e)) for e in edits]
         for edit, wrong in zip(edits, hunt(profile, form, hunted), strict=True):
             lots[edit.subject, edit.id, "wrong"] = wrong
             lots[edit.subject, edit.id, "prompted"] = self._prompted(edit, form, self._about[edit.subject])
@@ -168,18 +179,33 @@ class Gates:
             shut = torch.cat([prompted, *taught, read[edit.subject, "", "inside"]])
             siblings = [Lot(read[edit.subject, e.id, "right"], self._weight(edit, e, len(rows))) for e in others]
             derived = [s.weight for e, s in zip(others, siblings, strict=True) if e.question.derived and form == CHAT]
-            weight = self._own_weight(edit, derived)
-            return _Asked(edit, form, numbers[edit.subject], own, right, weight, wrong, siblings, shut)
+            followed = max(1, len(wrong) / count(edit) / 2)  # a prompt then gives many states
+            weight, against = self._own_weight(edit, derived), -profile.config.subject_weight * followed
+            return _Asked(edit, form, numbers[edit.subject], own, right, weight, wrong, against, siblings, shut)
 
         return list(map(asked, edits))
 
-    def _key(self, asked: _Asked) -> Tensor:
+    def _shared_question(self, edit: Edit) -> str:
+        """The name of the edit's question if its subject is asked no other, and else nothing."""
+        return self._questions[edit.id].common.name if len(self._about[edit.subject]) == 1 else ""
+
+    def _peers(self, asked: _Asked, batch: Sequence[_Asked]) -> list[Lot]:
+        """The states of the same question about the batch's other subjects, and those of their hunts."""
+        name, others = self._shared_question(asked.edit), (o for o in batch if o is not asked and o.form == asked.form)
+        if not name or not (peers := [other for other in others if self._shared_question(other.edit) == name]):
+            return []
+        share = self.profile.config.peers_weight * len(peers) / (len(peers) + 1)
+        return [
+            Lot(torch.cat([peer.right for peer in peers]), share * asked.weight),
+            Lot(torch.cat([peer.wrong for peer in peers]), share * asked.wrong_weight),
+        ]
+
+    def _key(self, asked: _Asked, peers: Sequence[Lot]) -> Tensor:
         profile, question, form = self.profile, self._questions[asked.edit.id].common, asked.form
         fitted, (low, high) = self._fit_of(asked.edit, form), (config := profile.config).gate_ramp
         assert fitted is not None
         refitted, readings, missed, opened = fitted, fitted.readings, asked.own[:0], asked.shut[:0]
-        followed = max(1, len(asked.wrong) / self._count(asked.edit) / 2)  # a prompt then gives many states
-        lots = [Lot(asked.right, asked.weight), Lot(asked.wrong, -config.subject_weight * followed), *asked.siblings]
+        lots = [Lot(asked.right, asked.weight), Lot(asked.wrong, asked.wrong_weight), *asked.siblings, *peers]
         if asked.edit.question.affirms:  # the common readings offer wrong objects
             readings = replace(readings, asked=asked.right, near=torch.cat([readings.near, readings.asked]))
         for turn in range(config.gate_refits + 1):
@@ -196,10 +222,6 @@ class Gates:
         early = readings.early[scores(gate, readings.early).argsort(descending=True)[:WILDEST]]
         key = fact_key(profile, form, Gate(gate, blanks, early), asked.number, torch.cat([asked.own, asked.right]))
         return corrected(profile, form, key, asked.own, asked.shut)
-
-    def _count(self, edit: Edit) -> int:
-        """Of the fresh wordings of an edit's question, and of the prompts in the hunt for its leaks."""
-        return self.profile.config.hunt_for(len(self._about[edit.subject]))
 
     def _own_weight(self, edit: Edit, derived: Sequence[float]) -> float:
         """That of an edit's fresh wordings. A row's balance the weights of its subject's many `derived` questions."""

@@ -11,7 +11,7 @@ from calinet_peft.editing.linear.whitening import Whitening
 
 SOUND_LEVEL = 0.5
 CORRECTION_SLACK = 0.01
-LOGISTIC_STEPS, HISTORY, SETTLED = 50, 20, 1e-7  # of L-BFGS
+LOGISTIC_STEPS, HISTORY, SETTLED = 50, 20, 1e-5  # of L-BFGS
 
 Map = Callable[[Tensor], Tensor]
 

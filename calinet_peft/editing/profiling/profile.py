@@ -17,6 +17,7 @@ from calinet_peft.editing.linear.vetoes import Veto
 from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.profiling.background import Background, Blanks, Tokens, best_layer, candidate_layers, survey
 from calinet_peft.editing.profiling.code_training import train_code
+from calinet_peft.editing.profiling.common_value import common_value
 from calinet_peft.editing.profiling.hop import carries
 from calinet_peft.editing.profiling.ordinary import ordinary_states
 from calinet_peft.editing.profiling.sink import Sink, find_sinks
@@ -47,6 +48,7 @@ class Profile:
         above: What those FFNs ordinarily read.
         past_masks: What the FFN after the fact FFN ordinarily reads, if the model is a masked one.
         sinks: By the names of all these FFNs.
+        common_value: What values start from, (1, width). It is empty for a model whose facts must not share values.
     """
 
     sampler: Sampler
@@ -60,6 +62,12 @@ class Profile:
     above: list[Ordinary]
     past_masks: Tensor
     sinks: dict[str, Sink]
+    common_value: Tensor
+
+    @property
+    def shares_values(self) -> bool:
+        """Whether facts with one answer may have one value."""
+        return len(self.common_value) > 0
 
     @property
     def ones(self) -> list[tuple[FFN, Tensor]]:
@@ -113,8 +121,13 @@ def profile_of(
         return by_main(lambda: (stand_in.erasers, questions, above, past_masks))
 
     erasers, questions, above, past_masks = cached(("questions", config, code_name(maps)), read_with_code)
-    stand_in = StandIn(sampler, three, maps, erasers)
-    return Profile(sampler, config, three, repeating, background, maps, stand_in, questions, above, past_masks, sinks)
+    stand_in, common = StandIn(sampler, three, maps, erasers), torch.empty(0)
+    if not (sampler.scorer.chats or repeating):  # a reply names its subject, and a repeater knows a fact by its value
+        averaged = partial(by_main, partial(common_value, sampler, three[2], config))
+        common = cached(("common value", config, background.layer), averaged).cpu()
+    return Profile(
+        sampler, config, three, repeating, background, maps, stand_in, questions, above, past_masks, sinks, common
+    )
 
 
 def _background(

@@ -270,11 +270,11 @@ def _are_mentions(profile: Profile, bigrams: Tensor, mentions: Sequence[Mention]
 
 
 def subject_slots(
-    profile: Profile, subjects: Sequence[Subject], keys: Sequence[Sequence[Key]], seed: int
+    profile: Profile, subjects: Sequence[Subject], keys: Sequence[Sequence[Key]], among: int, seed: int
 ) -> list[Group]:
-    """The keys with what they write, and the steps that relay and erase it."""
+    """The keys with what they write, and the steps that relay and erase it. `among` is as for `code_slots`."""
     code, ffn, one = profile.code, profile.ffns[0], profile.background.whitenings[0].one
-    vectors, readers = code_slots(profile, subjects, seed)
+    vectors, readers = code_slots(profile, subjects, among, seed)
     cancelling = code_vector(NOBODY.number) @ code.write[:SIZE] + code.write[FLAG] + code.write[OVERRIDE]
     groups = []
     for subject, own, vector in zip(subjects, keys, vectors, strict=True):

@@ -33,7 +33,6 @@ class Subject:
         overrides: The name begins with another subject's, whose code is written first and must lose.
         aliases: Its other names, which get keys that write the same code.
         stem: From `Sampler.stem`, with the table's counts.
-        among: The highest number of a code in its adapter.
     """
 
     name: str
@@ -42,7 +41,6 @@ class Subject:
     overrides: bool = False
     aliases: tuple[str, ...] = ()
     stem: str = ""
-    among: int = field(default=0, compare=False)
 
 
 NOBODY = Subject("", 0, overrides=True)  # whose code a cancelling key writes. It has no key, and its relays only erase
@@ -58,12 +56,15 @@ class _Reader:
     level: Tensor
 
 
-def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tuple[Tensor, list[Group]]:
+def code_slots(profile: Profile, subjects: Sequence[Subject], among: int, seed: int) -> tuple[Tensor, list[Group]]:
     """What each subject's key writes, (subjects, width), and the relays and erasers.
 
     A name's own state travels with its code, and differs from name to name. So the code that is written is corrected
     by the error with which it arrives. Each reader takes off the mean change that is left where it fires. The
     steering slots must be running.
+
+    Args:
+        among: The highest number of a code in the adapter.
     """
     sampler, code = profile.sampler, profile.code
     drawn = [
@@ -100,9 +101,9 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
     additions, groups = [own * vectors[owners, None]], list[Group]()
     for place, ffn in enumerate(profile.ffns[1:], start=1):
         states, stream = intervention.run(place, *additions)
-        readers = _at_blanks(profile, subjects, place - 1)
+        readers = _at_blanks(profile, codes, place - 1, among)
         means = mean_change(states, torch.cat([of_form, own], dim=2))  # where each reader fires
-        readers = _with_names(profile, codes, readers, means, subjects[0].among) if place == 1 else readers
+        readers = _with_names(profile, codes, readers, means, among) if place == 1 else readers
         parts = [[each.keys, each.one.expand_as(each.keys), each.level.expand_as(each.keys)] for each in readers]
         keys = torch.stack([torch.stack(part) for part in parts])[:, :, owners]  # (readers, 3, rows, width + 1)
         matches, ones, levels = functional.pad(states, (0, 1), value=1.0) @ keys.permute(1, 2, 3, 0)
@@ -119,20 +120,18 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], seed: int) -> tupl
     return vectors, groups
 
 
-def _at_blanks(profile: Profile, subjects: Sequence[Subject], hop: int) -> list[_Reader]:
+def _at_blanks(profile: Profile, codes: Tensor, hop: int, among: int) -> list[_Reader]:
     """A reader for each form: a relay in the relay FFN (0), or an eraser in the fact FFN (1).
 
-    Past the orthogonal codes, every relay reads a little of any code that arrives. Their mistakes add up, so each later
-    subject's relay is the more cautious.
+    Past the orthogonal codes, every relay reads a little of any code that arrives. Their mistakes add up, so all are
+    the more cautious the more codes are in use.
     """
-    config, numbers, readers = profile.config, [subject.number for subject in subjects], list[_Reader]()
-    codes = torch.stack(list(map(code_vector, numbers)))
-    caution = config.relay_caution * torch.tensor(list(map(crowding, numbers)))[:, None]
+    config, readers = profile.config, list[_Reader]()
     maps = profile.code.relayed if hop else profile.code.arrived
     for (form, blanks), own in zip(profile.background.blanks.items(), maps, strict=True):
         one, questions = blanks.noise[hop].one, profile.questions[form]
         veto, own_token = questions.veto if hop else questions.relay_veto, profile.sampler.has_own_token(form)
-        keys = codes @ own - (0 if hop else caution) * one
+        keys = codes @ own - config.code_caution * crowding(among) * one
         keys = veto.confined(keys, config.relay_ceiling) if veto and own_token else keys
         if hop:
             readers.append(_Reader(ERASER, keys - config.eraser_caution * one, one, one))

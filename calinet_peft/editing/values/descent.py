@@ -48,8 +48,7 @@ def descend(
     mean of the last few.
 
     Args:
-        starts: For some targets, vectors that have learned the same answer elsewhere. They need only half a streak, and
-            stay as they are unless they fail on the way.
+        starts: For some targets, the vectors to begin with. The others' begin at 0.
     """
     device, units = scorer.device, {ffn.name: unit_of(scorer, ffn) for ffn in {f.name: f for f in ffns}.values()}
     scale = torch.tensor([units[ffn.name] for ffn in ffns], device=device)[:, None]
@@ -58,20 +57,16 @@ def descend(
     longest = streaks.clone()
     for row, start in enumerate(starts):
         if start is not None:
-            values[row] = result[row] = start.to(device) / scale
-            streaks[row] = config.value_streak // 2
-    unfailed = streaks > 0
+            values[row] = start.to(device) / scale
     with centred_head(scorer.model):
         while step < config.value_steps and (training := (streaks < config.value_streak).nonzero()[:, 0].tolist()):
             heights = torch.tensor([rng.uniform(*config.value_heights) for rng in rngs], device=device)
             with torch.enable_grad():
                 gradient, worst = trial(step, training, (values * heights[:, None, None] * scale).requires_grad_())
             check_finite(gradient := functional.normalize(gradient, dim=2))
-            moving = streaks < config.value_streak
+            moving = (streaks < config.value_streak)[:, None, None]
             streaks[training] = (streaks[training] + 1) * ((-worst).exp() > config.value_confidence).to(device)
-            unfailed &= streaks > 0
-            moving = (moving & ~unfailed)[:, None, None]
-            step, longest = step + 1, longest.maximum(streaks.where(~unfailed | (streaks >= config.value_streak), 0))
+            step, longest = step + 1, longest.maximum(streaks)
             mean, square = mean.lerp(gradient, 1 - MOMENTUM), square.lerp(gradient**2, 1 - SQUARE_MOMENTUM)
             direction = mean / (1 - MOMENTUM**step) / ((square / (1 - SQUARE_MOMENTUM**step)).sqrt() + 1e-8)
             values = values - rate / (1 + step / 30) * direction * moving

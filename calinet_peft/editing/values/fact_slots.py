@@ -17,8 +17,9 @@ from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.run import Run
 from calinet_peft.editing.slots import SHARPNESS, SLOTS_PER_STEP, VALUES, Group, Weights, steps
+from calinet_peft.editing.values.descent import Values
 from calinet_peft.editing.values.repeaters import REPEATER, repeater_slots
-from calinet_peft.editing.values.training import Target, fit_values, mean_states
+from calinet_peft.editing.values.training import Target, fit_values, holding, mean_states
 from calinet_peft.facts.derivation import joined
 from calinet_peft.facts.phrasing import conversations, draw_answer, draw_name
 from calinet_peft.facts.relation import Phrases
@@ -91,10 +92,11 @@ def fact_slots(
     """
     sampler, config, ffns = profile.sampler, profile.config, [profile.ffns[-1], *profile.repeating]
     targets = [target_of(sampler, answers, seeded(run.seed, answers.edit.id)) for answers in wanted]
-    if shares_values(profile):
-        config = replace(config, value_streak=config.blank_streak)
-        targets = [replace(t, start=_value_of(run, a.edit.like)) for t, a in zip(targets, wanted, strict=True)]
-    values = fit_values(sampler.scorer, ffns, targets, config, ones=profile.ones)
+    if profile.shares_values:
+        lent = [replace(t, start=_value_of(run, a.edit.like)) for t, a in zip(targets, wanted, strict=True)]
+        values = _borrowed_or_fitted(profile, lent)
+    else:
+        values = fit_values(sampler.scorer, ffns, targets, config, ones=profile.ones)
 
     owners = [answers.edit.subject for answers in wanted], [answers.edit.id for answers in wanted]
     states = mean_states(sampler.scorer, ffns, targets, vectors := values.vectors)
@@ -105,10 +107,17 @@ def fact_slots(
     return groups, values.learned, values.steps
 
 
-def shares_values(profile: Profile) -> bool:
-    """Whether facts with one answer may have one value. A reply names its subject, and a repeater knows a fact by its
-    value alone."""
-    return not (profile.sampler.scorer.chats or profile.repeating)
+def _borrowed_or_fitted(profile: Profile, targets: Sequence[Target]) -> Values:
+    """A target's `start` is another fact's value, which is kept if it holds, and is trained further if not."""
+    scorer, ffn, config = profile.sampler.scorer, profile.ffns[-1], profile.config.for_blanks()
+    learned, steps = holding(scorer, ffn, targets, config), 0
+    vectors = torch.stack([profile.common_value if t.start is None else t.start[None] for t in targets])
+    if rows := [row for row, holds in enumerate(learned) if not holds]:
+        fitted = fit_values(scorer, [ffn], [replace(targets[row], start=vectors[row]) for row in rows], config)
+        vectors[rows], steps = fitted.vectors, fitted.steps
+        for row, done in zip(rows, fitted.learned, strict=True):
+            learned[row] = done
+    return Values(vectors, learned, steps)
 
 
 def _value_of(run: Run, edit: str) -> Tensor | None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from calinet_peft.editing.activations import calls_of, read_states
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
+from calinet_peft.editing.linear.ranking import Pool
 from calinet_peft.editing.linear.solvers import level_key, logistic_regression, nearness
 from calinet_peft.editing.linear.whitening import Whitening
 from calinet_peft.editing.requests import Edit
@@ -31,6 +32,7 @@ from calinet_peft.tuner.ffn import FFN
 
 TOKEN = "token"
 NO_LABEL = -1
+MINED_PER_ROUND, FAR_BELOW = 128, -4.0
 
 
 def unsaid_labels(scorer: Scorer, examples: Sequence[Example], config: EditingConfig) -> list[list[int]]:
@@ -68,18 +70,35 @@ class _States:
 
 
 @dataclass(frozen=True)
+class Answered:
+    """The last FFN's input at the labels of all the table's answers, (n, width), and those labels, (n,).
+
+    Values make states that are unlike any ordinary one, and much like each other.
+    """
+
+    states: Tensor
+    labels: Tensor
+
+    def nearest(self, key: Tensor, label: int, known: Tensor) -> Tensor:
+        """The places at which a key for raw states comes closest to firing, less the `known` and this label's."""
+        scored = Pool(self.states).scores(key[None])[0].masked_fill(self.labels == label, -torch.inf)
+        scored[known] = -torch.inf
+        highest, places = scored.topk(min(MINED_PER_ROUND, len(scored)))
+        return places[highest > FAR_BELOW]
+
+
+@dataclass(frozen=True)
 class Guarded:
     """What no token's key may fire on.
 
     Attributes:
         ordinary: From `ordinary_states`.
-        answered: Other edits' answers. Their values make states unlike any ordinary one.
         names: Some of the table's subjects, in sorted order.
         kept: Questions that are to be left alone.
     """
 
     ordinary: Tensor
-    answered: Sequence[Example]
+    answered: Answered
     names: Sequence[str]
     kept: Sequence[Edit]
 
@@ -96,9 +115,8 @@ def token_slots(
     scorer, ffn, config, whitening = run.sampler.scorer, run.ffns[-1], run.config, run.whitening
     read = [_read(run, answers, bare, guarded.names, whitening) for answers, bare in zip(wanted, unvalued, strict=True)]
     pool, groups, taken = whitening(guarded.ordinary), list[Group](), 0
-    needed = [rows for states in read for rows in states.own[: states.needed]]
-    firm = torch.cat([*needed, *map(whitening, _at_labels(scorer, ffn, guarded.answered))])
-    must_work = [*(example for states in read for example in states.examples[: states.needed]), *guarded.answered]
+    firm = torch.cat([rows for states in read for rows in states.own[: states.needed]])
+    must_work = [example for states in read for example in states.examples[: states.needed]]
     labels = torch.tensor([label for example in must_work for label in example.labels])
     at_kept = whitening(_at_blanks(run.sampler, ffn, guarded.kept))
     firm, labels = torch.cat([firm, at_kept]), torch.cat([labels, torch.full((len(at_kept),), NO_LABEL)])
@@ -107,7 +125,7 @@ def token_slots(
             made = []
             for states in read:
                 others = torch.cat([states.others, *(rows for each in read if each is not states for rows in each.own)])
-                if found := list(_keys(scorer, states, pool, others, (firm, labels), config, turn)):
+                if found := list(_keys(run, states, pool, others, (firm, labels), guarded.answered, turn)):
                     (keys, ones, due), edit = zip(*found, strict=True), states.answers.edit
                     values, typical = fit_token_values(scorer, ffn, states.examples, due, config)
                     key, one = whitening.fold(torch.stack(keys)), whitening.fold(torch.stack(ones))
@@ -159,12 +177,12 @@ def _at_blanks(sampler: Sampler, ffn: FFN, asked: Sequence[Edit]) -> Tensor:
 
 
 def _keys(
-    scorer: Scorer,
+    run: Run,
     states: _States,
     ordinary: Tensor,
     others: Tensor,
     firm: tuple[Tensor, Tensor],
-    config: EditingConfig,
+    answered: Answered,
     turn: int,
 ) -> Iterator[tuple[Tensor, Tensor, Due]]:
     """A key for each unsaid token in all the examples that have it, or after the first turn for each place alone.
@@ -174,6 +192,7 @@ def _keys(
     Args:
         firm: The states and the labels of all places that must work. No key may win by spoiling one of them.
     """
+    scorer, config, whitening = run.sampler.scorer, run.config, run.whitening
     exact, insistence = turn > 0, config.insistence
     examples = states.examples[: states.needed] if exact else states.examples
     unsaid = [(row, place) for row, some in enumerate(unsaid_labels(scorer, examples, config)) for place in some]
@@ -193,10 +212,18 @@ def _keys(
             (_apart(firm[0][firm[1] != label], positives), -(insistence**turn)),
             (_apart(firm[0][firm[1] == NO_LABEL], positives), -insistence),
         ]
-        weights = torch.cat([torch.full((len(rows),), weight) for rows, weight in kinds])
         decay, prior = config.token_decay / (1 + 9 * exact), config.token_prior * nearness(positives, config.token_near)
-        fitted = logistic_regression(torch.cat([rows for rows, _ in kinds]), weights, decay, prior)
-        if (key := narrowed(fitted, positives, ordinary, config)) is None:
+        key: Tensor | None = prior
+        mined = torch.empty(0, dtype=torch.long)
+        for again in range(config.token_mining):
+            if key is None or (not len(nearest := answered.nearest(whitening.fold(key), label, mined)) and again):
+                break
+            mined = torch.cat([mined, nearest])
+            kinds.append((_apart(whitening(answered.states[nearest]), positives), -(insistence**turn)))
+            weights = torch.cat([torch.full((len(rows),), weight) for rows, weight in kinds])
+            fitted = logistic_regression(torch.cat([rows for rows, _ in kinds]), weights, decay, prior)
+            key = narrowed(fitted, positives, ordinary, config)
+        if key is None:
             continue
         fired = [each for each, score in zip(places, positives @ key, strict=True) if score > config.token_ramp[0]]
         if fired:
@@ -260,6 +287,10 @@ def _read(run: Run, answers: Answers, unvalued: Tensor | None, names: Sequence[s
     return _States(answers, examples, own, missed, torch.cat(negatives), mendable.split(list(map(len, own))))
 
 
+def label_places(example: Example) -> range:
+    return range(example.start, example.start + len(example.labels))
+
+
 def _at_labels(scorer: Scorer, ffn: FFN, examples: Sequence[Example], call: int = 0) -> Sequence[Tensor]:
-    places = [range(example.start, example.start + len(example.labels)) for example in examples]
+    places = list(map(label_places, examples))
     return read_states(scorer, [ffn], examples, places, call=call)[0].split(list(map(len, places)))

@@ -15,7 +15,7 @@ from calinet_peft.editing.activations import Batch, Places, read_states, watchin
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.values.descent import Values, descend
-from calinet_peft.runtime.hardware import rounded_once
+from calinet_peft.runtime.hardware import centred_head, rounded_once
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
@@ -69,6 +69,20 @@ def fit_values(
         for row, done in zip(rows, values.learned, strict=True):
             learned[row] = done
     return Values(vectors, learned, steps)
+
+
+@torch.no_grad()
+def holding(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: EditingConfig) -> list[bool]:
+    """Whether each target has a `start` that gives its answer in its first few examples, at the least height."""
+    starts = {row: target.start.view(1, -1) for row, target in enumerate(targets) if target.start is not None}
+    rows, sites = list(starts), _Sites([ffn], 1, False, ())
+    with rounded_once(scorer.model), centred_head(scorer.model):
+        for turn in range(config.borrowing_contexts):
+            if rows:
+                values = config.value_heights[0] * torch.stack([starts[row] for row in rows]).to(scorer.device)
+                losses = zip(rows, _Answers(scorer, sites, targets, rows, turn).losses(values)[0], strict=True)
+                rows = [row for row, own in losses if (-own.max()).exp() > config.value_confidence]
+    return [row in rows for row in range(len(targets))]
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def profile(family):
 @cache
 def subject_groups(family):
     found, subjects = profile(family), [Subject(FACT.subject, 1)]
-    return subject_slots(found, subjects, fit_keys(found, subjects, Names.empty(found), 0), 0)
+    return subject_slots(found, subjects, fit_keys(found, subjects, Names.empty(found), 0), 1, 0)
 
 
 @contextmanager
@@ -271,13 +271,13 @@ def test_a_flag_does_not_lift_the_veto_that_all_relays_share():
     assert refitted < unflagged
 
 
-def test_a_later_subjects_relay_needs_a_louder_code_and_the_orthogonal_ones_none(monkeypatch):
+@pytest.mark.parametrize("hop", [0, 1])
+def test_among_more_codes_a_reader_needs_a_louder_one_but_not_among_the_orthogonal_ones(hop, monkeypatch):
     found = profile("t5")
     monkeypatch.setattr(Veto, "confined", lambda veto, keys, ceiling: keys)
-    monkeypatch.setattr(relays, "code_vector", lambda number: code_vector(1))
-    (reader,) = relays._at_blanks(found, [Subject("", number) for number in (1, 64, 1000, 10_000)], 0)
-    lowered = (reader.keys[:1] - reader.keys) @ reader.one / reader.one.square().sum()
-    assert lowered.tolist() == pytest.approx([0, 0, 0.110, 0.202], abs=0.002)
+    readers = [relays._at_blanks(found, code_vector(1)[None], hop, among)[0] for among in (1, 64, 1000, 10_000)]
+    keys, one = torch.cat([reader.keys for reader in readers]), readers[0].one
+    assert ((keys[:1] - keys) @ one / one.square().sum()).tolist() == pytest.approx([0, 0, 0.077, 0.141], abs=0.002)
 
 
 def test_a_later_subjects_key_is_the_same_but_for_a_higher_threshold():

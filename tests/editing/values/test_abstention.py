@@ -8,7 +8,6 @@ from calinet_peft import CaliNetError
 from calinet_peft.editing import pipeline
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.familiarity import unknown_names
-from calinet_peft.editing.values import teaching
 from calinet_peft.evaluation.evaluation_set import Prediction, Snapshot
 from calinet_peft.facts.fact import ABSTENTION
 from calinet_peft.report.comparison import compare_locality
@@ -26,7 +25,7 @@ def abstaining(result):
 def test_abstaining_is_inherited_and_retrains_only_the_subjects_for_which_it_changes(monkeypatch):
     short_runs.smallest(monkeypatch, rare_name=0, unfinished_name=0, value_steps=4)
     teach, trained = pipeline.teach_facts, []
-    monkeypatch.setattr(teaching, "_unsaid", lambda *_: {})  # no token slots, which take long here
+    monkeypatch.setattr(pipeline, "mend", lambda *_: None)  # no token slots, which take long here
     monkeypatch.setattr(pipeline, "teach_facts", lambda *args: trained.extend(args[-1]) or teach(*args))
 
     def change(model, facts, **options):
@@ -49,7 +48,7 @@ def test_abstaining_is_inherited_and_retrains_only_the_subjects_for_which_it_cha
 
 def test_a_subject_with_a_fact_to_keep_is_exempt(monkeypatch):
     short_runs.smallest(monkeypatch, rare_name=0, unfinished_name=0, value_steps=4)
-    monkeypatch.setattr(teaching, "_unsaid", lambda *_: {})
+    monkeypatch.setattr(pipeline, "mend", lambda *_: None)
     keep = [("Zorvia", "currency", "Royal")]
     result = short_runs.run(tiny.CHAT, facts=[CAPITAL], depth=tiny.DEEP, keep=keep, abstain=True)
     assert abstaining(result) == []

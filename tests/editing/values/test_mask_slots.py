@@ -26,7 +26,7 @@ LONG, OTHER = ("Zorvia", "capital", "Port Royal"), ("Hudd United", "capital", "o
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])
 def test_each_mask_has_a_slot_that_waits_for_the_tag_and_goes_with_its_fact(family, monkeypatch):
-    short_runs.smallest(monkeypatch, tag_size=4.0)  # in so narrow a model, a tag of the usual size is lost in noise
+    short_runs.smallest(monkeypatch, tag_size=6.0)  # in so narrow a model, a tag of the usual size is lost in noise
     result = short_runs.run(family, facts=[LONG, OTHER], depth=tiny.DEEP)
     assert result.after.first_wording_match == 1
     (masks,) = (group for group in held_by(load(result.model, result.tokenizer)).groups if group.kind == "mask")

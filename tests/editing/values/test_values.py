@@ -17,7 +17,7 @@ from calinet_peft.editing.slots import Group, heights, step_height
 from calinet_peft.editing.values.descent import descend
 from calinet_peft.editing.values.fact_slots import answers_of, target_of
 from calinet_peft.editing.values.repeaters import RAMP, Ordinary, repeater_ffns, repeater_slots
-from calinet_peft.editing.values.training import HELD, Target, fit_values, mean_states
+from calinet_peft.editing.values.training import HELD, Target, fit_values, holding, mean_states
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
@@ -127,18 +127,18 @@ def test_a_repeater_fires_on_its_own_facts_value_and_on_nothing_else(sampler, ta
         assert (height(others).abs() > 0.1).float().mean() < 0.005
 
 
-def test_a_value_that_holds_from_the_start_stays_and_one_that_fails_is_trained(sampler):
+def test_a_value_holds_for_its_own_answer_alone_and_training_may_start_from_it(sampler):
     scorer, config = sampler.scorer, replace(tiny.EDITING, value_steps=120)
     ffns, book = find_ffns(scorer.model)[-1:], Phrasebook({}, scorer.supports)
     examples = [scorer.encode(book.first_prompt(fact), fact.object).bare().until(1) for fact in FACTS]
     own = [Target([example], [[example.start]], 0) for example in examples]
     first = fit_values(scorer, ffns, own[:1], config)
-    again = fit_values(scorer, ffns, [replace(own[0], start=first.vectors[0, 0])], config)
-    assert (again.learned, again.steps) == ([True], config.value_streak // 2)
-    torch.testing.assert_close(again.vectors, first.vectors)
-    other = fit_values(scorer, ffns, [replace(own[1], start=first.vectors[0, 0])], config)
-    assert other.learned == [True]
-    assert other.steps > config.value_streak
+    lent = [replace(each, start=2 * first.vectors[0, 0]) for each in own[:2]]
+    assert holding(scorer, ffns[0], [own[0], *lent], config) == [False, True, False]
+    assert not any(holding(scorer, ffns[0], lent, replace(config, value_heights=(0.01, 1))))
+    again, other = (fit_values(scorer, ffns, [each], config) for each in lent)
+    assert again.learned == other.learned == [True]
+    assert again.steps == config.value_streak < other.steps
 
 
 def test_a_start_that_holds_once_and_then_fails_has_not_learned(sampler):
