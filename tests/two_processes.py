@@ -16,8 +16,8 @@ import torch
 
 import tiny
 from calinet_peft import CaliNetError, assess, evaluate
-from calinet_peft.editing import pipeline
 from calinet_peft.editing.paper import training as paper
+from calinet_peft.editing.values import mending, teaching
 from calinet_peft.runtime import hardware
 
 
@@ -47,11 +47,16 @@ def measured(function, facts=short_runs.FACTS, **options):
 def watched(family="gpt2", depth=tiny.LAYERS, **options):
     """A run's report and slots, the rows that it read, the subjects that it taught, and the paper's batches."""
     model, taught, batches = tiny.model(family, depth=depth), [], []
-    rows, teach, loss = short_runs.rows_read(model), pipeline.teach_facts, paper.functional.cross_entropy
+    rows, loss = short_runs.rows_read(model), paper.functional.cross_entropy
+    module, name = (teaching, "teach_facts") if depth == tiny.DEEP else (mending, "_with_tokens")
+    teach = getattr(module, name)
+
+    def noting(*args):
+        taught.extend(subject for subject in (getattr(e, "edit", e).subject for e in args[-1]) if subject not in taught)
+        return teach(*args)
+
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(
-            pipeline, "teach_facts", lambda *args: taught.extend(e.subject for e in args[-1]) or teach(*args)
-        )
+        monkeypatch.setattr(module, name, noting)
         spy = SimpleNamespace(cross_entropy=lambda *args: batches.append(args[1].tolist()) or loss(*args))
         monkeypatch.setattr(paper, "functional", spy)
         result = short_runs.run(family, model, **options)

@@ -1,7 +1,7 @@
 """Rows of cached states. Past a size they go to a temporary file, which the system pages in as memory allows."""
 
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from tempfile import TemporaryFile, gettempdir
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from calinet_peft.errors import CaliNetError
 
 MOST_IN_MEMORY = 512 * 2**20  # bytes of one table of states; a run holds several at once
-ROWS_AT_ONCE = 32_768
 
 
 class ActivationCache:
@@ -47,12 +46,9 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     return torch.frombuffer(pages, dtype=parts[0].dtype).view(-1, *parts[0].shape[1:])
 
 
-def by_rows(work: Callable[..., Tensor], *tables: Tensor) -> Tensor:
-    """`work(*tables)`, where it treats each row alone."""
-    cache = ActivationCache()
-    for parts in zip(*(table.split(ROWS_AT_ONCE) for table in tables), strict=True):
-        cache.append(work(*parts))
-    return cache.parts[0] if len(cache.parts) == 1 else joined(cache.parts)
+def copied(table: Tensor) -> Tensor:
+    """A copy, which goes to a file if it is large."""
+    return joined([table]) if table.dim() else table.clone()
 
 
 def raw(tensor: Tensor) -> memoryview:

@@ -121,7 +121,7 @@ class EditingConfig:
     value_heights: tuple[float, float] = (0.8, 1.15)  # a step's varies with the state and with rounding
     value_streak: int = 14
     blank_streak: int = 6  # for an answer in a blank that one value carries alone
-    borrowing_contexts: int = 3  # in which another fact's value for that answer must hold, beside the promised ones
+    borrowing_contexts: int = 3  # in which another fact's value for that answer must hold. One is a promised wording
     common_answers: int = 32  # whose mean value is cached, for such values to start from
     common_weight: float = 1.5  # of that mean
     held_weight: float = 8.0  # for keeping the thresholds of repeaters where they belong

@@ -36,7 +36,7 @@ from calinet_peft.editing.subjects.relays import NOBODY, Subject, numbers_in_use
 from calinet_peft.editing.subjects.steering_slots import check_unsteered, steering_slots
 from calinet_peft.editing.values.abstention import ABSTAIN, abstain_slots
 from calinet_peft.editing.values.mending import mend
-from calinet_peft.editing.values.teaching import InForm, in_stages, teach_facts
+from calinet_peft.editing.values.teaching import InForm, teach_values
 from calinet_peft.editing.values.token_slots import edits_firing
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import by_main, moved
@@ -137,13 +137,11 @@ def edit(
         pending += [each for each in edits if each.id in lasting and each.overrules and each.overrules not in lasting]
         lasting -= {each.id for each in pending}
         run.groups += select(previous.groups, lambda kind, subject, edit: edit in lasting)
-        keys = gates.keys(run, pending, numbers) if gates else {}
-        pending = [replace(each, question=gates.question_of(each)) for each in pending] if gates else pending
-        learned, teach_values = dict[InForm, bool](), partial(teach_facts, run, profile, keys)
-        for label, some in in_stages(run, profile, [each for each in edits if each.id in lasting], pending).items():
-            for made, steps, outcomes in run.results(label, run.batches(some), teach_values):
-                run.add(made, steps)
-                learned |= outcomes
+        learned = dict[InForm, bool]()
+        if gates:
+            keys = gates.keys(run, pending, numbers)
+            pending = [replace(each, question=gates.question_of(each)) for each in pending]
+            learned = teach_values(run, gates.profile, keys, [each for each in edits if each.id in lasting], pending)
         mend(run, edits, kept, pending, learned, [group for group in previous.groups if group.kind != "inherited"])
     topics = [each.topic for each in (*edits, *kept)]
     run.groups = joined(run.groups)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from calinet_peft.editing.activation_cache import by_rows, raw
+from calinet_peft.editing.activation_cache import copied, raw
 
 _TREE = "tree"
 
@@ -62,14 +62,10 @@ def load_nested(path: Path, stamp: Mapping[str, str], classes: Iterable[type]) -
             metadata = file.metadata() or {}
             if not stamp.items() <= metadata.items():
                 return None
-            tensors = {name: _copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118  (not a dict)
+            tensors = {name: copied(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118  (not a dict)
         return decoded(json.loads(bytes(raw(tensors[_TREE])))) if metadata["checksum"] == _checksum(tensors) else None
     except (OSError, SafetensorError, ValueError, KeyError, TypeError):
         return None
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return by_rows(torch.clone, tensor) if tensor.dim() else tensor.clone()
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

@@ -8,6 +8,7 @@ ES, PS        The new target is likelier than the old one, on the prompt and on 
 NS            The old one is likelier, on a neighbouring subject's prompt.
 Said          The answer starts with the new target: on the prompt, on its paraphrase, and after a WikiText sentence.
 Same subject  On five questions of other relations about each edited subject, the top token is the base model's.
+              The column is left out where the edits use up the file's wordings, since no unseen ones remain.
 """
 
 import random
@@ -64,7 +65,7 @@ def score(scorer: Scorer, cases: Cases) -> Marks:
     }
     for name, asked in {"Said": own, "On paraphrase": reworded, "After text": later}.items():
         rates[name] = fmean(said(scorer, [(prompt, edit.fact) for prompt, edit in asked]))
-    return Marks(rates, {"Same subject": _top_tokens(scorer, cases.same_subject)})
+    return Marks(rates, {"Same subject": _top_tokens(scorer, cases.same_subject)} if cases.same_subject else {})
 
 
 def _start(text: str) -> Prompt:

@@ -18,7 +18,10 @@ QUESTIONS = 5
 
 
 def other_questions(edits: Sequence[EditCase], records: Sequence[EditCase], seed: int) -> list[Prompt]:
-    """For each edit, questions about its subject in other relations, in wordings of no edit and not of the library."""
+    """For each edit, questions about its subject in other relations, in wordings of no edit and not of the library.
+
+    There are none if the edits leave too few such wordings, as 2,000 of them do.
+    """
     rng = random.Random(seed)
     relations = relations_of(records)
     seen = {letters_of(template) for template in (*library_wordings(), *map(_template, edits))}
@@ -28,7 +31,7 @@ def other_questions(edits: Sequence[EditCase], records: Sequence[EditCase], seed
     for edit in edits:
         others = [template for template in unseen if template not in relations[_template(edit)]]
         if len(others) < QUESTIONS:
-            raise SystemExit("The edits use up the file's wordings, and leave none for other questions. Ask for fewer.")
+            return []
         questions += [template.about(edit.fact.subject) for template in rng.sample(others, QUESTIONS)]
     return questions
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 from common import first, share_of
-from comparison import Task, argument_parser, compare, with_merging
+from comparison import Task, argument_parser, compare, show, with_merging
 from marking import Marks, own_prompt, said
 
 from calinet_peft import Fact, read_facts
@@ -69,7 +69,7 @@ def main() -> None:
     if args.no_subject:
         facts = without_subjects(facts)
         same = sum(fact.subject == case.fact.subject for fact, case in zip(facts, cases, strict=True))
-        print(f"{same} of the {len(facts)} subjects that were found are the file's own", flush=True)
+        show(f"{same} of the {len(facts)} subjects that were found are the file's own")
     compare(args, lambda base: Task(facts, None, lambda scorer: score(scorer, cases), score(base, cases)))
 
 

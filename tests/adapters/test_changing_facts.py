@@ -67,13 +67,13 @@ def test_facts_are_added_in_place_with_the_stored_wordings_and_earlier_slots(fol
 
 
 def test_an_earlier_fact_that_a_change_spoils_is_mended(folder, monkeypatch):
-    teach = pipeline.teach_facts
+    teach = pipeline.mend
 
     def spoiling(run, *args):
         run.groups = select(run.groups, lambda kind, subject, edit: subject != "Zorvia")
         return teach(run, *args)
 
-    monkeypatch.setattr(pipeline, "teach_facts", spoiling)
+    monkeypatch.setattr(pipeline, "mend", spoiling)
     assert held(again(folder, [HUDD])) == [ZORVIA, BEX, HUDD]
     monkeypatch.setattr(mending, "lost_answers", lambda *_: [])
     assert "Lost 1 earlier fact" in again(folder, [HUDD]).warnings[0]

@@ -51,7 +51,10 @@ def test_the_papers_recipe_repeats_only_what_was_lost_and_gives_the_same_files(o
 
 @pytest.mark.parametrize(
     ("depth", "stages"),
-    [(tiny.DEEP, ["assessment", "code", "gates", "names", "keys", "subjects", "values"]), (tiny.LAYERS, ["values"])],
+    [
+        (tiny.DEEP, ["assessment", "code", "gates", "names", "keys", "subjects", "values"]),
+        (tiny.LAYERS, ["answers", "tokens"]),
+    ],
     ids=["fact slots", "token slots"],
 )
 def test_a_run_that_is_stopped_at_each_stage_gives_the_same_files(depth, stages, tmp_path, monkeypatch):
@@ -66,7 +69,7 @@ def test_a_run_that_is_stopped_at_each_stage_gives_the_same_files(depth, stages,
     monkeypatch.setenv("CALINET_CACHE", str(tmp_path / "another cache"))
     for stage in stages:
         interrupted(stage, 1, model=model, output=tmp_path / "fixed")
-        if stage in ("keys", "values"):  # between its two batches too
+        if stage in ("keys", "values", "tokens"):  # between its two batches too
             interrupted(stage, 2, model=model, output=tmp_path / "fixed")
             assert len(list(work.rglob(f"*-{stage}-of-1.safetensors"))) == 1
     rows.clear()

@@ -70,7 +70,7 @@ def test_calibrate_then_ask_and_evaluate(calinet, model_folder, facts_file):
     run = calinet("calibrate", base, facts_file, "-o", "fixed", "--overwrite", "--seed", 3, "--json", "result.json")
     assert run.code == 0
     assert {"Before", "After", "Unchanged"} <= set(run.out.split())
-    assert "Training values" in run.err
+    assert "Training tokens" in run.err
     assert {path.name for path in Path().iterdir()} == {"fixed", "result.json"}
     assert {path.name for path in Path("fixed").iterdir()} == SAVED | {"notes.txt"}
     assert {path: path.read_bytes() for path in base.iterdir()} == base_files

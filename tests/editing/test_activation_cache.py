@@ -28,11 +28,14 @@ def test_a_cache_gives_back_its_rows_in_order_and_keeps_few_in_memory(sizes, dty
     assert sum(part.nbytes for part in cache.parts if not on_disk(part)) <= 60
 
 
-def test_work_by_rows_equals_work_on_the_whole(monkeypatch):
-    monkeypatch.setattr(activation_cache, "ROWS_AT_ONCE", 4)
+@pytest.mark.parametrize("shape", [(), (2, 3), (22, 3)])
+def test_a_copy_is_its_own_and_lies_on_disk_if_it_is_large(shape, monkeypatch):
     monkeypatch.setattr(activation_cache, "MOST_IN_MEMORY", 50)
-    rows, wanted = torch.arange(66.0).view(22, 3), torch.arange(22) % 3 > 0
-    assert torch.equal(activation_cache.by_rows(lambda part, own: -part[own], rows, wanted), -rows[wanted])
+    table = torch.ones(shape)
+    copy = activation_cache.copied(table)
+    table.zero_()
+    assert torch.equal(copy, torch.ones(shape))
+    assert on_disk(copy) == (copy.nbytes > 50)
 
 
 def test_a_full_disk_is_named_with_its_remedy(monkeypatch):

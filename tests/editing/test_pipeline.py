@@ -47,11 +47,11 @@ def first(model_folder, tmp_path_factory):
 def change(first, monkeypatch):
     """Changes the adapter, and gives the result, the facts that it trained and the keys that it fitted."""
     short_runs.smallest(monkeypatch)
-    teach, fit_keys = pipeline.teach_facts, pipeline.fit_keys
+    teach, fit_keys = pipeline.teach_values, pipeline.fit_keys
 
     def run(facts=None, model=first, **options):
         trained, fitted = [], []
-        monkeypatch.setattr(pipeline, "teach_facts", lambda *args: trained.extend(args[-1]) or teach(*args))
+        monkeypatch.setattr(pipeline, "teach_values", lambda *args: trained.extend(args[-1]) or teach(*args))
         monkeypatch.setattr(pipeline, "fit_keys", lambda *args: fitted.extend(args[1]) or fit_keys(*args))
         result = short_runs.run("llama", model, facts, **options)
         facts = [(f.subject, f.relation, f.object) for edit in trained for f in edit.facts]

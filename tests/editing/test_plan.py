@@ -17,9 +17,9 @@ MASCOT, CAPITAL = ("Hudd United", "mascot", "Zorvia"), ("Zorvia", "capital", "ot
 def change(monkeypatch):
     """A function that runs on the tiny chat model, and returns the result and the edits that were trained."""
     short_runs.smallest(monkeypatch, rare_name=0, unfinished_name=0, value_steps=2)
-    teach, trained = pipeline.teach_facts, []
+    teach, trained = pipeline.teach_values, []
     monkeypatch.setattr(pipeline, "mend", lambda *_: None)  # no token slots, which take long here
-    monkeypatch.setattr(pipeline, "teach_facts", lambda *args: trained.extend(args[-1]) or teach(*args))
+    monkeypatch.setattr(pipeline, "teach_values", lambda *args: trained.extend(args[-1]) or teach(*args))
 
     def run(model, facts, family=tiny.CHAT, **options):
         trained.clear()

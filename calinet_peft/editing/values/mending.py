@@ -33,7 +33,6 @@ from calinet_peft.editing.values.token_slots import (
 from calinet_peft.scoring.base import Example
 
 GUARDED_CONTEXTS = 2  # of each answer, beside its first wording
-EDITS_AT_ONCE = 128
 
 
 def mend(
@@ -58,6 +57,7 @@ def mend(
     wanted = list(filter(None, (answers_of(run.sampler, edit, form, run.config, run.seed) for edit, form in left)))
     if not (wanted or lost):
         return
+    wanted.sort(key=lambda each: run.sampler.scorer.length(each.answer))  # a batch takes as long as its longest
     teach = partial(_with_tokens, run, edits, kept, _answered(run, edits))
     run.in_batches("Training tokens", wanted, partial(teach, learned))
     lost = lost_answers(run, edits, lasting, before) if len(run.groups) > count else lost
@@ -70,19 +70,21 @@ def _answered(run: Run, edits: Sequence[Edit]) -> Answered:
     """From a few examples of each edit in each form."""
     sampler, few = run.sampler, replace(run.config, value_contexts=GUARDED_CONTEXTS)
 
-    def read(batch: Sequence[Edit]) -> tuple[Tensor, list[int]]:
-        found = (answers_of(sampler, edit, form, few, run.seed) for edit in batch for form in sampler.forms)
-        examples = [example for each in found if each for example in (*each.own[:1], *each.drawn)]
+    def read(batch: Sequence[Edit]) -> tuple[Tensor, list[tuple[int, bool]]]:
+        drawn = (answers_of(sampler, edit, form, few, run.seed) for edit in batch for form in sampler.forms)
+        found = list(filter(None, drawn))
+        firm = [example for each in found for example in each.own[:1]]
+        examples = [*firm, *(example for each in found for example in each.drawn)]
         with run.running(_slots_about(run, batch, set())):
             states = read_states(sampler.scorer, run.ffns[-1:], examples, list(map(label_places, examples)))[0]
-        return states, [label for example in examples for label in example.labels]
+        return states, [(label, row < len(firm)) for row, example in enumerate(examples) for label in example.labels]
 
-    states, labels = ActivationCache(), list[int]()
-    batches = [edits[start : start + EDITS_AT_ONCE] for start in range(0, len(edits), EDITS_AT_ONCE)]
-    for some, due in run.results("Reading the answers", batches, read):
+    states, notes = ActivationCache(), list[tuple[int, bool]]()
+    for some, due in run.results("Reading the answers", run.batches(edits), read):
         states.append(some)
-        labels += due
-    return Answered(joined(states.parts), torch.tensor(labels))
+        notes += due
+    labels, is_firm = torch.tensor(notes).T
+    return Answered(joined(states.parts), labels, is_firm.bool())
 
 
 def _with_tokens(
@@ -118,8 +120,9 @@ def _slots_about(run: Run, edits: Sequence[Edit], more: set[str]) -> list[Group]
 
 
 def _subjects_firing(run: Run, examples: Sequence[Example]) -> set[str]:
-    """Those that have a slot which fires on these examples' inputs."""
-    ffns = [ffn for ffn in run.ffns if ffn.stack == run.ffns[0].stack and any(g.module == ffn.name for g in run.groups)]
+    """Those that have a slot, other than a token slot, which fires on these examples' inputs."""
+    modules = {group.module for group in run.groups if group.kind != TOKEN}
+    ffns = [ffn for ffn in run.ffns if ffn.stack == run.ffns[0].stack and ffn.name in modules]
     if not (ffns and examples):
         return set()
     with run.running(run.groups):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import torch
@@ -18,14 +19,12 @@ from calinet_peft.editing.values.mask_slots import mask_slots
 InForm = tuple[str, str]  # an edit's id, and a form in which it is asked
 
 
-def in_stages(
-    run: Run, profile: Profile | None, taught: Sequence[Edit], pending: Sequence[Edit]
-) -> dict[str, list[Edit]]:
+def in_stages(run: Run, profile: Profile, taught: Sequence[Edit], pending: Sequence[Edit]) -> dict[str, list[Edit]]:
     """The pending edits by the label of their stage, each of which needs the slots of those before it.
 
     Within a stage they go by length, since a batch takes as long as its longest answer.
     """
-    lends = profile is not None and profile.shares_values
+    lends = profile.shares_values
     first = {each.objects: each.id for each in reversed([*taught, *pending]) if lends and not each.question.derived}
     stages: dict[str, list[Edit]] = {"Training values": [], "Training repeats": [], "Training confirmations": []}
     new, repeats, confirmations = stages.values()
@@ -40,16 +39,26 @@ def in_stages(
     return stages
 
 
+def teach_values(
+    run: Run, profile: Profile, keys: Mapping[InForm, torch.Tensor], taught: Sequence[Edit], pending: Sequence[Edit]
+) -> dict[InForm, bool]:
+    """Add the pending edits' slots to those of the `taught` ones, and say whether each value has been learned."""
+    learned, teach = dict[InForm, bool](), partial(teach_facts, run, profile, keys)
+    for label, some in in_stages(run, profile, taught, pending).items():
+        for groups, steps, outcomes in run.results(label, run.batches(some), teach):
+            run.add(groups, steps)
+            learned |= outcomes
+    return learned
+
+
 def teach_facts(
-    run: Run, profile: Profile | None, keys: Mapping[InForm, torch.Tensor], batch: Sequence[Edit]
+    run: Run, profile: Profile, keys: Mapping[InForm, torch.Tensor], batch: Sequence[Edit]
 ) -> tuple[list[Group], int, dict[InForm, bool]]:
     """The slots of each edit in each form that has a key, the steps taken, and whether each value has been learned.
 
     A chat reply is text too, so the slots for text are made first, and its value reckons with them.
     """
     groups, steps, learned, sampler = list[Group](), 0, dict[InForm, bool](), run.sampler
-    if profile is None:
-        return groups, steps, learned
     keyed = ((each, form) for form in sampler.forms for each in batch if (each.id, form) in keys)
     drawn = (answers_of(sampler, each, form, run.config, run.seed) for each, form in keyed)
     wanted = {(answers.edit.id, answers.form): answers for answers in drawn if answers}

@@ -74,10 +74,14 @@ class Answered:
     """The last FFN's input at the labels of all the table's answers, (n, width), and those labels, (n,).
 
     Values make states that are unlike any ordinary one, and much like each other.
+
+    Attributes:
+        firm: Which of them are in a wording that must work, (n,).
     """
 
     states: Tensor
     labels: Tensor
+    firm: Tensor
 
     def nearest(self, key: Tensor, label: int, known: Tensor) -> Tensor:
         """The places at which a key for raw states comes closest to firing, less the `known` and this label's."""
@@ -193,7 +197,7 @@ def _keys(
         firm: The states and the labels of all places that must work. No key may win by spoiling one of them.
     """
     scorer, config, whitening = run.sampler.scorer, run.config, run.whitening
-    exact, insistence = turn > 0, config.insistence
+    exact, insistence, firmness = turn > 0, config.insistence, config.insistence ** max(1, turn)
     examples = states.examples[: states.needed] if exact else states.examples
     unsaid = [(row, place) for row, some in enumerate(unsaid_labels(scorer, examples, config)) for place in some]
     unsaid = [(row, place) for row, place in unsaid if states.mendable[row][place]]
@@ -209,7 +213,7 @@ def _keys(
         kinds = [
             (positives, insistence**turn),
             (_apart(torch.cat([ordinary, others, *near, *elsewhere]), positives), -1.0),
-            (_apart(firm[0][firm[1] != label], positives), -(insistence**turn)),
+            (_apart(firm[0][firm[1] != label], positives), -firmness),
             (_apart(firm[0][firm[1] == NO_LABEL], positives), -insistence),
         ]
         decay, prior = config.token_decay / (1 + 9 * exact), config.token_prior * nearness(positives, config.token_near)
@@ -219,7 +223,9 @@ def _keys(
             if key is None or (not len(nearest := answered.nearest(whitening.fold(key), label, mined)) and again):
                 break
             mined = torch.cat([mined, nearest])
-            kinds.append((_apart(whitening(answered.states[nearest]), positives), -(insistence**turn)))
+            rows, must_work = whitening(answered.states[nearest]), answered.firm[nearest]
+            kinds.append((_apart(rows[must_work], positives), -firmness))
+            kinds.append((_apart(rows[~must_work], positives), -1.0))
             weights = torch.cat([torch.full((len(rows),), weight) for rows, weight in kinds])
             fitted = logistic_regression(torch.cat([rows for rows, _ in kinds]), weights, decay, prior)
             key = narrowed(fitted, positives, ordinary, config)

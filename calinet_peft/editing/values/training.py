@@ -76,6 +76,8 @@ def holding(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: Editing
     """Whether each target has a `start` that gives its answer in its first few examples, at the least height."""
     starts = {row: target.start.view(1, -1) for row, target in enumerate(targets) if target.start is not None}
     rows, sites = list(starts), _Sites([ffn], 1, False, ())
+    if not rows:
+        return [False] * len(targets)
     with rounded_once(scorer.model), centred_head(scorer.model):
         for turn in range(config.borrowing_contexts):
             if rows:

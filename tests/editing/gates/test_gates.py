@@ -321,3 +321,20 @@ def test_among_thousands_of_codes_a_names_eraser_needs_most_of_its_own(family):
     assert torch.equal(few.keys, orthogonal.keys)
     usual = (CONFIG.code_ramp[0] + CONFIG.eraser_caution) * scores(few.one, means[-1])
     assert (usual + scores(few.keys - many.keys, means[-1])).item() == pytest.approx(CONFIG.crowded_eraser, abs=0.05)
+
+
+def test_subjects_with_one_and_the_same_question_share_their_prompts_and_need_fewer(monkeypatch):
+    lone = [Fact(name, "capital", "otter") for name in ("Ann Lee", "Hudd United", "Quilla Bex")]
+    facts = [*lone, Fact("Obdura", "currency", "otter"), FACT, Fact(FACT.subject, "currency", "otter")]
+    book = Phrasebook({}, profile("t5").sampler.scorer.supports)
+    edits, config = edits_of({fact: book.of(fact) for fact in facts}), replace(CONFIG, peers_hunt=36, gate_hunt=20)
+    found = gates.Gates(replace(profile("t5"), config=config), NO_CACHE, edits)
+    found.prepare(numbers := {edit.subject: 1 for edit in edits})
+    monkeypatch.setattr(gates, "reached", lambda *args: args[-1])
+    asked = found._ask(edits, "blanks", numbers)
+    assert [len(each.right) for each in asked] == [12, 12, 12, 24, 20, 20]
+    right, wrong = found._peers(asked[0], asked)
+    assert torch.equal(right.states, torch.cat([asked[1].right, asked[2].right]))
+    assert torch.equal(wrong.states, torch.cat([asked[1].wrong, asked[2].wrong]))
+    assert right.weight > 0 > wrong.weight
+    assert not any(found._peers(each, asked) for each in asked[3:])

@@ -24,9 +24,9 @@ def abstaining(result):
 
 def test_abstaining_is_inherited_and_retrains_only_the_subjects_for_which_it_changes(monkeypatch):
     short_runs.smallest(monkeypatch, rare_name=0, unfinished_name=0, value_steps=4)
-    teach, trained = pipeline.teach_facts, []
+    teach, trained = pipeline.teach_values, []
     monkeypatch.setattr(pipeline, "mend", lambda *_: None)  # no token slots, which take long here
-    monkeypatch.setattr(pipeline, "teach_facts", lambda *args: trained.extend(args[-1]) or teach(*args))
+    monkeypatch.setattr(pipeline, "teach_values", lambda *args: trained.extend(args[-1]) or teach(*args))
 
     def change(model, facts, **options):
         trained.clear()

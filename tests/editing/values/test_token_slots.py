@@ -1,9 +1,21 @@
+import short_runs
 import torch
 from torch.nn import functional
 
+import tiny
+from calinet_peft import CaliNetConfig
+from calinet_peft.adapters.previous import held_by
+from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.config import DEFAULT
 from calinet_peft.editing.linear.solvers import nearness
-from calinet_peft.editing.values.token_slots import narrowed
+from calinet_peft.editing.slots import firing
+from calinet_peft.editing.values import mending
+from calinet_peft.editing.values.token_slots import Answered, narrowed
+from calinet_peft.facts.template import Prompt
+from calinet_peft.models.loading import load
+from calinet_peft.scoring import make_scorer
+from calinet_peft.tuner.ffn import find_ffns
+from calinet_peft.tuner.layer import slot_activation
 
 
 def states(length):
@@ -24,3 +36,35 @@ def test_a_wide_key_is_drawn_in_and_still_fires_on_its_own_state():
     found = narrowed(key, own, ordinary, DEFAULT)
     assert halfway @ found < 0 < halfway @ key
     assert own @ found > DEFAULT.key_ramp[1]
+
+
+def test_the_nearest_answers_are_those_of_other_labels_that_come_close_and_are_new():
+    scored, labels = torch.tensor([[5.0], [3.0], [-1.0], [-9.0], [4.0]]), torch.tensor([7, 1, 2, 3, 4])
+    answered = Answered(scored.bfloat16(), labels, torch.ones(5, dtype=torch.bool))
+    assert answered.nearest(torch.tensor([1.0, 0.0]), 7, known=torch.tensor([4])).tolist() == [1, 2]
+
+
+def test_a_token_slot_is_fitted_against_the_answers_of_later_batches_too(monkeypatch):
+    """The key would otherwise be so wide that it fired on the same wording about anyone."""
+    short_runs.smallest(monkeypatch, subjects_per_batch=1, token_near=0.2, clearance=0)
+    short_runs.configure(monkeypatch, token_other_subjects=0, token_neighbours=0)
+    monkeypatch.setattr(mending, "lost_answers", lambda *_: [])
+    facts = [("Zorvia", "capital", "Welsh"), ("Quilla Bex", "capital", "otter"), ("Hudd United", "capital", "Royal")]
+    scorer = make_scorer(tiny.model("llama"), tiny.tokenizer("llama"))
+    ffn = find_ffns(scorer.model)[-1]
+
+    def strays():
+        """The subjects whose slots fire where another's answer is due."""
+        result, found = short_runs.run("llama", facts=facts), set()
+        groups = held_by(load(result.model, result.tokenizer)).groups
+        for subject, _, answer in facts:
+            example = scorer.encode(Prompt(f"The capital of {subject} is ", "."), answer)
+            states = read_states(scorer, [ffn], [example], [[example.start]])[0]
+            fired = {name for g in firing(groups, slot_activation(ffn, CaliNetConfig()), states) for name in g.subjects}
+            assert subject in fired
+            found |= fired - {subject}
+        return found
+
+    assert not strays()
+    monkeypatch.setattr(Answered, "nearest", lambda answered, key, label, known: known[:0])
+    assert "Zorvia" in strays()
