@@ -36,7 +36,7 @@ def abstain_slots(
     targets = [target_of(sampler, answers, seeded(run.seed, answers.edit.id)) for answers in drawn]
     with run.running(run.subject_slots(edits)):
         values = fit_values(sampler.scorer, [ffn], targets, config, ones=profile.ones)
-        typical = mean_states(sampler.scorer, [ffn], targets, values.vectors)[0]
+        typical = mean_states(sampler.scorer, ffn, targets)
 
     one, none = profile.background.blanks[CHAT].noise[1].one, torch.empty(0, ffn.width)
     gate, owners = Gate(config.open_gate * one, profile.questions[CHAT].states, none), [a.edit.subject for a in drawn]

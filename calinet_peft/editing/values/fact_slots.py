@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle
 
 import torch
@@ -16,9 +17,9 @@ from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import Profile
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.run import Run
-from calinet_peft.editing.slots import SHARPNESS, SLOTS_PER_STEP, VALUES, Group, Weights, steps
+from calinet_peft.editing.slots import SHARPNESS, SLOTS_PER_STEP, VALUES, Group, Weights, heights, steps
 from calinet_peft.editing.values.descent import Values
-from calinet_peft.editing.values.repeaters import REPEATER, repeater_slots
+from calinet_peft.editing.values.repeaters import REPEATER, repeater_slots, states_above
 from calinet_peft.editing.values.training import Target, fit_values, holding, mean_states
 from calinet_peft.facts.derivation import joined
 from calinet_peft.facts.phrasing import conversations, draw_answer, draw_name
@@ -99,11 +100,13 @@ def fact_slots(
         values = fit_values(sampler.scorer, ffns, targets, config, ones=profile.ones)
 
     owners = [answers.edit.subject for answers in wanted], [answers.edit.id for answers in wanted]
-    states = mean_states(sampler.scorer, ffns, targets, vectors := values.vectors)
-    first = gated_steps(profile, wanted[0].form, keys, vectors[:, 0], states[0])
-    above = repeater_slots(ffns, profile.above, profile.sinks, vectors, states)
-    groups = [Group(ffns[0].name, FACT, first, *owners)]
-    groups += [Group(ffn.name, REPEATER, weights, *owners) for ffn, weights in zip(ffns[1:], above, strict=True)]
+    typical, vectors = mean_states(sampler.scorer, ffns[0], targets), values.vectors
+    groups = [Group(ffns[0].name, FACT, gated_steps(profile, wanted[0].form, keys, vectors[:, 0], typical), *owners)]
+    if profile.repeating:
+        risen = partial(heights, groups[0], run.activation(ffns[0]))
+        states = states_above(sampler.scorer, ffns, [answers.usual for answers in wanted], vectors, risen)
+        above = zip(ffns[1:], repeater_slots(ffns, profile.above, profile.sinks, vectors, states), strict=True)
+        groups += [Group(ffn.name, REPEATER, weights, *owners) for ffn, weights in above]
     return groups, values.learned, values.steps
 
 

@@ -46,7 +46,7 @@ def mask_slots(
         for answers in wanted
         for examples in [answers.usual]
     ]
-    typical = mean_states(scorer, [fact_ffn], targets, tags[:, None])[0]
+    typical = mean_states(scorer, fact_ffn, targets)
     tagging = gated_steps(profile, wanted[0].form, keys, tags, typical)
     groups = [Group(fact_ffn.name, FACT, tagging, [a.edit.subject for a in wanted], [a.edit.id for a in wanted])]
     with run.running(groups):

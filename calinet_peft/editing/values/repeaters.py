@@ -4,16 +4,20 @@ The tokens of an answer read the blank in every layer above the fact FFN. In a d
 many layers what to say. A value is as large as the state that it is added to, so a key can find it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
+from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.linear.solvers import SOUND_LEVEL
 from calinet_peft.editing.linear.whitening import Whitening, scores
 from calinet_peft.editing.profiling.sink import Sink, level_on
 from calinet_peft.editing.slots import Weights, steps
+from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
 REPEATER = "repeater"
@@ -21,6 +25,8 @@ RAMP = (0.75, 0.85)  # a key scores 1 on its own fact's states, 0 on an average 
 ORDINARY_CEILING, INSEPARABLE = 0.65, 0.9  # of the highest score on an ordinary state
 LEAST_ONE = 0.3  # for a value that has not learned to hold up the key that stands in for a bias
 COUNT, LEAST_GAP = 3, 2
+CONTEXTS = 16  # of each fact, on which its keys score 1 on average
+OPEN = 0.5  # the height from which a fact's slot counts as firing
 
 
 def repeater_ffns(ffns: Sequence[FFN], fact: FFN) -> Sequence[FFN]:
@@ -59,6 +65,32 @@ class Ordinary:
         return ((keys - raised * one) / (1 - raised)).where(highest < INSEPARABLE, -one)
 
 
+def states_above(
+    scorer: Scorer,
+    ffns: Sequence[FFN],
+    asked: Sequence[Sequence[Example]],
+    values: Tensor,
+    heights: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """The mean input of each FFN but the first at each fact's blanks, with its values added: (FFNs, facts, width).
+
+    Some questions make the fact's step a tenth lower than others do. Keys that waited for the whole value would fire
+    in part there, and each repeater that falters weakens the next. So the first value is added as high as it comes.
+
+    Args:
+        asked: Each fact's question in some wordings, each with a blank of one position.
+        heights: From the fact FFN's inputs to the height of each fact's step, (inputs, facts).
+    """
+    counts = [len(some[:CONTEXTS]) for some in asked]
+    examples, owners = list(chain(*(some[:CONTEXTS] for some in asked))), torch.repeat_interleave(torch.tensor(counts))
+    places, vectors = list(map(scorer.blank, examples)), values[owners]
+    own = heights(read_states(scorer, ffns[:1], examples, places)[0]).gather(1, owners[:, None])
+    vectors[:, 0] *= own.where(own > OPEN, 1)
+    added = [(ffn, vectors[:, place], places) for place, ffn in enumerate(ffns[:-1])]
+    states = read_states(scorer, ffns[1:], examples, places, added=added).float()
+    return torch.stack([some.mean(1) for some in states.split(counts, dim=1)], dim=1)
+
+
 def repeater_slots(
     ffns: Sequence[FFN], ordinary: Sequence[Ordinary], sinks: Mapping[str, Sink], values: Tensor, states: Tensor
 ) -> Iterator[Weights]:
@@ -67,9 +99,9 @@ def repeater_slots(
     Args:
         ffns: The fact FFN and the repeaters' FFNs.
         values: What each fact adds in each, (facts, FFNs, width).
-        states: From `mean_states`.
+        states: From `states_above`.
     """
-    for place, (ffn, usual, centres) in enumerate(zip(ffns[1:], ordinary, states[1:], strict=True)):
+    for place, (ffn, usual, centres) in enumerate(zip(ffns[1:], ordinary, states, strict=True)):
         keys = usual.keys_for(values[:, : place + 1].sum(1))
         keys = keys / scores(keys, centres).diag()[:, None]
         one = usual.one / scores(usual.one, centres).clamp(min=LEAST_ONE)[:, None]

@@ -20,7 +20,7 @@ from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN
 
 HELD = 0.55  # what a key that stands in for a bias scores where values have been added
-CONTEXTS = 4  # in which the states around a finished value are read
+CONTEXTS = 4  # in which the state beneath a value is read
 
 
 @dataclass(frozen=True)
@@ -131,13 +131,12 @@ def _fit(scorer: Scorer, sites: _Sites, targets: Sequence[Target], config: Editi
         )
 
 
-def mean_states(scorer: Scorer, ffns: Sequence[FFN], targets: Sequence[Target], values: Tensor) -> Tensor:
-    """Each FFN's mean input where each target's values are added, with those in place: (FFNs, targets, width)."""
+def mean_states(scorer: Scorer, ffn: FFN, targets: Sequence[Target]) -> Tensor:
+    """The FFN's mean input where each target's value is added, (targets, width)."""
     examples, places = zip(*(target.at(turn) for target in targets for turn in range(CONTEXTS)), strict=True)
-    added = [(ffn, values[:, place].repeat_interleave(CONTEXTS, 0), places) for place, ffn in enumerate(ffns[:-1])]
-    states = read_states(scorer, ffns, examples, places, added=added).float()
+    states = read_states(scorer, [ffn], examples, places)[0].float()
     counts = torch.tensor(list(map(len, places))).view(-1, CONTEXTS).sum(1)
-    return torch.stack([own.mean(1) for own in states.split(counts.tolist(), dim=1)], dim=1)
+    return torch.stack([own.mean(0) for own in states.split(counts.tolist())])
 
 
 class _Answers:

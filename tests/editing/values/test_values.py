@@ -16,8 +16,8 @@ from calinet_peft.editing.requests import edits_of
 from calinet_peft.editing.slots import Group, heights, step_height
 from calinet_peft.editing.values.descent import descend
 from calinet_peft.editing.values.fact_slots import answers_of, target_of
-from calinet_peft.editing.values.repeaters import RAMP, Ordinary, repeater_ffns, repeater_slots
-from calinet_peft.editing.values.training import HELD, Target, fit_values, holding, mean_states
+from calinet_peft.editing.values.repeaters import RAMP, Ordinary, repeater_ffns, repeater_slots, states_above
+from calinet_peft.editing.values.training import HELD, Target, fit_values, holding
 from calinet_peft.facts.wordings import Phrasebook
 from calinet_peft.scoring import make_scorer
 from calinet_peft.tuner.ffn import find_ffns
@@ -38,6 +38,12 @@ def targets(sampler):
     book = Phrasebook({}, sampler.scorer.supports)
     edits = edits_of({fact: book.of(fact) for fact in FACTS})
     return [target_of(sampler, answers_of(sampler, edit, CHAT, CONFIG, 0), seeded(0)) for edit in edits]
+
+
+def above(scorer, ffns, targets, values, height=1.0):
+    """The repeaters' mean inputs in each target's first four examples, if every step is this high."""
+    asked = [target.examples[:4] for target in targets]
+    return states_above(scorer, ffns, asked, values, lambda states: torch.full((len(states), len(targets)), height))
 
 
 @pytest.mark.parametrize(("depth", "fact", "wanted"), [(30, 10, [14, 18, 22]), (9, 0, [2, 4, 6]), (12, 8, [])])
@@ -88,7 +94,7 @@ def test_values_hold_up_the_key_that_a_repeaters_threshold_rests_on(sampler, tar
         held = list(zip(ffns[1:], ones, strict=True))
         values = fit_values(scorer, sites, targets, replace(CONFIG, held_weight=weight), ones=held).vectors
         values = torch.nn.functional.pad(values, (0, 0, 0, len(ffns) - len(sites)))
-        states = mean_states(scorer, ffns, targets, values)[1:]
+        states = above(scorer, ffns, targets, values)
         return (torch.stack(list(map(scores, ones, states))) - HELD).abs().max()
 
     assert drift(10 * CONFIG.held_weight) < 0.2 < drift(0.0)
@@ -113,7 +119,7 @@ def test_a_repeater_fires_on_its_own_facts_value_and_on_nothing_else(sampler, ta
         [Ordinary.of(states, False) for states in ordinary],
         {},
         values,
-        mean_states(scorer, ffns, targets, values),
+        above(scorer, ffns, targets, values),
     )
 
     examples, places = zip(*(target.at(4) for target in targets), strict=True)  # which no key was fitted to
@@ -125,6 +131,18 @@ def test_a_repeater_fires_on_its_own_facts_value_and_on_nothing_else(sampler, ta
         )
         torch.testing.assert_close(height(own), torch.eye(2), rtol=0, atol=0.2)
         assert (height(others).abs() > 0.1).float().mean() < 0.005
+
+
+@torch.no_grad()
+def test_repeaters_expect_the_first_value_as_high_as_its_step_comes_unless_that_stays_shut(sampler, targets):
+    scorer, every = sampler.scorer, find_ffns(sampler.scorer.model)
+    ffns = [every[0], *repeater_ffns(every, every[0])]
+    values = torch.randn(2, len(ffns), tiny.WIDTH, generator=torch.Generator().manual_seed(0))
+    read, lowered = partial(above, scorer, ffns, targets), values.clone()
+    lowered[:, 0] *= 0.7
+    assert torch.equal(read(values, 0.7), read(lowered))
+    assert torch.equal(read(values, 0.0), read(values))
+    assert not torch.allclose(read(lowered), read(values), atol=0.02)
 
 
 def test_a_value_holds_for_its_own_answer_alone_and_training_may_start_from_it(sampler):
