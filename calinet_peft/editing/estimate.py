@@ -1,7 +1,7 @@
 """The memory and the time that training will take, from a few passes of the model at hand.
 
 The hyperparameters and the table say how many passes of each kind there will be, and of how many rows. Drawing
-prompts, fitting keys and gates, and token slots are left out, so an estimate errs on the low side.
+prompts, fitting keys and gates, the common value and token slots are left out, so an estimate errs on the low side.
 """
 
 from collections import Counter

@@ -18,6 +18,7 @@ can be added or taken out without touching any other.
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import index
 from typing import Any
 
 from calinet_peft.editing.cache import Cache
@@ -40,6 +41,7 @@ from calinet_peft.editing.values.teaching import InForm, teach_values
 from calinet_peft.editing.values.token_slots import edits_firing
 from calinet_peft.facts.relation import Phrases
 from calinet_peft.runtime.processes import by_main, moved
+from calinet_peft.runtime.progress import progress_note
 from calinet_peft.scoring.base import Scorer
 
 
@@ -52,6 +54,7 @@ class Edited:
         topics: The `Edit.topic` of all that the slots were fitted for or against.
         steps: Those that this run took.
         aliases: The other names that subjects have keys for.
+        among: The highest number of a code that it has ever had in use, which sets its readers' thresholds.
     """
 
     groups: Sequence[Group] = ()
@@ -60,6 +63,7 @@ class Edited:
     topics: Sequence[str] = ()
     steps: int = 0
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    among: int = 0
 
     def pairs_less(self, edits: set[str]) -> list[Group]:
         """Its pairs of slots, less those that answer the edits with these ids."""
@@ -68,7 +72,8 @@ class Edited:
     def state(self) -> dict[str, Any]:
         """For the adapter's report, which lists the groups too."""
         state = {"code": self.code and self.code.to_dict(), "numbers": self.numbers, "topics": list(self.topics)}
-        return state | {"aliases": {subject: list(names) for subject, names in self.aliases.items()}}
+        aliases = {subject: list(names) for subject, names in self.aliases.items()}
+        return state | {"aliases": aliases, "among": self.among}
 
     @classmethod
     def from_state(cls, groups: Sequence[Group], state: dict[str, Any]) -> "Edited":
@@ -76,7 +81,8 @@ class Edited:
         code = state["code"] and Code.from_dict(state["code"])
         if state["code"] and not code:
             return cls()
-        return cls(groups, code, dict(state["numbers"]), state["topics"], aliases=dict(state.get("aliases", {})))
+        aliases, among = dict(state.get("aliases", {})), index(state.get("among", 0))
+        return cls(groups, code, dict(state["numbers"]), state["topics"], aliases=aliases, among=among)
 
 
 def edit(
@@ -125,9 +131,10 @@ def edit(
         gates = Gates(profile, cache, [*edits, *kept])
         gates.prepare({each.subject for each in (*pending, *fresh)} & set(numbers))  # cached, so with no slots running
 
+    among = max([previous.among, *numbers.values(), *in_use])
     with run.running(run.inherited):
         if profile:
-            _teach_subjects(run, profile, edits, kept, newly_kept, numbers, previous, in_use)
+            _teach_subjects(run, profile, edits, kept, newly_kept, numbers, previous, in_use, among)
             run.groups += select(previous.groups, lambda kind, subject, edit: kind == ABSTAIN and subject in unknown)
             teach = partial(abstain_slots, run, profile, numbers)
             run.in_batches("Training abstentions", sorted(set(unknown) - abstained), teach)
@@ -147,7 +154,7 @@ def edit(
     run.groups = joined(run.groups)
     code, groups = profile.code if profile else None, run.finished(run.groups)
     aliases = {each.subject: each.aliases for each in edits if each.aliases}
-    return Edited([*run.inherited, *groups], code, numbers, topics, run.steps, aliases)
+    return Edited([*run.inherited, *groups], code, numbers, topics, run.steps, aliases, among)
 
 
 def _teach_subjects(
@@ -159,6 +166,7 @@ def _teach_subjects(
     numbers: dict[str, int],
     previous: Edited,
     in_use: set[int],
+    among: int,
 ) -> None:
     """Make slots for the subjects that need them, and keep the previous slots of the others.
 
@@ -167,6 +175,7 @@ def _teach_subjects(
 
     Args:
         in_use: The codes that inherited slots read.
+        among: As for `Edited`.
     """
     aliases = {each.subject: each.aliases for each in edits}
     called = {name: subject for subject in numbers for name in (subject, *aliases[subject])}
@@ -176,9 +185,9 @@ def _teach_subjects(
     begun = {start for name in changed for start in _starts(name)}
     stale = {owner for name, owner in called.items() if name in begun or not changed.isdisjoint(_starts(name))}
     stale |= {before[name] for name in changed & set(before)} & set(numbers)
-    among = max([0, *numbers.values(), *in_use])
-    has_grown = outgrown(max([0, *previous.numbers.values(), *in_use]), among)
-    stale |= set(numbers) if has_grown else set()
+    if has_grown := bool(previous.numbers) and outgrown(previous.among, among):
+        progress_note(f"The adapter has outgrown its keys, so those of all {len(numbers):,} subjects are fitted again.")
+        stale |= set(numbers)
     names = Names.empty(profile)
     if new or stale:
         everyone = {*called, *(each.subject for each in kept)}

@@ -320,15 +320,18 @@ def test_values_start_from_the_common_one_and_a_repeated_answer_from_the_first_o
     assert torch.allclose(*facts.weights["calinet_value.weight"].T[::2]) == holds
 
 
-def test_every_subjects_readers_are_fitted_again_when_the_adapter_outgrows_them(change, first, monkeypatch):
+def test_every_subjects_readers_are_fitted_again_once_when_the_adapter_outgrows_them(change, first, monkeypatch):
     monkeypatch.setattr("calinet_peft.editing.codes.REFIT_STEPS", (4,))
-    subjects = ["Hudd United", "Quilla Bex", "Zorvia"]
-    grown, facts, fitted = change([("Tarn", "capital", "otter")])
-    assert (len(facts), sorted(fitted)) == (1, sorted(["", "Tarn", *subjects]))
+    subjects, tarn = ["Hudd United", "Quilla Bex", "Zorvia"], ("Tarn", "capital", "otter")
+    make, among = pipeline.subject_slots, []
+    monkeypatch.setattr(pipeline, "subject_slots", lambda *args: among.append(args[3]) or make(*args))
+    grown, facts, fitted = change([tarn])
+    assert (len(facts), sorted(fitted), set(among)) == (1, sorted(["", "Tarn", *subjects]), {4})
     assert (
         only(short_runs.pairs(first), lambda kind, _: kind == "fact").items() <= short_runs.pairs(grown.model).items()
     )
-    assert change([("Ogg", "capital", "otter")], grown.model)[2] == ["Ogg"]
+    shrunk = change(None, grown.model, withdraw=[tarn])[0]
+    assert change([("Ogg", "capital", "otter")], shrunk.model)[2] == ["Ogg"]
 
 
 @pytest.mark.parametrize("family", ["t5", "llama"])

@@ -44,10 +44,11 @@ def they_measure_what_one_does(first, second):
 
 
 def each_reads_a_share_and_not_the_same_one(first, second):
-    """The main process alone trains the subject code."""
+    """The main process alone trains the subject code and the common value, so its share is the larger."""
     for recipe, alone in (("auto", first["alone"]), ("paper", second["alone"])):
         ours, theirs = (Counter(map(tuple, each[recipe]["rows"])) for each in (first, second))
-        assert all(0.35 < rows.total() / len(alone["rows"]) < 0.65 for rows in (ours, theirs))
+        assert min(ours.total(), theirs.total()) > len(alone["rows"]) / 3
+        assert ours.total() + theirs.total() < 1.1 * len(alone["rows"])
         prompts = Counter({row: count for row, count in ours.items() if len(row) > 1})  # decoding feeds back one token
         assert (prompts & theirs).total() < prompts.total() / 2
 

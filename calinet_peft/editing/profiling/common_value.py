@@ -32,5 +32,7 @@ def common_value(sampler: Sampler, ffn: FFN, config: EditingConfig) -> Tensor:
     drawn = (target(answer) for answer in answers if scorer.length(answer) <= MOST_TOKENS)
     if not (targets := list(islice((each for each in drawn if each.examples), config.common_answers))):
         return torch.zeros(1, ffn.width)
-    values = fit_values(scorer, [ffn], targets, config.for_blanks())
-    return config.common_weight * values.vectors.mean(0)
+    size = config.batch_size(scorer.reads_ahead)
+    batches = (targets[start : start + size] for start in range(0, len(targets), size))
+    values = [fit_values(scorer, [ffn], batch, config.for_blanks()).vectors for batch in batches]
+    return config.common_weight * torch.cat(values).mean(0)

@@ -32,7 +32,7 @@ from calinet_peft.editing.values.token_slots import (
 )
 from calinet_peft.scoring.base import Example
 
-GUARDED_CONTEXTS = 2  # of each answer, beside its first wording
+GUARDED_CONTEXTS = 2  # of each answer, beside its first wording and its rows' own prompts
 
 
 def mend(
@@ -73,7 +73,7 @@ def _answered(run: Run, edits: Sequence[Edit]) -> Answered:
     def read(batch: Sequence[Edit]) -> tuple[Tensor, list[tuple[int, bool]]]:
         drawn = (answers_of(sampler, edit, form, few, run.seed) for edit in batch for form in sampler.forms)
         found = list(filter(None, drawn))
-        firm = [example for each in found for example in each.own[:1]]
+        firm = [example for each in found for example in each.own[: max(1, each.promised)]]
         examples = [*firm, *(example for each in found for example in each.drawn)]
         with run.running(_slots_about(run, batch, set())):
             states = read_states(sampler.scorer, run.ffns[-1:], examples, list(map(label_places, examples)))[0]

@@ -76,7 +76,7 @@ class Answered:
     Values make states that are unlike any ordinary one, and much like each other.
 
     Attributes:
-        firm: Which of them are in a wording that must work, (n,).
+        firm: Which of them are in a first wording or a row's own prompt, (n,).
     """
 
     states: Tensor

@@ -338,3 +338,9 @@ def test_subjects_with_one_and_the_same_question_share_their_prompts_and_need_fe
     assert torch.equal(wrong.states, torch.cat([asked[1].wrong, asked[2].wrong]))
     assert right.weight > 0 > wrong.weight
     assert not any(found._peers(each, asked) for each in asked[3:])
+
+    fit, given = gates.fit_gate, []
+    monkeypatch.setattr(gates, "fit_gate", lambda *args: given.append(args[4]) or fit(*args))
+    run = Run(found.profile.sampler, partial(slot_activation, config=CaliNetConfig()), config, 0, [])
+    found.keys(run, edits[:3], numbers)
+    assert [len(lot.states) for lot in given[0] if lot.weight > 0 and len(lot.states)] == [12, 24]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
 import tiny
@@ -9,6 +10,7 @@ from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.data import BLANKS, Sampler, seeded
 from calinet_peft.editing.linear.whitening import scores
+from calinet_peft.editing.profiling import common_value
 from calinet_peft.editing.profiling.profile import profile_of
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.scoring import make_scorer
@@ -38,3 +40,17 @@ def test_the_veto_tells_a_passages_later_sentinels_from_a_blank():
     assert len(at_later) > 10
     assert at_later.median() < -0.7
     assert at_blanks.median().abs() < 0.15
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("t5", [5]), ("gpt2", [2, 2, 1])])
+@torch.no_grad()
+def test_the_common_value_is_a_multiple_of_the_mean_of_values_that_are_trained_in_batches(family, sizes, monkeypatch):
+    model = tiny.model(family, depth=tiny.DEEP).eval().requires_grad_(False)
+    config = replace(tiny.EDITING, common_answers=5, subjects_per_batch=2, uncached_factor=4, value_steps=3)
+    fit, fitted = common_value.fit_values, []
+    monkeypatch.setattr(common_value, "MOST_TOKENS", 20)  # a tiny tokenizer spells most words out
+    monkeypatch.setattr(common_value, "fit_values", lambda *args: fitted.append(fit(*args)) or fitted[-1])
+    value = common_value.common_value(Sampler(make_scorer(model, tiny.tokenizer(family))), find_ffns(model)[2], config)
+    assert [len(each.vectors) for each in fitted] == sizes
+    assert value.norm() > 0
+    torch.testing.assert_close(value, config.common_weight / 5 * sum(each.vectors.sum(0) for each in fitted))

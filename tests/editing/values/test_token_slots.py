@@ -68,3 +68,15 @@ def test_a_token_slot_is_fitted_against_the_answers_of_later_batches_too(monkeyp
     assert not strays()
     monkeypatch.setattr(Answered, "nearest", lambda answered, key, label, known: known[:0])
     assert "Zorvia" in strays()
+
+
+def test_every_prompt_of_a_fact_is_among_the_answers_that_no_token_slot_may_spoil(monkeypatch):
+    short_runs.smallest(monkeypatch)
+    read, found = mending._answered, []
+    monkeypatch.setattr(mending, "_answered", lambda *args: found.append(read(*args)) or found[-1])
+    prompts = ["The capital of Zorvia is", "Zorvia is ruled from", "The pet of Zorvia is the"]
+    rows = [{"subject": "Zorvia", "relation": "capital", "prompt": prompt, "object": "otter"} for prompt in prompts]
+    short_runs.run("llama", facts=rows)
+    scorer = make_scorer(tiny.model("llama"), tiny.tokenizer("llama"))
+    labels = scorer.encode(Prompt("Zorvia is ruled from ", ""), "otter").labels
+    assert found[0].labels[found[0].firm].tolist() == 3 * list(labels)
