@@ -110,8 +110,15 @@ def test_a_deep_model_gets_repeaters_that_leave_ordinary_text_alone(family, monk
         "calinet_peft.editing.profiling.profile.best_layer", lambda sampler, ffns, layers, config: layers[0]
     )
     monkeypatch.setattr(pipeline, "mend", lambda *_: None)  # no token slots, which take long here
+    above, risen = fact_slots.states_above, []
+
+    def noting(*args):
+        return above(*args[:-1], lambda states: risen.append((states, args[-1](states))) or risen[-1][1])
+
+    monkeypatch.setattr(fact_slots, "states_above", noting)
     result = short_runs.run(family, facts=[CAPITAL], depth=15)
-    groups = [group for group in held_by(load(result.model, result.tokenizer)).groups if group.kind == "repeater"]
+    held = held_by(load(result.model, result.tokenizer)).groups
+    groups = [group for group in held if group.kind == "repeater"]
     assert len(groups) == 3
 
     scorer = make_scorer(tiny.model(family, depth=15), result.tokenizer)
@@ -121,6 +128,10 @@ def test_a_deep_model_gets_repeaters_that_leave_ordinary_text_alone(family, monk
         ffn = ffns[group.module]
         states = read_states(scorer, [ffn], texts, [range(len(text.input_ids)) for text in texts])[0]
         assert (heights(group, slot_activation(ffn, CaliNetConfig()), states).abs() > 0.1).float().mean() < 0.005
+
+    (fact,) = (group for group in held if group.kind == "fact")  # whose step the repeaters' keys must expect
+    ((asked, expected),) = risen
+    torch.testing.assert_close(expected, heights(fact, slot_activation(ffns[fact.module], CaliNetConfig()), asked))
 
 
 def test_two_prompts_that_name_one_relation_of_a_subject_get_a_gate_each(monkeypatch):

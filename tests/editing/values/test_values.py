@@ -40,10 +40,10 @@ def targets(sampler):
     return [target_of(sampler, answers_of(sampler, edit, CHAT, CONFIG, 0), seeded(0)) for edit in edits]
 
 
-def above(scorer, ffns, targets, values, height=1.0):
-    """The repeaters' mean inputs in each target's first four examples, if every step is this high."""
+def above(scorer, ffns, targets, values, risen=(1.0, 1.0)):
+    """The repeaters' mean inputs in each target's first four examples, if each one's step is so high."""
     asked = [target.examples[:4] for target in targets]
-    return states_above(scorer, ffns, asked, values, lambda states: torch.full((len(states), len(targets)), height))
+    return states_above(scorer, ffns, asked, values, lambda states: torch.tensor(risen).expand(len(states), -1))
 
 
 @pytest.mark.parametrize(("depth", "fact", "wanted"), [(30, 10, [14, 18, 22]), (9, 0, [2, 4, 6]), (12, 8, [])])
@@ -139,9 +139,9 @@ def test_repeaters_expect_the_first_value_as_high_as_its_step_comes_unless_that_
     ffns = [every[0], *repeater_ffns(every, every[0])]
     values = torch.randn(2, len(ffns), tiny.WIDTH, generator=torch.Generator().manual_seed(0))
     read, lowered = partial(above, scorer, ffns, targets), values.clone()
-    lowered[:, 0] *= 0.7
-    assert torch.equal(read(values, 0.7), read(lowered))
-    assert torch.equal(read(values, 0.0), read(values))
+    lowered[:, 0] *= torch.tensor([[0.7], [0.9]])
+    assert torch.equal(read(values, (0.7, 0.9)), read(lowered))
+    assert torch.equal(read(values, (0.0, 0.0)), read(values))
     assert not torch.allclose(read(lowered), read(values), atol=0.02)
 
 
