@@ -209,8 +209,8 @@ def test_a_key_is_fitted_again_when_a_new_name_begins_with_its_own(first, change
     result, trained, fitted = change(**{"facts": [MASCOT]} | {why: [minor]})
     assert "Zorvia" in fitted
     assert trained in ([[minor]] if why == "facts" else [[], [CAPITAL]])  # whose token slots may answer the kept row
-    old, now = (
-        only(short_runs.pairs(each), lambda *owner: owner == ("key", "Zorvia")) for each in (first, result.model)
+    old, now = (  # the key at the name itself may come out the same, since it cannot see what follows
+        only(short_runs.pairs(each), lambda *owner: owner == ("cancel", "Zorvia")) for each in (first, result.model)
     )
     assert old.keys() == now.keys()
     assert old != now
