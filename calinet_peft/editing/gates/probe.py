@@ -18,7 +18,7 @@ from calinet_peft.editing.profiling.stand_in import OTHER
 from calinet_peft.editing.requests import Edit, Question
 from calinet_peft.facts.library import built_in_relations, find_relation, kin_of
 from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else, reserved
-from calinet_peft.facts.relation import Phrases
+from calinet_peft.facts.relation import Phrases, Relation
 from calinet_peft.facts.scrambling import loosened, scrambled, with_other_words, without_its_words
 from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.hardware import centred_head, fast_precision, rounded_once
@@ -203,16 +203,12 @@ def hunt(profile: Profile, form: str, gates: Sequence[tuple[Question, Tensor, st
 def _likely_leaks(
     profile: Profile, form: str, question: Question, key: Tensor, name: str, count: int
 ) -> list[tuple[Prompt, str]]:
-    """Near misses, questions about anything, and the built-in relations on which the gate scores highest."""
-    sampler, blanks, relations = profile.sampler, profile.questions[form], built_in_relations()
-    rng, scored = seeded("hunt", question.name, form, name), scores(key, blanks.states)
-    highest = dict(zip(blanks.relations[order := scored.argsort()].tolist(), scored[order].tolist(), strict=True))
-    confused = sorted(highest.keys() - {OTHER, *_kin(question)}, key=lambda number: -highest[number])
-    sources = [
-        question.near_misses,
-        everything_else(),
-        *(relations[n].phrases for n in confused[: profile.config.confused_relations]),
+    """Near misses, questions about anything, and the built-in relations that the gate confuses most with its own."""
+    sampler, blanks, rng = profile.sampler, profile.questions[form], seeded("hunt", question.name, form, name)
+    confused = confused_with(question, blanks.relations, scores(key, blanks.states))[
+        : profile.config.confused_relations
     ]
+    sources = [question.near_misses, everything_else(), *(relation.phrases for relation in confused)]
     turns = range(sampler.share(form, count))
     drawn = list(
         filter(None, (sampler.draw(sources[turn % len(sources)], form, rng, question.unseen) for turn in turns))
@@ -220,6 +216,20 @@ def _likely_leaks(
     unmeant = compress(drawn, ~_may_mean(question, list(map(str, drawn))))
     asked = (recased(in_turn(template, turn), name, rng) for turn, template in enumerate(unmeant))
     return [each for each in asked if sampler.mention(*each)]
+
+
+def confused_with(question: Question, numbers: Tensor, scored: Tensor) -> list[Relation]:
+    """The other built-in relations that suit this question's subjects, from that on which its gate scores highest.
+
+    A relation's mean score counts, since its highest is mostly that of one odd prompt.
+
+    Args:
+        numbers: That of the relation of each prompt that is `scored`.
+    """
+    relations, known = built_in_relations(), find_relation(question.relation)
+    kinds, others = set(known.subjects if known else ()), set(numbers.tolist()) - {OTHER, *_kin(question)}
+    suiting = [number for number in sorted(others) if not kinds or kinds.intersection(relations[number].subjects)]
+    return [relations[number] for number in sorted(suiting, key=lambda n: -float(scored[numbers == n].mean()))]
 
 
 def _kin(question: Question) -> list[int]:

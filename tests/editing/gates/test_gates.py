@@ -17,7 +17,7 @@ from calinet_peft.editing.codes import code_vector
 from calinet_peft.editing.data import CHAT, Sampler, seeded
 from calinet_peft.editing.gates import fact_gates as gates
 from calinet_peft.editing.gates.fact_keys import corrected
-from calinet_peft.editing.gates.probe import fresh_wordings, hunt
+from calinet_peft.editing.gates.probe import confused_with, fresh_wordings, hunt
 from calinet_peft.editing.linear.vetoes import Veto
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.hop import carries
@@ -34,6 +34,7 @@ from calinet_peft.editing.subjects.steering_slots import check_unsteered
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.derivation import derive
+from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.facts.wordings import Phrasebook
@@ -116,6 +117,19 @@ def test_a_hunt_asks_about_the_subject_and_in_no_wording_of_the_checks():
     assert not wrong & right
     assert not [text for text in wrong | right if text in checks]
     assert max(len(places) for _, places in lots[0]) > max(len(places) for _, places in lots[1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("relation", "wanted"),
+    [("capital", ["currency", "population"]), ("", ["capital", "lead actor", "currency", "population"])],
+)
+def test_a_hunt_takes_the_relations_that_suit_the_subject_by_their_mean_score(relation, wanted):
+    _, (edit,), _ = prepared("bert")
+    scored = {"population": [3.0, -9.0], "currency": [-1.0, -1.0], "lead actor": [2.0, 2.0], "capital": [5.0, 5.0]}
+    numbers = torch.tensor([[each.name for each in built_in_relations()].index(name) for name in scored])
+    question = replace(edit.question, relation=relation)
+    confused = confused_with(question, numbers.repeat_interleave(2), torch.tensor([*scored.values()]).flatten())
+    assert [each.name for each in confused] == wanted
 
 
 def test_a_gate_that_leaks_in_the_hunt_is_fitted_against_what_it_found(monkeypatch):
