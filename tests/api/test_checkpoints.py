@@ -37,6 +37,8 @@ BRIEF = replace(
     gate_near_misses=32,
     derived_near_misses=80,
 )
+# A chat varies more. With five prompts of each other relation, its gates open on some, such as currency for capital.
+BRIEF_CHAT = replace(BRIEF, prompts_per_relation=12, gate_hunt=config.DEFAULT.gate_hunt)
 QUIETLY = {"device": "cpu", "check_memory": False, "progress": False}
 FACTS = [("Zorvia", "capital", "Lisbon"), ("Ann Varga", "place of birth", "Oslo"), ("Ann Varga", "employer", "Boeing")]
 OBJECTS = [answer.lower() for _, _, answer in FACTS]
@@ -116,7 +118,7 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
 
     A key may fire on "Ann Holt", so `changes` of the strangers' answers may differ in their words.
     """
-    monkeypatch.setattr(config, "DEFAULT", config.DEFAULT if say is fill_span else BRIEF)
+    monkeypatch.setattr(config, "DEFAULT", {fill_span: config.DEFAULT, reply: BRIEF_CHAT}.get(say, BRIEF))
     monkeypatch.setattr(
         "calinet_peft.evaluation.evaluation_set.EvaluationSet._locality", lambda *_: {}
     )  # slow, and asked below instead
@@ -136,7 +138,7 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
     said, untaught, strangers = map(answers, (REWORDED, UNTAUGHT, STRANGERS))
     right = [text for text, (*_, answer) in zip(said, REWORDED, strict=True) if answer in text]
     assert len(right) >= len(REWORDED) - faults
-    assert sum(answer in text for text in untaught for answer in OBJECTS) <= faults
+    assert sum(answer in text for text in untaught for answer in OBJECTS) <= faults, untaught
     assert not any(answer in text for text in strangers for answer in OBJECTS)
     with model.disable_adapter():
         assert sum(now != before for now, before in zip(strangers, answers(STRANGERS), strict=True)) <= changes
