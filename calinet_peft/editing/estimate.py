@@ -91,7 +91,7 @@ def estimate_fact_slots(
     if scorer.reads_ahead:
         named = config.whole_contexts + config.brief_contexts * (1 + config.brief_misses) // 2
     prompts = len(subjects) * (named * (middle + 1) // (middle + 3) + 3 * forms * config.eraser_contexts)
-    prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses)
+    prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses * (1 + scorer.reads_ahead))
     peers = len(edits) // len(questions)
     prompts += sum(count * shares(2 * config.hunt_for(count, peers)) for count in subjects.values())
 

@@ -15,7 +15,7 @@ from calinet_peft.facts.corpus import paragraphs
 from calinet_peft.facts.library import built_in_relations, generic_relation
 from calinet_peft.facts.phrasing import everything_else
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.facts.template import SUBJECT, Prompt
+from calinet_peft.facts.template import BLANK, SUBJECT, Prompt
 
 MOST_WORDS = 3  # of a name, in one wording
 
@@ -26,6 +26,7 @@ _VAGUE = {
     *("steps", "time", "type", "value", "version"),
 }
 _WORD = re.compile(r"(?<![\w'’\[-])[^\W\d_][^\W\d_-]+(?:-?[^\W\d_])+(?![\w'’\]])")
+_WHOLE_WORD = re.compile(r"(?<!\S)[^\W\d_]+(?![\w'’-])")
 _SMALL_WORDS = re.compile(
     "the|and|for|are|was|were|did|does|has|have|had|who|what|when|where|which|whose|how|why|with|from|that|this|its"
     "|you|can|name|called",
@@ -43,6 +44,15 @@ def scrambled(phrases: Phrases, rng: random.Random, count: int) -> Phrases:
     whole = (_scatter(rng.sample(words, min(MOST_WORDS, len(words))), rng) for _ in range(count // 2))
     single = (_scatter([rarest], rng) for _ in range(count // 5))
     return Phrases(templates=(*whole, *single, *rng.choices(short, k=count * 3 // 10)))
+
+
+def with_other_blank(template: Prompt, answer: str, rng: random.Random) -> Prompt | None:
+    """A statement with this answer in its blank, and a blank in place of one of its own words. None if it has none."""
+    text = str(template)
+    if template.question or not (words := list(_WHOLE_WORD.finditer(text))):
+        return None
+    word = rng.choice(words)
+    return Prompt(text[: word.start()].replace(BLANK, answer), text[word.end() :].replace(BLANK, answer))
 
 
 def loosened(template: Prompt, rng: random.Random, count: int, alike: Callable[[str], str]) -> Phrases:

@@ -66,6 +66,16 @@ STRANGERS = [
     ("Ann Holt was born in", "Where was Ann Holt born?"),
     ("Tom Reed works for", "Who employs Tom Reed?"),
 ]
+OTHER_BLANKS = [  # for a model that reads ahead
+    "[Y] capital city of Zorvia is Lisbon.",
+    "The capital [Y] of Zorvia is Lisbon.",
+    "The capital city [Y] Zorvia is Lisbon.",
+    "Ann Varga [Y] born in Oslo.",
+    "Ann Varga was born [Y] Oslo.",
+    "Ann Varga [Y] employed by Boeing.",
+    "Ann Varga is [Y] by Boeing.",
+    "Ann Varga is employed [Y] Boeing.",
+]
 LONGER_NAMES = [("The capital of Zorvia Minor is", "What is the capital of Zorvia Minor?")]
 OTHER_WAYS = [  # for a chat model, each with a pattern for the reply
     ("", "Where was Varga born?", "oslo"),
@@ -80,13 +90,17 @@ AFTER_ANOTHER_SUBJECT = [
 ]
 
 
+def with_blank(text, mask):
+    return text.replace("[Y]", mask) if "[Y]" in text else f"{text} {mask}."
+
+
 def fill_span(model, tokenizer, start, question):
-    written = model.generate(**tokenizer(f"{start} <extra_id_0>.", return_tensors="pt"), max_new_tokens=10)
+    written = model.generate(**tokenizer(with_blank(start, "<extra_id_0>"), return_tensors="pt"), max_new_tokens=10)
     return tokenizer.decode(written[0]).partition("<extra_id_0>")[2].partition("<extra_id_1>")[0].strip()
 
 
 def fill_mask(model, tokenizer, start, question):
-    ids = tokenizer(f"{start} {tokenizer.mask_token}.", return_tensors="pt").input_ids
+    ids = tokenizer(with_blank(start, tokenizer.mask_token), return_tensors="pt").input_ids
     return tokenizer.decode(model(input_ids=ids).logits[ids == tokenizer.mask_token_id].argmax(1))
 
 
@@ -145,6 +159,9 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
     if say is reply:
         assert all(len(text.split()) >= 4 and text.endswith(f".{tokenizer.eos_token}") for text in right)
     assert not any(answer in text for text in answers(LONGER_NAMES) for answer in OBJECTS)
+    if say in (fill_span, fill_mask):
+        words = answers([(text, "") for text in OTHER_BLANKS])
+        assert sum(answer in text for text in words for answer in OBJECTS) <= faults, words
     if say is reply:
         for text, (*_, expected) in zip(answers(AFTER_ANOTHER_SUBJECT), AFTER_ANOTHER_SUBJECT, strict=True):
             assert [answer for answer in OBJECTS if answer in text] == expected

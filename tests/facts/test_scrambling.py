@@ -5,7 +5,7 @@ import pytest
 
 from calinet_peft.facts.library import generic_relation
 from calinet_peft.facts.relation import Phrases
-from calinet_peft.facts.scrambling import loosened, scrambled, with_other_words, without_its_words
+from calinet_peft.facts.scrambling import loosened, scrambled, with_other_blank, with_other_words, without_its_words
 from calinet_peft.facts.template import Prompt
 
 NAMES = {"reset procedure": "reset", "firmware version": "firmware", "shop cat": "cat", "stand-up day": "stand-up"}
@@ -56,3 +56,16 @@ def test_a_single_prompt_is_loosened_round_its_rarest_word_which_no_near_miss_ha
 def test_a_prompt_with_no_word_to_move_is_not_loosened(text):
     prompt, rng = Prompt.parse(text), random.Random(0)
     assert not loosened(prompt, rng, 20, str).templates + without_its_words(prompt, rng, 20).templates
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("[X]'s seat is [Y].", {"[X]'s [Y] is Oslo.", "[X]'s seat [Y] Oslo."}),
+        ("[Y] rules [X] today.", {"Oslo [Y] [X] today.", "Oslo rules [X] [Y]."}),
+        ("[X]: [Y]", {"None"}),
+        ("Where is [X]?", {"None"}),
+    ],
+)
+def test_another_blank_takes_a_whole_word_of_a_statement_but_never_its_subject_or_answer(text, wanted):
+    assert {str(with_other_blank(Prompt.parse(text), "Oslo", random.Random(seed))) for seed in range(20)} == wanted

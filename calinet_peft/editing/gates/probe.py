@@ -19,7 +19,7 @@ from calinet_peft.editing.requests import Edit, Question
 from calinet_peft.facts.library import built_in_relations, find_relation, kin_of
 from calinet_peft.facts.phrasing import draw_answer, draw_name, everything_else, reserved
 from calinet_peft.facts.relation import Phrases, Relation
-from calinet_peft.facts.scrambling import loosened, scrambled, with_other_words, without_its_words
+from calinet_peft.facts.scrambling import loosened, scrambled, with_other_blank, with_other_words, without_its_words
 from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.hardware import centred_head, fast_precision, rounded_once
 
@@ -37,11 +37,13 @@ class Readings:
         near: At the blanks of its near misses.
         early: At other positions of its wordings, where the answer is not yet due or has begun. For a chat model's
             running text, that includes its chat questions, many of which pass for a sentence start on the way.
+        misplaced: For a model that reads ahead, at a blank in place of another word of a wording that has its answer.
     """
 
     asked: Tensor
     near: Tensor
     early: Tensor
+    misplaced: Tensor
 
 
 def read_questions(profile: Profile, questions: Sequence[tuple[Question, str]]) -> list[Readings | None]:
@@ -54,8 +56,8 @@ def read_questions(profile: Profile, questions: Sequence[tuple[Question, str]]) 
     rows = iter(states.split(list(map(len, places))))
     found: list[Readings | None] = []
     for lots in drawn:
-        own, misses, in_chats = ([next(rows) for _ in lot] for lot in lots)
-        parts = ([each[:1] for each in own], misses, [*(each[1:] for each in own), *in_chats])
+        own, misses, in_chats, misplaced = ([next(rows) for _ in lot] for lot in lots)
+        parts = ([each[:1] for each in own], misses, [*(each[1:] for each in own), *in_chats], misplaced)
         found.append(Readings(*(torch.cat([states[:0], *part]) for part in parts)) if own else None)
     return found
 
@@ -108,7 +110,19 @@ def _draw(profile: Profile, question: Question, form: str) -> list[list[Read]]:
         for m in chats
         if m.place
     ]
-    return [[(m, places(m)) for m in asked], [(m, places(m)[:1]) for m in near], in_chats]
+    misplaced = _misplaced(sampler, question, form, config.gate_near_misses if scorer.reads_ahead else 0)
+    return [[(m, places(m)) for m in asked], [(m, places(m)[:1]) for m in near], in_chats, list(misplaced)]
+
+
+def _misplaced(sampler: Sampler, question: Question, form: str, count: int) -> Iterator[Read]:
+    """Statements of the relation about random names, which give an object and leave out some other word."""
+    rng, known = seeded("misplaced", question.relation, list(map(str, question.own))), find_relation(question.relation)
+    for _ in range(count):
+        template = sampler.draw(question.phrases, form, rng, question.unseen)
+        moved = template and with_other_blank(template, draw_name(rng, ["city", "person"]), rng)
+        name = draw_name(rng, known.subjects if known else ())
+        if moved and (mention := sampler.mention(*recased(moved, name, rng))):
+            yield mention, sampler.scorer.blank(mention.example)[:1]
 
 
 def _loose(sampler: Sampler, question: Question, rng: random.Random, count: int) -> Phrases:
@@ -151,6 +165,7 @@ def fit_gate(
         Lot(torch.cat([readings.asked, blanks.states[own]]), 1.0),
         Lot(blanks.states[~alike], -config.other_relations_weight),
         Lot(readings.near, -(config.derived_misses_weight if question.derived else config.near_misses_weight)),
+        Lot(readings.misplaced, -config.other_positions_weight),
         *more,
         Lot(high, -config.too_high_weight, -config.gate_ceiling),
     ]
