@@ -220,10 +220,9 @@ def _likely_leaks(
 ) -> list[tuple[Prompt, str]]:
     """Near misses, questions about anything, and the built-in relations that the gate confuses most with its own."""
     sampler, blanks, rng = profile.sampler, profile.questions[form], seeded("hunt", question.name, form, name)
-    confused = confused_with(question, blanks.relations, scores(key, blanks.states))[
-        : profile.config.confused_relations
-    ]
-    sources = [question.near_misses, everything_else(), *(relation.phrases for relation in confused)]
+    confused = confused_with(question, blanks.relations, scores(key, blanks.states))
+    sources = [question.near_misses, everything_else()]
+    sources += [relation.phrases for relation in confused[: profile.config.confused_relations]]
     turns = range(sampler.share(form, count))
     drawn = list(
         filter(None, (sampler.draw(sources[turn % len(sources)], form, rng, question.unseen) for turn in turns))
