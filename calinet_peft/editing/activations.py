@@ -21,7 +21,7 @@ from calinet_peft.tuner.ffn import FFN
 
 Places = Sequence[Sequence[int]]  # some positions of each example
 
-TOKENS_PER_BATCH = 1024
+TOKENS_PER_BATCH = 1024  # on a CPU
 CACHED_PER_TOKEN = 16  # so many cached tokens count as one, since each row holds its own copy of them
 
 _calls: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
@@ -234,7 +234,7 @@ def read_states(
         added: FFNs, each with a vector for each example and the positions at which it is added to the FFN's output.
     """
     cached = [min([example.context, *some]) for example, some in zip(examples, places, strict=True)]
-    batches = _batches(examples, cached)
+    batches = _batches(examples, cached, TOKENS_PER_BATCH * scorer.batch_scale)
     read: list[tuple[list[int], Tensor]] = []  # whole batches, since a view travels with all that it is cut from
     call = call or calls_of(scorer, ffns[-1])
     highest = ffns[-1].up if call == 1 else None
@@ -253,7 +253,7 @@ def read_states(
     return torch.cat([torch.empty(len(ffns), 0, ffns[0].width).bfloat16(), *(found[i] for i in sorted(found))], dim=1)
 
 
-def _batches(examples: Sequence[Example], cached: Sequence[int]) -> list[list[int]]:
+def _batches(examples: Sequence[Example], cached: Sequence[int], budget: int) -> list[list[int]]:
     """Examples that open alike share a batch. An opening that can fill batches alone gets its own, of like lengths."""
     heads = [tuple(example.input_ids[:count]) for example, count in zip(examples, cached, strict=True)]
     lengths = [len(e.input_ids) - count + count // CACHED_PER_TOKEN for e, count in zip(examples, cached, strict=True)]
@@ -262,6 +262,6 @@ def _batches(examples: Sequence[Example], cached: Sequence[int]) -> list[list[in
         tokens[head] += length
     groups, filled = dict[tuple[int, ...], int](), 0
     for number, (head, own) in enumerate(sorted(tokens.items())):
-        alone = own >= TOKENS_PER_BATCH // 2
-        groups[head], filled = (-1 - number, filled) if alone else (filled // (TOKENS_PER_BATCH // 2), filled + own)
-    return list(batches_by_length(lengths, "", [groups[head] for head in heads], TOKENS_PER_BATCH))
+        alone = own >= budget // 2
+        groups[head], filled = (-1 - number, filled) if alone else (filled // (budget // 2), filled + own)
+    return list(batches_by_length(lengths, "", [groups[head] for head in heads], budget))

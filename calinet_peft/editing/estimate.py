@@ -22,11 +22,12 @@ from calinet_peft.editing.paper import training as paper
 from calinet_peft.editing.profiling import code_prompts
 from calinet_peft.editing.profiling.background import TRIAL_CONTEXTS, candidate_layers
 from calinet_peft.editing.requests import Edit
+from calinet_peft.editing.values.teaching import value_scale
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name
 from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.hardware import resident, rounded_bytes
-from calinet_peft.runtime.memory import CPU, Allocations, in_bytes
+from calinet_peft.runtime.memory import CPU, Allocations, in_bytes, when_parked
 from calinet_peft.runtime.processes import portion, process_count
 from calinet_peft.scoring.base import Example, Scorer
 from calinet_peft.tuner.ffn import FFN, find_ffns
@@ -83,7 +84,7 @@ def estimate_fact_slots(
     def from_question(examples: list[Example]) -> Batch:
         return Batch(scorer, examples, None, fact.up).freeze(key)
 
-    rows = max(1, TOKENS_PER_BATCH // (len(asked.input_ids) - asked.context))
+    rows = max(1, TOKENS_PER_BATCH * scorer.batch_scale // (len(asked.input_ids) - asked.context))
     read = _cost(lambda examples: lambda: Batch(scorer, examples, None, fact.up).reach(fact), asked, rows, timed)
     per_prompt = read.seconds / rows
     subjects, questions = Counter(each.subject for each in edits), {each.question.common.name for each in edits}
@@ -95,7 +96,7 @@ def estimate_fact_slots(
     peers = len(edits) // len(questions)
     prompts += sum(count * shares(2 * config.hunt_for(count, peers)) for count in subjects.values())
 
-    rows = min(portion(len(edits)), config.batch_size(scorer.reads_ahead))
+    rows = min(portion(len(edits)), config.batch_size(scorer.reads_ahead) * value_scale(scorer, answer))
     context = _cost(lambda examples: partial(from_blank, examples), answered, rows, timed)
     step = _cost(lambda examples: partial(_step, from_blank(examples), fact), answered, rows, timed)
     batches, steps = len(edits) / rows, (config.value_streak + config.value_steps) / 2
@@ -109,7 +110,7 @@ def estimate_fact_slots(
     if scorer.chats:  # some steps also read the next turn
         longer = _typical(sampler, answer + " a" * NEXT_TURN_TOKENS)
         peak |= _cost(lambda examples: partial(_step, from_blank(examples), fact), longer, rows, False).peak
-    memory = read.peak | (_times(config.value_contexts, context.held) + peak)
+    memory = read.peak | (when_parked(_times(config.value_contexts, context.held)) + peak)
 
     if layers and not profiled:
         prompts = shares(len(built_in_relations()) * config.prompts_per_relation + config.other_prompts)
@@ -128,7 +129,7 @@ def estimate_fact_slots(
         block = block_of(scorer, ffns[middle + 1])
         context = _cost(lambda examples: partial(from_question, examples), asked, rows, timed)
         step = _cost(lambda examples: partial(_step, from_question(examples), key, block), asked, rows, timed)
-        memory |= _times(config.code_batches, context.held) + step.peak
+        memory |= when_parked(_times(config.code_batches, context.held)) + step.peak
         seconds += prompts * per_prompt / process_count()
         seconds += 2 * config.code_batches * context.seconds
         seconds += (1.5 * config.code_steps + config.relay_steps) * step.seconds

@@ -33,7 +33,7 @@ class Intervention:
         self._ffns, self._parts, longest = ffns, list[_Part](), 0
         cached = [min(example.context, first) for example, first in zip(examples, firsts, strict=True)]
         lengths = [len(example.input_ids) - count for example, count in zip(examples, cached, strict=True)]
-        for rows in batches_by_length(lengths, "", forms, TOKENS_PER_BATCH // 2):
+        for rows in batches_by_length(lengths, "", forms, TOKENS_PER_BATCH // 2 * scorer.batch_scale):
             batch = Batch(scorer, [examples[row] for row in rows], [cached[row] for row in rows], ffns[-1].up)
             batch.freeze(ffns[0])
             with watching(ffns[:1], len(rows)) as states:

@@ -66,7 +66,8 @@ def _reads_trees(scorer: Scorer, ffn: FFN) -> bool:
 def _read(scorer: Scorer, ffn: FFN, examples: Sequence[Example], places: Places) -> Tensor:
     texts = [example.input_ids[: max(some, default=0) + 1] for example, some in zip(examples, places, strict=True)]
     trees, found = list(_trees(texts)), dict[int, Tensor]()
-    for chosen in batches_by_length([len(tree.tokens) for tree in trees], "", budget=TOKENS_PER_BATCH):
+    budget = TOKENS_PER_BATCH * scorer.batch_scale
+    for chosen in batches_by_length([len(tree.tokens) for tree in trees], "", budget=budget):
         batch = [trees[number] for number in chosen]
         for tree, states in zip(batch, _run(scorer, ffn, batch), strict=True):
             found |= {number: states[[path[place] for place in places[number]]] for number, path in tree.texts.items()}

@@ -16,7 +16,7 @@ from calinet_peft.editing.profiling.sink import Sink, silenced
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import Activation, Group, joined, running, select
 from calinet_peft.runtime.memory import CPU
-from calinet_peft.runtime.processes import moved, process_count, shared
+from calinet_peft.runtime.processes import moved, portion, process_count, shared
 from calinet_peft.runtime.progress import progress_bar
 from calinet_peft.tuner.ffn import find_ffns
 
@@ -59,9 +59,9 @@ class Run:
         """Of those states."""
         return Whitening.fit(self.ordinary, self.ffns[-1].biased)
 
-    def batch_size(self, count: int) -> int:
-        """For so many items. It leaves no process without work."""
-        return max(1, min(self.config.batch_size(self.sampler.scorer.reads_ahead), -(-count // process_count())))
+    def batch_size(self, count: int, scale: int = 1) -> int:
+        """For so many items, at this multiple of the usual size. It leaves no process without work."""
+        return max(1, min(self.config.batch_size(self.sampler.scorer.reads_ahead) * scale, portion(count)))
 
     def in_batches(
         self, label: str, items: Sequence[T], teach: Callable[[Sequence[T]], tuple[list[Group], int]]
@@ -74,8 +74,8 @@ class Run:
         check_finite(*(weights for group in groups for weights in group.weights.values()))
         self.groups, self.steps = [*self.groups, *joined(groups)], self.steps + steps
 
-    def batches(self, items: Sequence[T]) -> list[Sequence[T]]:
-        size = self.batch_size(len(items))
+    def batches(self, items: Sequence[T], scale: int = 1) -> list[Sequence[T]]:
+        size = self.batch_size(len(items), scale)
         return [items[start : start + size] for start in range(0, len(items), size)]
 
     def results(self, label: str, batches: Sequence[Sequence[T]], work: Callable[[Sequence[T]], R]) -> Iterator[R]:

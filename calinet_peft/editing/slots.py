@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from calinet_peft.editing.linear.rounding import rounded
+from calinet_peft.runtime.hardware import device_of
+from calinet_peft.runtime.processes import moved
 from calinet_peft.tuner.ffn import FFN
 from calinet_peft.tuner.sparsity import slot_output
 
@@ -204,12 +206,13 @@ def running(groups: Sequence[Group], ffns: Sequence[FFN], activation: Activation
     named = {ffn.name: ffn for ffn in ffns}
     with ExitStack() as stack:
         for module, weights in by_module(groups).items():
-            stack.enter_context(adding(named[module], partial(output_of, weights, activation(named[module]))))
+            ffn = named[module]
+            stack.enter_context(adding(ffn, partial(output_of, moved(weights, device_of(ffn.up)), activation(ffn))))
         yield
 
 
 def output_of(weights: Weights, activation: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
     """What slots with these weights add to their FFN's output."""
-    moved = {name: tensor.to(states.device) for name, tensor in weights.items()}
-    scores = functional.linear(states, moved["calinet_key.weight"], moved.get("calinet_key.bias"))
-    return slot_output(states, scores, activation, moved.get(GATE), moved.get(GATE_BIAS), moved[VALUES])
+    weights = moved(weights, states.device)
+    scores = functional.linear(states, weights["calinet_key.weight"], weights.get("calinet_key.bias"))
+    return slot_output(states, scores, activation, weights.get(GATE), weights.get(GATE_BIAS), weights[VALUES])

@@ -2,13 +2,14 @@
 
 import ctypes
 import mmap
+import os
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import psutil
 import torch
@@ -26,6 +27,8 @@ _CGROUP_FILES = (
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_"),
 )
 _MADV_PAGEOUT = 21  # Linux's number for it, which Python's mmap lacks
+MOST_SCALE = 8
+ROOM_PER_SCALE = 24  # bytes for each of a model's weights. A pass over a CPU's batch takes about half of that
 SMALLER = "Load the model in fewer bits with --dtype int8 or --dtype nf4, or spread it with --device auto."
 
 
@@ -43,6 +46,33 @@ def free_memory(device: torch.device) -> int | None:
             counts = dict(line.split() for line in (CGROUP / statistics).read_text().splitlines())
             free = min(free, room + sum(int(counts[f"{prefix}{age}_file"]) for age in ("active", "inactive")))
     return free
+
+
+def card_memory(device: torch.device) -> int:
+    """This process's share of a CUDA card's memory, free or not, and 0 for any other device.
+
+    It is that of the smallest card, so that all the processes of a machine agree on it.
+    """
+    if device.type != "cuda":
+        return 0
+    return min(torch.cuda.get_device_properties(card).total_memory for card in _cards()) // _sharers()
+
+
+def _cards() -> range:
+    return range(torch.cuda.device_count())
+
+
+def _sharers() -> int:
+    """How many of the launcher's processes use one card."""
+    return -(-int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // len(_cards()))
+
+
+def batch_scale(weights: int, device: torch.device) -> int:
+    """By how much batches are larger than a CPU's, for a model with so many weights.
+
+    A model that is small for its card leaves it idle between kernels, and has room to spare. A large one does neither.
+    """
+    return max(1, min(MOST_SCALE, card_memory(device) // (ROOM_PER_SCALE * weights)))
 
 
 def check_room(needed: Mapping[torch.device, float], purpose: str, remedy: str) -> None:
@@ -88,11 +118,34 @@ def page_out(tensor: Tensor) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_PAGEOUT)  # a hint may fail
 
 
+def spare_memory(device: torch.device) -> int:
+    """The bytes that may wait on a card. Half of it stays free for passes, so one that is fuller than that has none."""
+    if not (share := card_memory(device)):
+        return 0
+    return max(0, (free_memory(device) or 0) // _sharers() - share // 2)
+
+
+def when_parked(sizes: Counter[torch.device]) -> Counter[torch.device]:
+    """Where so many bytes from each device would wait."""
+    staying = Counter({device: min(size, spare_memory(device)) for device, size in sizes.items()})
+    return staying + Counter({CPU: sizes.total() - staying.total()})
+
+
 class Parked:
-    """A tensor that waits in the CPU's memory between the passes that need it."""
+    """A tensor between the passes that need it. It waits in the CPU's memory, unless its card has some to spare."""
+
+    _staying: ClassVar = Counter[torch.device]()
+    _room: ClassVar = Counter[torch.device]()
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._device = tensor.to(CPU), tensor.device
+        self._device, size = tensor.device, tensor.nbytes
+        if not self._staying[self._device]:  # asking a card takes longer than a copy does
+            self._room[self._device] = spare_memory(self._device)
+        stays = self._staying[self._device] + size <= self._room[self._device]
+        self._tensor = tensor.clone() if stays else tensor.to(CPU)  # a view would hold on to all that it is cut from
+        if stays:
+            self._staying[self._device] += size
+            weakref.finalize(self, self._staying.subtract, {self._device: size})
 
     def fetch(self, copy: bool = False) -> Tensor:
         """On the device that it came from."""

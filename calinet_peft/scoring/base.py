@@ -17,6 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from calinet_peft.errors import CaliNetError
 from calinet_peft.facts.template import Prompt
 from calinet_peft.runtime.hardware import device_of
+from calinet_peft.runtime.memory import batch_scale
 from calinet_peft.runtime.processes import shared
 from calinet_peft.runtime.products import quick_float32
 from calinet_peft.runtime.progress import progress_bar
@@ -91,6 +92,11 @@ class Scorer(ABC):
     def device(self) -> torch.device:
         """Where the model's inputs go, and its logits come back."""
         return device_of(self.model)
+
+    @cached_property
+    def batch_scale(self) -> int:
+        """By how much its batches are larger than on a CPU."""
+        return batch_scale(self.model.num_parameters(), self.device)
 
     @cached_property
     def vocabulary(self) -> range:
@@ -186,7 +192,8 @@ class Scorer(ABC):
         return partial(self.logits, examples), [0] * len(examples)
 
     def batches(self, examples: Sequence[Example], label: str = "", budget: int = BATCH_TOKENS) -> Iterator[list[int]]:
-        """The examples' indices, in batches of like length and of about `budget` tokens."""
+        """The examples' indices, in batches of like length and of about `budget` tokens on a CPU."""
+        budget *= self.batch_scale
         lengths = [len(e.input_ids) + len(e.decoder_ids) + len(e.labels) for e in examples]
         # An encoder and a decoder are each padded. A length of answer that can fill batches alone gets its own.
         tokens: Counter[int] = Counter()

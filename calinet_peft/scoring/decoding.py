@@ -49,9 +49,10 @@ class DecodingScorer(Scorer):
         """Continue each of `starts` until it is `finished`, for at most `steps` tokens. An encoder reads `sources`."""
         lengths = [len(start) + steps + (len(sources[i]) if sources else 0) for i, start in enumerate(starts)]
         unpaddable = [len(start) for start in starts] if sources else None  # BART counts positions from the edge
-        groups = unpaddable or _by_opening(starts, lengths)
+        budget = 2 * BATCH_TOKENS * self.batch_scale  # a step has one token a row
+        groups = unpaddable or _by_opening(starts, lengths, budget)
         written: dict[int, list[int]] = {}
-        for batch in batches_by_length(lengths, label, groups, 2 * BATCH_TOKENS):  # a step has one token a row
+        for batch in batches_by_length(lengths, label, groups, budget):
             batch_sources = [sources[i] for i in batch] if sources else None
             rows = self._decode_batch([starts[i] for i in batch], batch_sources, steps, finished)
             written.update(zip(batch, rows, strict=True))
@@ -216,12 +217,12 @@ def common_start(rows: Sequence[list[int]]) -> list[int]:
     return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]
 
 
-def _by_opening(starts: Sequence[list[int]], lengths: Sequence[int]) -> list[int]:
+def _by_opening(starts: Sequence[list[int]], lengths: Sequence[int], budget: int) -> list[int]:
     """A group for each start. Those that open alike get their own, if they can fill a batch alone."""
     tokens: Counter[tuple[int, ...]] = Counter()
     for start, length in zip(starts, lengths, strict=True):
         tokens[tuple(start[:OPENING])] += length
-    groups = {opening: i for i, (opening, count) in enumerate(tokens.items(), 1) if count >= 2 * BATCH_TOKENS}
+    groups = {opening: i for i, (opening, count) in enumerate(tokens.items(), 1) if count >= budget}
     return [groups.get(tuple(start[:OPENING]), 0) for start in starts]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 
 import torch
 
@@ -15,6 +15,9 @@ from calinet_peft.editing.slots import Group, select
 from calinet_peft.editing.values.abstention import ABSTAIN
 from calinet_peft.editing.values.fact_slots import FACT, answers_of, fact_slots, overruling
 from calinet_peft.editing.values.mask_slots import mask_slots
+from calinet_peft.scoring.base import Scorer
+
+SHORT_ANSWER = 16  # tokens
 
 InForm = tuple[str, str]  # an edit's id, and a form in which it is asked
 
@@ -45,10 +48,17 @@ def teach_values(
     """Add the pending edits' slots to those of the `taught` ones, and say whether each value has been learned."""
     learned, teach = dict[InForm, bool](), partial(teach_facts, run, profile, keys)
     for label, some in in_stages(run, profile, taught, pending).items():
-        for groups, steps, outcomes in run.results(label, run.batches(some), teach):
+        by_scale = groupby(some, lambda each: value_scale(run.sampler.scorer, each.objects[0]))
+        batches = [batch for scale, alike in by_scale for batch in run.batches(list(alike), scale)]
+        for groups, steps, outcomes in run.results(label, batches, teach):
             run.add(groups, steps)
             learned |= outcomes
     return learned
+
+
+def value_scale(scorer: Scorer, answer: str) -> int:
+    """By how much a batch of such answers is larger than on a CPU. Long ones fill a card in the usual numbers."""
+    return scorer.batch_scale if scorer.length(answer) <= SHORT_ANSWER else 1
 
 
 def teach_facts(
