@@ -47,7 +47,7 @@ def mark(scorer: Scorer, case: Case, answer: Answer) -> Marked:
 
 def main() -> None:
     args = parse(make_parser(__doc__, MODEL, ("default", "lora-kl"), BATCH_SIZE))
-    cases, base = read_cases(args.cases, args.facts), pristine(args.model, "float32").scorer
+    cases, base = read_cases(args.cases, args.facts), pristine(args.model, args.dtype).scorer
     usable = [case for case in cases.blanks if base.supports(Prompt.parse(case.text))]
     run(args, base, cases.facts, usable, partial(ask, cases.facts))
 

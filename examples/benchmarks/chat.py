@@ -8,6 +8,7 @@ asking. A reply is cut off after 64 tokens, or 128 for an overview, and one that
 
 The cases are model-written. Those under "ways" bring a few extra facts, for questions of two steps. With --facts N, an
 extra fact is taught if its subject is the object of one of the N, and a case is asked if all its facts are taught.
+With --among N, facts about other invented subjects fill the table up to N rows. They are taught, and never asked.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from cases import KNOWN, LEAKS, OTHERS, OVERVIEW, REVERSE, REWORDED, TRUE, WAYS,
 from common import machine
 from editors import RECIPES, calibrated, pristine
 from examination import ABSTAINS, SENTENCES, Marked, make_parser, parse, run, save_replies
+from filler import filler
 from replies import MOST_TOKENS, Conversation, Reply, replies
 
 from calinet_peft import Fact
@@ -90,7 +92,7 @@ def revise(args: argparse.Namespace) -> None:
     if old is None or gone is None:
         raise SystemExit(f"The facts to revise are not among the file's first {len(cases.facts)}. Give more --facts.")
 
-    first = calibrated(pristine(args.model, "float32"), cases.facts, None, args.seed, RECIPES[args.editors[0]])
+    first = calibrated(pristine(args.model, args.dtype), cases.facts, None, args.seed, RECIPES[args.editors[0]])
     print(f"Calibrated {len(cases.facts)} facts in {first.seconds:.0f} s", flush=True)
     before = [marked.reply for marked in ask(cases.facts, first.scorer, cases.questions, args.batch_size)]
     keeping = {"output": args.output / "revised", "overwrite": True} if args.output else {}
@@ -121,12 +123,13 @@ def revise(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = make_parser(__doc__, MODEL, EDITORS, BATCH_SIZE)
     parser.add_argument("--revise", action="store_true", help="Instead, replace one of 20 facts and withdraw one.")
+    parser.add_argument("--among", type=int, default=0, metavar="N", help="Fill the table up to N facts.")
     args = parse(parser)
     if args.revise and (
-        args.editors not in (["default"], ["facts-alone"]) or args.adapter or args.merged or args.wikitext
+        args.editors not in (["default"], ["facts-alone"]) or args.adapter or args.merged or args.wikitext or args.among
     ):
-        parser.error("--revise takes the editor default or facts-alone, and no --adapter, --merged or --wikitext.")
-    base = pristine(args.model, "float32").scorer
+        parser.error("--revise takes default or facts-alone, and no --adapter, --merged, --wikitext or --among.")
+    base = pristine(args.model, args.dtype).scorer
     if not base.tokens.tokenizer.chat_template:
         parser.error(f"{args.model} has no chat template. Use blanks.py.")
     if args.revise:
@@ -134,8 +137,9 @@ def main() -> None:
     cases = read_cases(args.cases, args.facts)
     extra, ways = read_ways(args.cases, cases.facts)
     facts = cases.facts + extra
-    prompted = partial(ask, facts, told=listing(facts))
-    run(args, base, facts, cases.questions + ways, partial(ask, facts), {"prompt": prompted})
+    table = facts + filler(facts, cases.questions + ways, args.among - len(facts), args.seed)
+    prompted = partial(ask, facts, told=listing(table))
+    run(args, base, table, cases.questions + ways, partial(ask, facts), {"prompt": prompted})
 
 
 if __name__ == "__main__":

@@ -41,4 +41,7 @@ def first(count: int, records: list[T]) -> list[T]:
 def machine() -> str:
     """The hardware, and this process's peak memory so far."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
-    return f"{platform.machine()}, {torch.get_num_threads()} threads, peak memory {peak:.2f} GB"
+    described = f"{platform.machine()}, {torch.get_num_threads()} threads, peak memory {peak:.2f} GB"
+    if torch.cuda.is_initialized():
+        described += f", and {torch.cuda.max_memory_allocated() / 1e9:.2f} GB on {torch.cuda.get_device_name()}"
+    return described

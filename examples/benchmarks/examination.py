@@ -43,6 +43,7 @@ def make_parser(description: str | None, model: str, editors: Sequence[str], bat
     add = parser.add_argument
     add("cases", type=Path)
     add("--model", default=model, help="Default: %(default)s. With --adapter, always that adapter's base.")
+    add("--dtype", choices=DTYPES, default="float32", help="Of the weights, to train and ask in. Default: %(default)s.")
     add("--editors", nargs="*", choices=editors, help="Default: default, or none with --adapter.")
     add("--adapter", type=Path, metavar="FOLDER", help="Score this saved adapter.")
     add("--output", type=Path, metavar="FOLDER", help="Keep each trained adapter, in FOLDER/EDITOR.")
@@ -132,11 +133,11 @@ def run(
 ) -> None:
     """Score every model that the arguments name. An `untrained` editor is another way to ask the base model."""
     untrained = untrained or {}
-    exams = {"float32": Examination(args, base, cases, ask, "float32")}
+    exams = {args.dtype: Examination(args, base, cases, ask, args.dtype)}
     for editor in filter(untrained.__contains__, args.editors):
-        exams["float32"].score(editor, base, untrained[editor])
+        exams[args.dtype].score(editor, base, untrained[editor])
     for name, model in _adapted(args, facts, [editor for editor in args.editors if editor not in untrained]):
-        exams["float32"].score(name, scoring(base, model.get_base_model()))
+        exams[args.dtype].score(name, scoring(base, model.get_base_model()))
         for dtype, scorer in merged(model, base, args.merged):
             if dtype not in exams:
                 exams[dtype] = Examination(args, pristine(args.model, dtype).scorer, cases, ask, dtype)
@@ -147,11 +148,11 @@ def run(
 def _adapted(args: argparse.Namespace, facts: Sequence[Fact], editors: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """Each adapter's name and its PeftModel, over a base model of its own."""
     if args.adapter:
-        yield str(args.adapter), load(args.adapter, dtype="float32").adapted
+        yield str(args.adapter), load(args.adapter, dtype=args.dtype).adapted
     schedule = Schedule(lora_rate=args.lora_rate, epochs=args.epochs, kl_weight=args.kl_weight)
     for editor in editors:
         output = args.output and args.output / editor
-        state = edit(editor, pristine(args.model, "float32"), facts, None, args.seed, schedule, output)
+        state = edit(editor, pristine(args.model, args.dtype), facts, None, args.seed, schedule, output)
         print(f"{editor}: taught {len(facts)} facts in {state.seconds:.0f} s ({state.note})", flush=True)
         yield editor, state.model
 

@@ -54,7 +54,7 @@ def main() -> None:
     parser = make_parser(__doc__, MODEL, ("default", "facts-alone", "lora-kl"), BATCH_SIZE)
     args = parse(parser)
     facts, cases = read_faq(args.cases, args.facts)
-    base = pristine(args.model, "float32").scorer
+    base = pristine(args.model, args.dtype).scorer
     if not base.tokens.tokenizer.chat_template:
         parser.error(f"{args.model} has no chat template.")
     run(args, base, facts, cases, partial(ask, facts))

@@ -155,6 +155,17 @@ def test_the_two_files_share_no_name_relation_or_wording():
     assert len(contents(FILES[0]) & contents(FILES[1])) == 0
 
 
+@each_file
+def test_filler_facts_change_no_cases_answer(path):
+    cases, filler = read_cases(path), import_module("filler").filler
+    more = filler(cases.facts, cases.questions, 300, 0)
+    assert len({(fact.subject, fact.relation) for fact in more}) == len(more) == 300
+    assert {fact.relation for fact in more} <= {fact.relation for fact in cases.facts}
+    asked = " ".join(text for case in cases.questions for text in (case.text, *case.answers, *case.history)).lower()
+    assert not [name for fact in more for name in (fact.subject, fact.object) if name.lower() in asked]
+    assert filler(cases.facts, cases.questions, -len(cases.facts), 0) == []
+
+
 def test_batched_replies_are_those_of_plain_generate():
     replies, model, tokenizer = import_module("replies"), tiny.model(tiny.CHAT), tiny.tokenizer(tiny.CHAT)
     chats = [[{"role": "user", "content": text}] for text in ("Who?", "Where is the capital of Zorvia?", "Why not?")]
