@@ -228,11 +228,13 @@ class Scorer(ABC):
             )
         return logits, output
 
-    def _blanks(self, examples: Sequence[Example], like: Tensor) -> Tensor:
-        blanks = torch.zeros_like(like)
-        for row, example in enumerate(examples):
-            blanks[row, example.start : example.start + len(example.labels)] = True
-        return blanks
+    def _blanks(self, examples: Sequence[Example], like: Tensor, skipped: Sequence[int] | None = None) -> Tensor:
+        """True where a label is due, in a mask like this one, which leaves out the `skipped` tokens of each row."""
+        spans = (
+            torch.tensor([(e.start, e.start + len(e.labels)) for e in examples]) - torch.tensor(skipped or [0])[:, None]
+        )
+        places = torch.arange(like.shape[1])
+        return ((spans[:, :1] <= places) & (places < spans[:, 1:])).to(like)
 
     def _pad(self, rows: Sequence[list[int]], left: bool = False) -> tuple[Tensor, Tensor]:
         """Token ids and their mask, (rows, longest)."""

@@ -189,10 +189,7 @@ class CausalScorer(DecodingScorer):
         given = inputs(
             [example.input_ids[len(head) :] for example, head in zip(examples, heads, strict=True)], seen, False
         )
-        tokens = given["attention_mask"][:, seen.shape[1] :]
-        blanks = torch.zeros_like(tokens)
-        for row, (example, head) in enumerate(zip(examples, heads, strict=True)):
-            blanks[row, example.start - len(head) :][: len(example.labels)] = True
+        blanks = self._blanks(examples, given["attention_mask"][:, seen.shape[1] :], list(map(len, heads)))
 
         parked = {
             i: (Parked(each.keys), Parked(each.values)) for i, each in enumerate(cache.layers) if each.is_initialized

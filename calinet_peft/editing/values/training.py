@@ -6,6 +6,7 @@ goes on still holds the value, so it also learns to leave the next reply as it w
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -82,8 +83,9 @@ def holding(scorer: Scorer, ffn: FFN, targets: Sequence[Target], config: Editing
         for turn in range(config.borrowing_contexts):
             if rows:
                 values = config.value_heights[0] * torch.stack([starts[row] for row in rows]).to(scorer.device)
-                losses = zip(rows, _Answers(scorer, sites, targets, rows, turn).losses(values)[0], strict=True)
-                rows = [row for row, own in losses if (-own.max()).exp() > config.value_confidence]
+                answers = _Answers(scorer, sites, targets, rows, turn)
+                least_sure = (-answers.worst(answers.losses(values)[0])).exp()
+                rows = list(compress(rows, (least_sure > config.value_confidence).tolist()))
     return [row in rows for row in range(len(targets))]
 
 
@@ -115,13 +117,13 @@ def _fit(scorer: Scorer, sites: _Sites, targets: Sequence[Target], config: Editi
             contexts[turn] = _Answers(scorer, sites, targets, training, turn)
         rows = contexts[turn].rows
         losses, drift = contexts[turn].losses(vectors[rows])
-        gradient = torch.autograd.grad(torch.cat([*losses]).sum() + config.held_weight * drift, vectors)[0]
+        gradient = torch.autograd.grad(losses.sum() + config.held_weight * drift, vectors)[0]
         visit, rest = divmod(step + 1, config.later_interval)
         if going_on := [row for row in training if targets[row].later and not rest]:
             later = [targets[row].later[visit % len(targets[row].later)] for row in going_on]
             divergence = _divergence(scorer, sites, later, vectors[going_on])
             gradient += config.later_weight * torch.autograd.grad(divergence, vectors)[0]
-        return gradient, torch.stack([losses[rows.index(row)].detach().max() for row in training])
+        return gradient, contexts[turn].worst(losses)[list(map(rows.index, training))]
 
     rate = (config.mask_rate if sites.apart else config.value_rate) / len(sites.ffns)
     ffns = [*sites.ffns] * (sites.count if sites.apart else 1)
@@ -148,15 +150,20 @@ class _Answers:
         self.batch = Batch(scorer, self.examples, list(map(min, self.places))).freeze(sites.ffns[0])
         self.labels = torch.tensor([label for e in self.examples for label in e.labels], device=scorer.device)
 
-    def losses(self, values: Tensor) -> tuple[Sequence[Tensor], Tensor | float]:
-        """For each target, the loss of each of its labels. And how far the `ones` are from their level."""
+    def losses(self, values: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The loss of each label, example after example. And how far the `ones` are from their level."""
         with watching([ffn for ffn, _ in self.sites.ones], len(values)) as states:
             logits = self.sites.logits(self.batch, values, self.places)
         index = self.batch.index(self.places)
         levels = (scores(one, some[index]) for (_, one), some in zip(self.sites.ones, states, strict=True))
         losses = functional.cross_entropy(logits, self.labels, reduction="none")
         drift = sum((level - HELD).square().sum().to(logits.device) for level in levels)
-        return losses.split([len(example.labels) for example in self.examples]), drift
+        return losses, drift
+
+    def worst(self, losses: Tensor) -> Tensor:
+        """Each target's highest, on the CPU."""
+        lengths = torch.tensor([len(example.labels) for example in self.examples])
+        return torch.segment_reduce(losses.detach().cpu(), "max", lengths=lengths)
 
 
 def _divergence(scorer: Scorer, sites: _Sites, later: Sequence[tuple[Example, int]], values: Tensor) -> Tensor:
