@@ -67,7 +67,7 @@ def main(
         seed=seed,
     )
     trainer = Trainer(
-        AutoModelForMultipleChoice.from_pretrained(name),
+        AutoModelForMultipleChoice.from_pretrained(name, use_kernels=False),  # no code from the Hub
         arguments,
         data_collator=DataCollatorForMultipleChoice(tokenizer),
         train_dataset=taught,

@@ -22,7 +22,7 @@ def main(name: str, facts: Path, output: Path, kind: str = "Seq2SeqLM", epochs: 
     accelerator = Accelerator()
     transformers.set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(name)
-    base = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name)
+    base = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name, use_kernels=False)  # no code from the Hub
     model = get_peft_model(base, CaliNetConfig(num_slots=64)).to(accelerator.device)
     rows = make_dataset(model, facts, tokenizer=tokenizer)
 

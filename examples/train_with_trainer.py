@@ -18,7 +18,7 @@ def main(name: str, facts: Path, output: Path, kind: str = "Seq2SeqLM", epochs: 
     """KIND is Seq2SeqLM, MaskedLM or CausalLM."""
     transformers.set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(name)
-    base = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name)
+    base = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name, use_kernels=False)  # no code from the Hub
     model = get_peft_model(base, CaliNetConfig(num_slots=64))
 
     checkpoints = output / "checkpoints"

@@ -130,11 +130,12 @@ class Source:
         """The arguments with which transformers loads a model from here, and from nowhere else.
 
         Asked for safetensors at a "main" that has none, transformers has a third party's service convert the weights,
-        and loads them from a pull request. Given a commit, it does neither.
+        and loads them from a pull request. Given a commit, it does neither. On a GPU, it would also fetch compiled
+        kernels from the Hub and run them.
         """
         if self.file("config.json") is None:
             raise no_model(self.name, "It has no config.json." if self.commit or os.path.isdir(self.name) else "")
-        return self._arguments(_MODEL_EXTRAS) | {"use_safetensors": True}
+        return self._arguments(_MODEL_EXTRAS) | {"use_safetensors": True, "use_kernels": False}
 
     def for_tokenizer(self) -> dict[str, Any]:
         """The same for a tokenizer."""
