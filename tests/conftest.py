@@ -24,8 +24,13 @@ FULL = editing.DEFAULT
 
 
 def pytest_configure(config):
-    """A test run has one cache folder of its own, which its workers and their subprocesses inherit."""
+    """A test run has one cache folder of its own, which its workers and their subprocesses inherit.
+
+    It sees no GPU, on which runs do not repeat. test_accelerators.py gives the cards back to one process.
+    """
     if not hasattr(config, "workerinput"):
+        os.environ["HIDDEN_CARDS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ["CALINET_CACHE"] = folder = tempfile.mkdtemp(prefix="calinet-cache-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 

@@ -110,9 +110,20 @@ def fast_precision(model: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         if _is_rounded(model):
             stack.enter_context(torch.autocast(device.type, torch.bfloat16))
-        if device.type == "cpu":  # the fused kernel is made for long texts, and is slower on short ones
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        # A CPU's fused kernel is made for long texts, and is slower on short ones.
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" else without_cudnn_attention())
         yield
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN makes a plan for each new shape, which takes hundreds of times as long as a short text's attention."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def rounded_bytes(model: Any) -> Counter[torch.device]:
@@ -181,11 +192,11 @@ def replacing_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> I
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """No dropout for the length of the block. Afterwards each module is in the mode that it had."""
+    """No dropout, and kernels that suit our passes, in the block. Afterwards each module is in the mode that it had."""
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        with without_repacking(model):
+        with without_repacking(model), without_cudnn_attention():
             yield
     finally:
         for module in training:

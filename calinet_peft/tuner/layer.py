@@ -68,6 +68,15 @@ class CaliNetLayer(nn.Module, BaseTunerLayer):
         self.configs[adapter_name] = config
         self.set_adapter(self.active_adapters, inference_mode=config.inference_mode)
 
+    def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
+        """For `low_cpu_mem_usage`. peft's own finds no device in a whole FFN, and rounds slots to the host's dtype."""
+        device = device or self.ffn.up.weight.device
+        for modules in (self.calinet_key, self.calinet_gate, self.calinet_value):
+            if adapter_name in modules and not (
+                device.type == "meta" or next(modules[adapter_name].parameters()).is_meta
+            ):
+                modules[adapter_name].to(device)
+
     def delta(self, hidden: Tensor) -> Tensor | None:
         """What the active slots add to the FFN's output, (..., width), or None when there are none."""
         total = None

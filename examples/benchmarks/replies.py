@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
+from calinet_peft.runtime.hardware import without_cudnn_attention
 from calinet_peft.runtime.products import quick_float32
 from calinet_peft.scoring.decoding import CACHE
 
@@ -48,7 +49,7 @@ def replies(
         order.sort(key=lambda i: (conversations[i].characters is None, len(prompts[i])))
         for start in range(0, len(order), batch_size):
             batch = order[start : start + batch_size]
-            with torch.no_grad(), quick_float32(model):
+            with torch.no_grad(), quick_float32(model), without_cudnn_attention():
                 written = _generate(model, tokenizer, [prompts[i] for i in batch], [conversations[i] for i in batch])
             found.update(zip(batch, written, strict=True))
     return [found[i] for i in range(len(conversations))]

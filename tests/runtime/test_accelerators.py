@@ -1,6 +1,7 @@
-"""What differs on an accelerator, tested without one."""
+"""What differs on an accelerator. All but one test need none."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +11,9 @@ import short_runs
 import torch
 
 import tiny
+from calinet_peft import assess
 from calinet_peft.editing.values import teaching
+from calinet_peft.models.loading import load
 from calinet_peft.runtime import memory
 from calinet_peft.runtime.memory import CPU, Parked, batch_scale, spare_memory, when_parked
 from calinet_peft.scoring import base
@@ -24,14 +27,34 @@ def have_cards(monkeypatch, *sizes, processes=1):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
 
 
-def test_both_recipes_teach_a_model_whose_tensors_never_meet_the_cpus(python, tmp_path):
+@pytest.mark.parametrize("device", ["simulated", "cuda"])
+def test_both_recipes_teach_a_model_whose_tensors_never_meet_the_cpus(device, python, tmp_path):
+    settings = {"CALINET_CACHE": str(tmp_path)}
+    if device == "cuda":
+        settings["CUDA_VISIBLE_DEVICES"] = os.environ["HIDDEN_CARDS"]
+        asking = "import torch; print(torch.cuda.is_available())"
+        if not torch.backends.cuda.is_built() or "True" not in python("-c", asking, **settings):
+            pytest.skip("there is no CUDA card")
     jobs = {"t5:auto": "steering", f"{tiny.CHAT}:auto": "cancel", "bert:paper": "answer"}
-    printed = python(Path(tiny.__file__).with_name("accelerator.py"), *jobs, CALINET_CACHE=str(tmp_path))
+    printed = python(Path(tiny.__file__).with_name("accelerator.py"), device, *jobs, **settings)
     found = json.loads(printed.splitlines()[-1])
-    assert (found["refuses mixing"], found["uploads"]) == (True, 1)
+    assert found["refuses mixing"]
+    assert device == "cuda" or found["uploads"] == 1
+    assert found["placed"] == [[f"{device} torch.float32"]] * 2
     for job, kind in jobs.items():
-        assert (found[job]["devices"], found[job]["said"]) == (["simulated"], [0, 1]), job
+        assert (found[job]["devices"], found[job]["said"]) == ([device], [0, 1]), job
         assert kind in found[job]["kinds"]
+
+
+def test_no_kernel_is_fetched_for_a_model_that_is_loaded_by_name(model_folder):
+    assert not load(model_folder("gpt2")).base.use_kernels
+
+
+def test_cudnn_attention_is_off_in_a_call_and_on_again_after_it():
+    model, seen = tiny.model("gpt2"), set()
+    model.register_forward_pre_hook(lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    assess(model, short_runs.FACTS, tokenizer=tiny.tokenizer("gpt2"), progress=False)
+    assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)
 
 
 @pytest.mark.parametrize(
