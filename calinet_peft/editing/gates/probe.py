@@ -121,7 +121,7 @@ def _misplaced(sampler: Sampler, question: Question, form: str, count: int) -> I
         template = sampler.draw(question.phrases, form, rng, question.unseen)
         moved = template and with_other_blank(template, draw_name(rng, ["city", "person"]), rng)
         name = draw_name(rng, known.subjects if known else ())
-        if moved and (mention := sampler.mention(*recased(moved, name, rng))):
+        if moved and sampler.scorer.supports(moved) and (mention := sampler.mention(*recased(moved, name, rng))):
             yield mention, sampler.scorer.blank(mention.example)[:1]
 
 
