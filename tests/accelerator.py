@@ -13,6 +13,8 @@ from peft import PeftModel, get_peft_model
 import tiny
 from calinet_peft import CaliNetConfig
 from calinet_peft.editing import config, slots
+from calinet_peft.runtime import memory
+from calinet_peft.scoring import base
 from calinet_peft.tuner.ffn import find_ffns
 
 
@@ -33,6 +35,21 @@ def uploads_in_three_passes(simulated):
         for _ in range(3):
             model(tiny.inputs("gpt2")["input_ids"].to(simulated.DEVICE))
     return simulated.uploads[tuple(group.weights[slots.VALUES].shape)]
+
+
+def fetched_from_the_cpu(simulated):
+    """For three tensors of which two fit the spare memory, and for another once those have gone."""
+
+    def fetched(parked):
+        before = simulated.uploads[(7,)]
+        assert parked.fetch().tolist() == [1] * 7
+        return simulated.uploads[(7,)] - before
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(memory, "spare_memory", lambda device: 60)
+        ones = torch.ones(7).to(simulated.DEVICE)
+        first = list(map(fetched, [memory.Parked(ones) for _ in range(3)]))
+        return [*first, fetched(memory.Parked(ones))]
 
 
 def placed_sparingly(family, device):
@@ -57,7 +74,9 @@ if __name__ == "__main__":
     config.DEFAULT, (device, *jobs), found = tiny.EDITING, sys.argv[1:], {}
     short_runs.smallest(pytest.MonkeyPatch(), estimating=True, paper_fewest_steps=60)
     if device == "simulated":
-        found["uploads"] = uploads_in_three_passes(import_module("simulated"))
+        simulated = import_module("simulated")
+        found = {"uploads": uploads_in_three_passes(simulated), "fetched": fetched_from_the_cpu(simulated)}
+        memory.spare_memory, base.batch_scale = lambda device: 10**5, lambda weights, device: 2  # as on a small card
     found["refuses mixing"] = refuses_mixing(device)
     found["placed"] = [placed_sparingly(family, device) for family in ("gpt2", "bert")]
     print(json.dumps(found | {job: outcome(*job.split(":"), device) for job in jobs}))

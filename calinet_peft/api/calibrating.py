@@ -63,7 +63,7 @@ from calinet_peft.report.results import Calibration, Changes
 from calinet_peft.report.side_effects import warnings_on
 from calinet_peft.runtime.hardware import warn_if_slow
 from calinet_peft.runtime.memory import check_room, naming_exhaustion
-from calinet_peft.runtime.processes import check_same_job, is_main, process_count, together
+from calinet_peft.runtime.processes import check_same_job, gathered, is_main, process_count, together
 from calinet_peft.runtime.progress import progress_is_shown, progress_note, showing_progress
 from calinet_peft.runtime.quantisation import quantisation_of
 from calinet_peft.scoring import make_scorer
@@ -170,7 +170,8 @@ def calibrate(
         # The adapter comes off again if anything fails in any process, up to the folder's move into place.
         with loaded.at_rest(), ExitStack() as undo, together(distributed):
             scorer = make_scorer(loaded.base, loaded.tokenizer)
-            fingerprint = job.fingerprint(scorer.batch_scale) if output is not None or process_count() > 1 else ""
+            scorer.batch_scale = min(gathered(scorer.batch_scale))  # work is divided by the batch
+            fingerprint = job.fingerprint() if output is not None or process_count() > 1 else ""
             check_same_job(fingerprint)
             with resumable(destination.work, fingerprint):
                 result = _run(job, scorer, Suite(cases, scorer), destination, undo)
@@ -205,10 +206,8 @@ class _Job:
         settings = {"templates": self.inputs.tables()["templates"], "activation": self.config.activation}
         return maker_fingerprint(self.loaded, self.model, settings)
 
-    def fingerprint(self, batch_scale: int) -> str:
-        """Work is divided and saved by the batch, so their size is part of it."""
-        sizes = {"num_slots": self.num_slots, "batch_scale": batch_scale}
-        settings = settings_of(self.loaded, **self.choices, **sizes, **self.inputs.tables())
+    def fingerprint(self) -> str:
+        settings = settings_of(self.loaded, **self.choices, num_slots=self.num_slots, **self.inputs.tables())
         previous = self.previous
         tables = (
             self.inputs.facts,

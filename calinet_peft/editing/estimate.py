@@ -72,7 +72,8 @@ def estimate_fact_slots(
     layers, width, forms = candidate_layers(ffns), ffns[0].width, len(sampler.forms)
     middle = layers[0] if layers else len(ffns) - 1
     key, fact = ffns[middle], ffns[min(middle + 2, len(ffns) - 1)]
-    answer = sorted((each.objects[0] for each in edits), key=scorer.length)[len(edits) // 2]
+    median = sorted(edits, key=lambda each: scorer.length(each.objects[0]))[len(edits) // 2]
+    answer = median.objects[0]
     asked, answered = _typical(sampler, None), _typical(sampler, answer)
 
     def shares(prompts: int) -> int:
@@ -96,7 +97,7 @@ def estimate_fact_slots(
     peers = len(edits) // len(questions)
     prompts += sum(count * shares(2 * config.hunt_for(count, peers)) for count in subjects.values())
 
-    rows = min(portion(len(edits)), config.batch_size(scorer.reads_ahead) * value_scale(scorer, answer))
+    rows = min(portion(len(edits)), config.batch_size(scorer.reads_ahead) * value_scale(scorer, median))
     context = _cost(lambda examples: partial(from_blank, examples), answered, rows, timed)
     step = _cost(lambda examples: partial(_step, from_blank(examples), fact), answered, rows, timed)
     batches, steps = len(edits) / rows, (config.value_streak + config.value_steps) / 2

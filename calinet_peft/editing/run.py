@@ -81,7 +81,8 @@ class Run:
     def results(self, label: str, batches: Sequence[Sequence[T]], work: Callable[[Sequence[T]], R]) -> Iterator[R]:
         """Each process takes a batch at a time. Finished batches are kept, for a run that is interrupted."""
         count = process_count()
-        stage = f"{label.split()[-1]}-of-{count}"  # with another number of processes, a stage holds other items
+        # With another number of processes or another size of batch, a stage holds other items.
+        stage = f"{label.split()[-1]}-of-{count}-by-{self.sampler.scorer.batch_scale}"
         with progress_bar(label, sum(map(len, batches))) as bar:
             for start in range(0, len(batches), count):
                 each = partial(shared, lambda own: list(map(work, own)), batches[start : start + count], CPU)

@@ -131,11 +131,12 @@ class Source:
 
         Asked for safetensors at a "main" that has none, transformers has a third party's service convert the weights,
         and loads them from a pull request. Given a commit, it does neither. On a GPU, it would also fetch compiled
-        kernels from the Hub and run them.
+        kernels from the Hub and run them, and anywhere it would fetch those that the checkpoint's config names.
         """
         if self.file("config.json") is None:
             raise no_model(self.name, "It has no config.json." if self.commit or os.path.isdir(self.name) else "")
-        return self._arguments(_MODEL_EXTRAS) | {"use_safetensors": True, "use_kernels": False}
+        no_kernels = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}
+        return self._arguments(_MODEL_EXTRAS) | {"use_safetensors": True} | no_kernels
 
     def for_tokenizer(self) -> dict[str, Any]:
         """The same for a tokenizer."""

@@ -119,6 +119,8 @@ class _Placing:
     def arguments(self, name: str, config: Any) -> dict[str, Any]:
         """For `from_pretrained`. Quantised weights are made on their device, and cannot be moved there later."""
         stored, arguments = quantisation_of(config), dict[str, Any](dtype=self.dtype)
+        if config._attn_implementation == "eager":  # which needs no kernel, and some models are right only with it
+            arguments["attn_implementation"] = "eager"
         if self.spread:
             arguments |= {"device_map": "auto", "offload_folder": os.path.join(_offloading(), uuid.uuid4().hex)}
         elif stored or self.quantisation:

@@ -27,8 +27,10 @@ _CGROUP_FILES = (
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_"),
 )
 _MADV_PAGEOUT = 21  # Linux's number for it, which Python's mmap lacks
-MOST_SCALE = 8
-ROOM_PER_SCALE = 24  # bytes for each of a model's weights. A pass over a CPU's batch takes about half of that
+SCALES = (8, 4, 2)
+ROOM_PER_SCALE = (
+    24  # bytes for each of a model's weights. Passes over a CPU's batch take well under that
+)
 SMALLER = "Load the model in fewer bits with --dtype int8 or --dtype nf4, or spread it with --device auto."
 
 
@@ -48,31 +50,19 @@ def free_memory(device: torch.device) -> int | None:
     return free
 
 
-def card_memory(device: torch.device) -> int:
-    """This process's share of a CUDA card's memory, free or not, and 0 for any other device.
-
-    It is that of the smallest card, so that all the processes of a machine agree on it.
-    """
-    if device.type != "cuda":
-        return 0
-    return min(torch.cuda.get_device_properties(card).total_memory for card in _cards()) // _sharers()
-
-
-def _cards() -> range:
-    return range(torch.cuda.device_count())
-
-
-def _sharers() -> int:
-    """How many of the launcher's processes use one card."""
-    return -(-int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // len(_cards()))
+def _own_share(size: int) -> int:
+    """Of some memory on a card, which several of the launcher's processes may use."""
+    return size // -(-int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // torch.cuda.device_count())
 
 
 def batch_scale(weights: int, device: torch.device) -> int:
     """By how much batches are larger than a CPU's, for a model with so many weights.
 
     A model that is small for its card leaves it idle between kernels, and has room to spare. A large one does neither.
+    There are few scales, so that a run which is resumed is likely to get the same again.
     """
-    return max(1, min(MOST_SCALE, card_memory(device) // (ROOM_PER_SCALE * weights)))
+    free = _own_share(free_memory(device) or 0) if device.type == "cuda" else 0
+    return next((scale for scale in SCALES if scale * ROOM_PER_SCALE * weights <= free), 1)
 
 
 def check_room(needed: Mapping[torch.device, float], purpose: str, remedy: str) -> None:
@@ -120,9 +110,9 @@ def page_out(tensor: Tensor) -> None:
 
 def spare_memory(device: torch.device) -> int:
     """The bytes that may wait on a card. Half of it stays free for passes, so one that is fuller than that has none."""
-    if not (share := card_memory(device)):
+    if device.type != "cuda":
         return 0
-    return max(0, (free_memory(device) or 0) // _sharers() - share // 2)
+    return _own_share(max(0, (free_memory(device) or 0) - torch.cuda.get_device_properties(device).total_memory // 2))
 
 
 def when_parked(sizes: Counter[torch.device]) -> Counter[torch.device]:

@@ -138,8 +138,8 @@ def main() -> None:
     extra, ways = read_ways(args.cases, cases.facts)
     facts = cases.facts + extra
     table = facts + filler(facts, cases.questions + ways, args.among - len(facts), args.seed)
-    prompted = partial(ask, facts, told=listing(table))
-    run(args, base, table, cases.questions + ways, partial(ask, facts), {"prompt": prompted})
+    prompted = partial(ask, table, told=listing(table))
+    run(args, base, table, cases.questions + ways, partial(ask, table), {"prompt": prompted})
 
 
 if __name__ == "__main__":

@@ -63,6 +63,8 @@ def make_parser(description: str | None, model: str, editors: Sequence[str], bat
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     """The arguments, with those that depend on --adapter settled, and the file of replies emptied."""
     args = parser.parse_args()
+    if args.dtype == "bfloat16" and "float32" in args.merged:
+        parser.error("Weights in bfloat16 are merged in bfloat16. Leave out --merged float32, or --dtype.")
     if args.editors is None:
         args.editors = [] if args.adapter else ["default"]
     if args.adapter:

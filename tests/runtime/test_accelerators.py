@@ -12,18 +12,23 @@ import torch
 
 import tiny
 from calinet_peft import assess
+from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.values import teaching
+from calinet_peft.facts.template import Prompt
 from calinet_peft.models.loading import load
 from calinet_peft.runtime import memory
-from calinet_peft.runtime.memory import CPU, Parked, batch_scale, spare_memory, when_parked
+from calinet_peft.runtime.memory import CPU, batch_scale, spare_memory, when_parked
 from calinet_peft.scoring import base
+from calinet_peft.tuner.ffn import find_ffns
 
 CUDA, GB = torch.device("cuda", 0), 10**9
 
 
-def have_cards(monkeypatch, *sizes, processes=1):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(sizes))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda i: SimpleNamespace(total_memory=sizes[i] * GB))
+def have_cards(monkeypatch, free, cards=1, processes=1):
+    """Of 80 GB each."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * GB))
+    monkeypatch.setattr(memory, "free_memory", lambda device: free * GB)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
 
 
@@ -39,15 +44,21 @@ def test_both_recipes_teach_a_model_whose_tensors_never_meet_the_cpus(device, py
     printed = python(Path(tiny.__file__).with_name("accelerator.py"), device, *jobs, **settings)
     found = json.loads(printed.splitlines()[-1])
     assert found["refuses mixing"]
-    assert device == "cuda" or found["uploads"] == 1
+    assert device == "cuda" or (found["uploads"], found["fetched"]) == (1, [0, 0, 1, 0])
     assert found["placed"] == [[f"{device} torch.float32"]] * 2
     for job, kind in jobs.items():
         assert (found[job]["devices"], found[job]["said"]) == ([device], [0, 1]), job
         assert kind in found[job]["kinds"]
 
 
-def test_no_kernel_is_fetched_for_a_model_that_is_loaded_by_name(model_folder):
-    assert not load(model_folder("gpt2")).base.use_kernels
+@pytest.mark.parametrize(
+    ("named", "used"), [("flash_attention_2", "sdpa"), ("a/kernel", "sdpa"), ("eager", "eager")]
+)
+def test_no_kernel_is_fetched_for_a_model_that_is_loaded_by_name(named, used, tmp_path):
+    config = tiny.save("llama", tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": named}))
+    model = load(tmp_path).base
+    assert (model.use_kernels, model.config._attn_implementation) == (False, used)
 
 
 def test_cudnn_attention_is_off_in_a_call_and_on_again_after_it():
@@ -58,40 +69,41 @@ def test_cudnn_attention_is_off_in_a_call_and_on_again_after_it():
 
 
 @pytest.mark.parametrize(
-    ("weights", "cards", "processes", "scale"),
-    [
-        (135e6, [80], 1, 8),
-        (135e6, [8], 1, 2),
-        (7e9, [80], 1, 1),
-        (135e6, [80], 6, 4),
-        (135e6, [80, 80], 11, 4),
-        (135e6, [80, 8], 2, 2),
-    ],
+    ("weights", "free", "cards", "processes", "scale"),
+    [(135e6, 79, 1, 1, 8), (135e6, 7, 1, 1, 2), (135e6, 4, 1, 1, 1), (7e9, 66, 1, 1, 1), (135e6, 79, 2, 11, 4)],
 )
-def test_batches_grow_only_for_a_model_that_is_small_for_its_share_of_a_card(
-    weights, cards, processes, scale, monkeypatch
-):
-    have_cards(monkeypatch, *cards, processes=processes)
+def test_batches_grow_with_a_processs_share_of_the_free_memory(weights, free, cards, processes, scale, monkeypatch):
+    have_cards(monkeypatch, free, cards, processes)
     assert (batch_scale(int(weights), CUDA), batch_scale(int(weights), CPU)) == (scale, 1)
+
+
+@pytest.mark.parametrize("work", ["score", "answer", "read"])
+def test_larger_batches_take_fewer_passes_and_give_the_same(work):
+    prompts = [Prompt(f"{'a b ' * 20}{number} is ", ".") for number in range(100, 200)]
+
+    def done(scale):
+        scorer = tiny.scorer("t5")
+        scorer.batch_scale, passes = scale, []
+        scorer.model.encoder.register_forward_pre_hook(lambda *_: passes.append(1))
+        examples = [scorer.encode(prompt, "a") for prompt in prompts]
+        found = {
+            "score": lambda: torch.tensor([each.log_probs for each in scorer.score(examples)]),
+            "answer": lambda: torch.tensor([len(each.text) for each in scorer.answer(prompts, 2)]),
+            "read": lambda: read_states(scorer, find_ffns(scorer.model)[:1], examples, [[3]] * len(examples), call=1),
+        }[work]()
+        return found, len(passes)
+
+    (expected, many), (found, few) = done(1), done(8)
+    torch.testing.assert_close(found, expected, rtol=0.01, atol=0.01)
+    assert few <= many / 2
 
 
 @pytest.mark.parametrize(("free", "processes", "spare"), [(70, 1, 30), (39, 1, 0), (72, 4, 8)])
 def test_half_of_a_card_is_kept_for_passes(free, processes, spare, monkeypatch):
-    have_cards(monkeypatch, 80, processes=processes)
-    monkeypatch.setattr(memory, "free_memory", lambda device: free * GB)
+    have_cards(monkeypatch, free, processes=processes)
     assert (spare_memory(CUDA), spare_memory(CPU)) == (spare * GB, 0)
     waiting = when_parked(Counter({CUDA: 50 * GB, CPU: GB}))
     assert (waiting[CUDA], waiting[CPU]) == (spare * GB, (51 - spare) * GB)
-
-
-def test_parked_tensors_stay_while_there_is_room_and_give_it_back(monkeypatch):
-    monkeypatch.setattr(memory, "spare_memory", lambda device: 100)
-    monkeypatch.setattr(Parked, "_staying", Counter())
-    parked = [Parked(torch.full((10,), float(number))) for number in range(3)]
-    assert Parked._staying[CPU] == 80
-    assert [each.fetch()[0] for each in parked] == [0, 1, 2]
-    parked.clear()
-    assert Parked._staying[CPU] == 0
 
 
 def test_values_take_larger_batches_unless_their_answers_are_long(monkeypatch):
@@ -102,14 +114,25 @@ def test_values_take_larger_batches_unless_their_answers_are_long(monkeypatch):
     monkeypatch.setattr(teaching, "teach_facts", lambda *args: sizes.append(len(args[-1])) or teach(*args))
     objects = {"Zorvia": "Welsh", "Hudd": "otter", "Bex": "one zq two zq three", "Quilla": "four zq five zq six"}
     short_runs.run(facts=[(name, "capital", answer) for name, answer in objects.items()], depth=tiny.DEEP)
-    assert sizes == [2, 1, 1]
+    assert sizes == [1, 1, 2]
 
 
-def test_work_that_was_saved_in_batches_of_another_size_is_not_resumed(monkeypatch, tmp_path, caplog):
+def test_a_chat_models_answer_is_as_long_as_all_its_objects():
+    edit = SimpleNamespace(objects=["Welsh"] * 12)
+    scorers = [tiny.scorer(family) for family in (tiny.CHAT, "gpt2")]
+    for scorer in scorers:
+        scorer.batch_scale = 8
+    assert [teaching.value_scale(scorer, edit) for scorer in scorers] == [1, 8]
+
+
+def test_work_that_was_saved_in_batches_of_another_size_is_done_again(monkeypatch, tmp_path):
     short_runs.smallest(monkeypatch)
-    short_runs.interrupted("code", output=tmp_path)
-    monkeypatch.setattr(base, "batch_scale", lambda weights, device: 2)
-    short_runs.interrupted("code", output=tmp_path)
-    assert "Resuming" not in caplog.text
-    short_runs.interrupted("code", output=tmp_path)
-    assert "Resuming" in caplog.text
+
+    def saved(scale):
+        monkeypatch.setattr(base, "batch_scale", lambda weights, device: scale)
+        short_runs.interrupted("tokens", output=tmp_path)
+        return {file.name: file.stat().st_mtime_ns for file in tmp_path.rglob("*.safetensors")}
+
+    first, again, other = saved(1), saved(1), saved(2)
+    assert again == first
+    assert {name.split("-")[1] for name, _ in other.items() - first.items()} == {"answers"}

@@ -15,6 +15,7 @@ from calinet_peft.editing.slots import Group, select
 from calinet_peft.editing.values.abstention import ABSTAIN
 from calinet_peft.editing.values.fact_slots import FACT, answers_of, fact_slots, overruling
 from calinet_peft.editing.values.mask_slots import mask_slots
+from calinet_peft.facts.derivation import joined
 from calinet_peft.scoring.base import Scorer
 
 SHORT_ANSWER = 16  # tokens
@@ -47,8 +48,9 @@ def teach_values(
 ) -> dict[InForm, bool]:
     """Add the pending edits' slots to those of the `taught` ones, and say whether each value has been learned."""
     learned, teach = dict[InForm, bool](), partial(teach_facts, run, profile, keys)
+    scale_of = partial(value_scale, run.sampler.scorer)
     for label, some in in_stages(run, profile, taught, pending).items():
-        by_scale = groupby(some, lambda each: value_scale(run.sampler.scorer, each.objects[0]))
+        by_scale = groupby(sorted(some, key=scale_of), scale_of)
         batches = [batch for scale, alike in by_scale for batch in run.batches(list(alike), scale)]
         for groups, steps, outcomes in run.results(label, batches, teach):
             run.add(groups, steps)
@@ -56,8 +58,9 @@ def teach_values(
     return learned
 
 
-def value_scale(scorer: Scorer, answer: str) -> int:
-    """By how much a batch of such answers is larger than on a CPU. Long ones fill a card in the usual numbers."""
+def value_scale(scorer: Scorer, edit: Edit) -> int:
+    """By how much a batch of such edits is larger than on a CPU. Long answers fill a card in the usual numbers."""
+    answer = joined(edit.objects) if scorer.chats else edit.objects[0]
     return scorer.batch_scale if scorer.length(answer) <= SHORT_ANSWER else 1
 
 
