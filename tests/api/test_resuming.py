@@ -71,7 +71,7 @@ def test_a_run_that_is_stopped_at_each_stage_gives_the_same_files(depth, stages,
         interrupted(stage, 1, model=model, output=tmp_path / "fixed")
         if stage in ("keys", "values", "tokens"):  # between its two batches too
             interrupted(stage, 2, model=model, output=tmp_path / "fixed")
-            assert len(list(work.rglob(f"*-{stage}-of-1.safetensors"))) == 1
+            assert len(list(work.rglob(f"*-{stage}-of-1-by-1.safetensors"))) == 1
     rows.clear()
     short_runs.run(model=model, output=tmp_path / "fixed")
     assert contents(tmp_path / "fixed") == contents(tmp_path / "whole")
