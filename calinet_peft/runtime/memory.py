@@ -28,9 +28,7 @@ _CGROUP_FILES = (
 )
 _MADV_PAGEOUT = 21  # Linux's number for it, which Python's mmap lacks
 SCALES = (8, 4, 2)
-ROOM_PER_SCALE = (
-    24  # bytes for each of a model's weights. Passes over a CPU's batch take well under that
-)
+ROOM_PER_SCALE = 24  # free bytes for each of a model's weights, for each multiple of a CPU's batch
 SMALLER = "Load the model in fewer bits with --dtype int8 or --dtype nf4, or spread it with --device auto."
 
 

@@ -51,9 +51,7 @@ def test_both_recipes_teach_a_model_whose_tensors_never_meet_the_cpus(device, py
         assert kind in found[job]["kinds"]
 
 
-@pytest.mark.parametrize(
-    ("named", "used"), [("flash_attention_2", "sdpa"), ("a/kernel", "sdpa"), ("eager", "eager")]
-)
+@pytest.mark.parametrize(("named", "used"), [("flash_attention_2", "sdpa"), ("a/kernel", "sdpa"), ("eager", "eager")])
 def test_no_kernel_is_fetched_for_a_model_that_is_loaded_by_name(named, used, tmp_path):
     config = tiny.save("llama", tmp_path) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": named}))
