@@ -18,7 +18,7 @@ import tiny
 from calinet_peft import CaliNetError, assess, evaluate
 from calinet_peft.editing.paper import training as paper
 from calinet_peft.editing.values import mending, teaching
-from calinet_peft.runtime import hardware
+from calinet_peft.runtime import hardware, processes
 
 
 def launch(*arguments, cwd):
@@ -84,6 +84,7 @@ def main(rank):
     short_runs.shorten(pytest.MonkeyPatch())
     short_runs.configure(pytest.MonkeyPatch(), code_steps=4, relay_steps=2, code_batches=1, value_steps=20)
     hardware.bf16_is_fast = lambda device: False
+    processes.BYTES_AT_ONCE = 1000  # so that an adapter travels in many pieces
     seen = {"assess": measured(assess, distributed=True), "evaluate": measured(evaluate, distributed=True)}
     if rank == 0:  # while the other waits for it
         seen["assess alone"] = measured(assess)

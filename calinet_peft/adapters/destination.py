@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from calinet_peft.editing.adapter import save_adapter
 from calinet_peft.editing.slots import Group
-from calinet_peft.runtime.processes import by_main, is_main
+from calinet_peft.runtime.processes import by_main, copy_from_main, is_main
 from calinet_peft.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PathLike, Workspace, check_folder, claimed, scratch
 from calinet_peft.tuner.config import CaliNetConfig
 
@@ -45,15 +45,10 @@ class Destination:
 
         Other processes get a temporary copy, so that all verify the same files.
         """
-
-        def saved() -> dict[str, bytes]:
-            save_adapter(base, config, groups, folder)
-            return {name: (folder / name).read_bytes() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
-
         with scratch() if self.workspace is None else self.workspace.draft() as folder:
-            files = by_main(saved)
-            for name in () if is_main() else files:
-                (folder / name).write_bytes(files[name])
+            by_main(lambda: save_adapter(base, config, groups, folder))
+            for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+                copy_from_main(folder / name)
             yield folder
             if self.workspace is not None:
                 check_folder(self.workspace.output, self.overwrite)

@@ -33,7 +33,7 @@ from calinet_peft.editing.plan import Plan
 from calinet_peft.editing.profiling.profile import is_profiled
 from calinet_peft.editing.recipe import Recipe, check_quantisation
 from calinet_peft.editing.requests import edits_of
-from calinet_peft.editing.slots import VALUES, Group, by_module, running
+from calinet_peft.editing.slots import Group, running, slot_counts
 from calinet_peft.editing.suitability import check_trainable
 from calinet_peft.evaluation.cka import FactAssessment
 from calinet_peft.evaluation.evaluation_set import EvaluationSet, Metrics, Prediction, Snapshot
@@ -263,7 +263,7 @@ def _run(job: _Job, scorer: Scorer, suite: Suite, destination: Destination, undo
     with destination.draft(loaded.base, job.config, groups) as folder:
         adapted = undo.enter_context(attached(loaded.base, folder))
         after = eval_set.run(scorer, carried)
-        most = max((weights[VALUES].shape[1] for weights in by_module(groups).values()), default=1)
+        most = max(slot_counts(groups).values(), default=1)
         run |= {"num_slots": most, "slots": [group.to_dict() for group in groups]}
         run |= {"weights_sha256": digest(folder / ADAPTER_WEIGHTS), "processes": process_count()}
         run |= {} if is_paper else {MAKER: job.maker}
@@ -303,7 +303,8 @@ def _edit(job: _Job, scorer: Scorer, plan: Plan, kept: Mapping[Fact, Wordings]) 
     activation, cache = partial(slot_activation, config=job.config), Cache(job.model, package_digest())
     new = {each.id for each in edits}.difference(*(group.edits for group in previous.groups))
     if pending := [each for each in edits if each.id in new]:
-        _look_ahead(job, partial(estimate_fact_slots, scorer, pending, config, is_profiled(config, cache)))
+        lasting, profiled = [each for each in edits if each.id not in new], is_profiled(config, cache)
+        _look_ahead(job, partial(estimate_fact_slots, scorer, pending, lasting, previous.among, config, profiled))
     edited = edit(
         scorer, edits, edits_of(kept), previous, activation, config, cache, job.choices["seed"], plan.abstaining
     )
@@ -333,4 +334,5 @@ def _look_ahead(job: _Job, estimate: Callable[[bool], Estimate]) -> None:
     progress_note(f"Expect training to take at least {found}.")
     if job.check_memory:
         smaller = "" if quantisation_of(job.loaded.base.config) else ", load the model with --dtype int8 or --dtype nf4"
-        check_room(found.memory, "Beside the model, training", f"Free some memory{smaller}, or choose a smaller model.")
+        remedy = f"Free some memory{smaller}, or choose a smaller model or fewer facts."
+        check_room(found.memory, "Beside the model, training", remedy)

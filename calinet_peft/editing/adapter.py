@@ -9,7 +9,7 @@ from pathlib import Path
 from peft import PeftModel, get_peft_model
 from transformers import PreTrainedModel
 
-from calinet_peft.editing.slots import VALUES, Group, by_module
+from calinet_peft.editing.slots import Group, by_module, slot_counts
 from calinet_peft.tuner.config import CaliNetConfig
 from calinet_peft.tuner.ffn import choose_ffns
 from calinet_peft.tuner.stored import restore
@@ -17,8 +17,7 @@ from calinet_peft.tuner.stored import restore
 
 def save_adapter(base: PreTrainedModel, config: CaliNetConfig, groups: Sequence[Group], folder: Path) -> None:
     """Save the slots through peft, and leave `base` without them. With no slots, the adapter changes nothing."""
-    weights = by_module(groups)
-    counts = {name: tensors[VALUES].shape[1] for name, tensors in weights.items()}
+    counts = slot_counts(groups)
     config = replace(config, num_slots=max(counts.values(), default=1))
     if any(group.subjects for group in groups) or (
         counts and set(counts) != {ffn.name for ffn in choose_ffns(base, config)}
@@ -32,7 +31,8 @@ def save_adapter(base: PreTrainedModel, config: CaliNetConfig, groups: Sequence[
     if os.path.isdir(base.name_or_path):
         config.base_model_name_or_path = os.path.abspath(base.name_or_path)
     try:
-        for name, tensors in weights.items():
+        for name in counts:  # one FFN's are copied at a time, and take the place of those that peft has drawn
+            tensors = by_module([group for group in groups if group.module == name])[name]
             for parameter_name, parameter in base.get_submodule(name).named_parameters():
                 if parameter_name.startswith(model.base_model.prefix):
                     parameter.data = tensors[parameter_name.replace(".default", "")].to(parameter).contiguous()

@@ -16,12 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from calinet_peft.editing.activations import TOKENS_PER_BATCH, Batch, block_of, on_stream
+from calinet_peft.editing.codes import outgrown
 from calinet_peft.editing.config import EditingConfig
 from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.paper import training as paper
 from calinet_peft.editing.profiling import code_prompts
 from calinet_peft.editing.profiling.background import TRIAL_CONTEXTS, candidate_layers
 from calinet_peft.editing.requests import Edit
+from calinet_peft.editing.slots import SLOTS_PER_STEP
+from calinet_peft.editing.values.repeaters import repeater_ffns
 from calinet_peft.editing.values.teaching import value_scale
 from calinet_peft.facts.library import built_in_relations
 from calinet_peft.facts.phrasing import draw_name
@@ -65,9 +68,20 @@ class _Cost:
 
 
 def estimate_fact_slots(
-    scorer: Scorer, edits: Sequence[Edit], config: EditingConfig, profiled: bool, timed: bool
+    scorer: Scorer,
+    edits: Sequence[Edit],
+    lasting: Sequence[Edit],
+    among: int,
+    config: EditingConfig,
+    profiled: bool,
+    timed: bool,
 ) -> Estimate:
-    """For teaching these edits. A model that is `profiled` has its background and its maps in the cache."""
+    """For teaching these edits to an adapter that has the `lasting` ones.
+
+    Args:
+        among: The highest number of a code that the adapter has had.
+        profiled: The model has its background and its maps in the cache.
+    """
     sampler, ffns = Sampler(scorer), find_ffns(scorer.model)
     layers, width, forms = candidate_layers(ffns), ffns[0].width, len(sampler.forms)
     middle = layers[0] if layers else len(ffns) - 1
@@ -92,7 +106,10 @@ def estimate_fact_slots(
     named = config.key_contexts + 3 * config.longer_contexts  # a tree of near misses costs about one whole prompt
     if scorer.reads_ahead:
         named = config.whole_contexts + config.brief_contexts * (1 + config.brief_misses) // 2
-    prompts = len(subjects) * (named * (middle + 1) // (middle + 3) + 3 * forms * config.eraser_contexts)
+    known = {each.subject for each in lasting}
+    everyone = known.union(subjects)
+    keyed = everyone if outgrown(among, len(everyone)) else everyone - known
+    prompts = len(keyed) * (named * (middle + 1) // (middle + 3) + 3 * forms * config.eraser_contexts)
     prompts += len(questions) * shares(config.gate_prompts + config.gate_near_misses * (1 + scorer.reads_ahead))
     peers = len(edits) // len(questions)
     prompts += sum(count * shares(2 * config.hunt_for(count, peers)) for count in subjects.values())
@@ -134,8 +151,23 @@ def estimate_fact_slots(
         seconds += prompts * per_prompt / process_count()
         seconds += 2 * config.code_batches * context.seconds
         seconds += (1.5 * config.code_steps + config.relay_steps) * step.seconds
+    if layers:  # to be checked, the whole adapter is read from its file and copied into the model
+        held, whole = adapter_bytes(sampler, lasting), adapter_bytes(sampler, [*lasting, *edits])
+        memory |= Counter({CPU: whole}) + Counter({scorer.device: whole})
+        memory += Counter({CPU: whole - held})
     embeddings = 4 * scorer.model.get_input_embeddings().weight.numel()  # a copy in float32 finds similar names
     return Estimate(memory + rounded_bytes(scorer.model) + Counter({CPU: embeddings}), seconds)
+
+
+def adapter_bytes(sampler: Sampler, edits: Sequence[Edit]) -> int:
+    """Of the slots for these edits in a model that has room for codes, less any mask slots and token slots."""
+    ffns, forms = find_ffns(sampler.scorer.model), len(sampler.forms)
+    fact = ffns[candidate_layers(ffns)[0] + 2]
+    names = {(each.subject, name) for each in edits for name in (each.subject, *each.aliases)}
+    pairs = len(names) * (1 if sampler.scorer.reads_ahead else 2)  # a key, and in a causal model one that cancels
+    pairs += len({each.subject for each in edits}) * (2 * forms + 1)  # relays and erasers
+    pairs += sum(1 if each.question.derived else forms for each in edits) * (1 + len(repeater_ffns(ffns, fact)))
+    return 4 * pairs * SLOTS_PER_STEP * (2 + fact.gated) * fact.width
 
 
 def estimate_paper_slots(

@@ -179,6 +179,12 @@ def by_module(groups: Sequence[Group]) -> dict[str, Weights]:
     return {module: _end_to_end([group for group in groups if group.module == module]) for module in modules}
 
 
+def slot_counts(groups: Sequence[Group]) -> dict[str, int]:
+    """Of each FFN that has any."""
+    modules = dict.fromkeys(group.module for group in groups)
+    return {module: sum(group.count for group in groups if group.module == module) for module in modules}
+
+
 def _end_to_end(groups: Sequence[Group]) -> Weights:
     names = groups[0].weights
     return {name: torch.cat([group.weights[name].cpu() for group in groups], dim=int(name == VALUES)) for name in names}

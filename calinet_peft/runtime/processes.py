@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, is_dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ R = TypeVar("R")
 
 TIME_TO_JOIN = timedelta(minutes=10)
 TIME_TO_ANSWER = timedelta(hours=24)  # a process may work long between two calls, and one that dies is noticed at once
+BYTES_AT_ONCE = 2**24
 
 
 @dataclass
@@ -180,6 +182,15 @@ def by_main(compute: Callable[[], T], device: torch.device | None = None) -> T:
         with team.talking():
             distributed.broadcast_object_list(found, 0, team.group)
     return moved(found[0], device)
+
+
+def copy_from_main(path: Path) -> None:
+    """Write the main process's file at each other's own `path`. It travels in pieces, since it may be large."""
+    if process_count() > 1:
+        with path.open("rb" if is_main() else "wb") as file:
+            while piece := by_main(lambda: file.read(BYTES_AT_ONCE)):
+                if not is_main():
+                    file.write(piece)
 
 
 def add_up(*tensors: Tensor) -> None:
