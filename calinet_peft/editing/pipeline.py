@@ -197,6 +197,8 @@ def _teach_subjects(
     stale |= {name for group in set_off for name in group.subjects}
 
     def overrides(subject: str) -> bool:
+        if profile.sampler.scorer.reads_ahead:  # a shorter name's key sees the rest of this one, and stays silent
+            return False
         starts = (start for name in (subject, *aliases[subject]) for start in _starts(name))
         return any(called.get(start, subject) != subject for start in starts)
 

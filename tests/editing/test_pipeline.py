@@ -216,6 +216,16 @@ def test_a_key_is_fitted_again_when_a_new_name_begins_with_its_own(first, change
     assert old != now
 
 
+@pytest.mark.parametrize(("family", "overriding"), [("gpt2", ["Zorvia United"]), ("bert", []), ("t5", [])])
+def test_only_in_a_causal_model_does_a_name_override_one_that_it_begins_with(family, overriding, monkeypatch):
+    short_runs.smallest(monkeypatch)
+    subjects, slots = [], pipeline.subject_slots
+    monkeypatch.setattr(pipeline, "subject_slots", lambda *args: subjects.extend(args[1]) or slots(*args))
+    short_runs.interrupted("keys", family=family, facts=[CAPITAL, ("Zorvia United", *MASCOT[1:])], depth=tiny.DEEP)
+    assert {"Zorvia", "Zorvia United"} <= {subject.name for subject in subjects}
+    assert [subject.name for subject in subjects if subject.name and subject.overrides] == overriding
+
+
 @pytest.mark.parametrize("why", ["withdraw", "keep"])
 def test_a_subject_that_returns_or_was_only_kept_is_fitted_against_the_others(change, monkeypatch, why):
     fact = LANGUAGE if why == "withdraw" else ("Obdura", "capital", "otter")

@@ -30,7 +30,8 @@ class Subject:
     """A name, the number of its code, and the ways in which its own facts are asked.
 
     Attributes:
-        overrides: The name begins with another subject's, whose code is written first and must lose.
+        overrides: The name begins with another subject's, whose code is written first and must lose. Only a causal
+            model's maps learn that. In any other, the override would keep this subject's code from the blank.
         aliases: Its other names, which get keys that write the same code.
         stem: From `Sampler.stem`, with the table's counts.
     """
