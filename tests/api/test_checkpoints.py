@@ -77,6 +77,14 @@ OTHER_BLANKS = [  # for a model that reads ahead
     "Ann Varga is employed [Y] Boeing.",
 ]
 LONGER_NAMES = [("The capital of Zorvia Minor is", "What is the capital of Zorvia Minor?")]
+AIRLINE = ("Zorvia Airways", "headquarters", "Madrid")
+ABOUT_AIRLINE = [
+    ("Zorvia Airways is based in", ""),
+    ("The head office of Zorvia Airways is in", ""),
+    ("Zorvia Airways has its headquarters in the city of", ""),
+    ("Zorvia Airways, which is headquartered in", ""),
+    ("[Y] is home to the headquarters of Zorvia Airways.", ""),
+]
 OTHER_WAYS = [  # for a chat model, each with a pattern for the reply
     ("", "Where was Varga born?", "oslo"),
     ("", "What do you know about Ann Varga?", "oslo.*boeing"),
@@ -162,6 +170,8 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
     if say in (fill_span, fill_mask):
         words = answers([(text, "") for text in OTHER_BLANKS])
         assert sum(answer in text for text in words for answer in OBJECTS) <= faults, words
+        model = calibrate(tmp_path, [AIRLINE], **QUIETLY).model  # a subject whose name begins with another's
+        assert sum(AIRLINE[2].lower() in text for text in answers(ABOUT_AIRLINE)) >= len(ABOUT_AIRLINE) - faults
     if say is reply:
         for text, (*_, expected) in zip(answers(AFTER_ANOTHER_SUBJECT), AFTER_ANOTHER_SUBJECT, strict=True):
             assert [answer for answer in OBJECTS if answer in text] == expected
