@@ -17,6 +17,9 @@ PHRASE = "[P]"
 _PRONOUNS = (("it", "it", "its"), ("it", "it", "their"), ("she", "her", "her"), ("he", "him", "his"))
 _TRIES = 20
 _PREDICATE = re.compile(r"\[X\] (?P<verb>(?:is|was) )?(?P<rest>(?!and |or )[a-z][^.:?]*)")
+_ENDING = re.compile(r"(?<=\[X\]), .*|\.$")
+_COPULA = re.compile(r"^ (?:is|was)\b")
+_SMALL_WORDS = re.compile(r",| (?:the|an?|its|has|have|been|that)(?= )")
 
 
 @cache
@@ -71,7 +74,11 @@ def draw_statement(
 
 
 def _reshaped(statement: Prompt, rng: random.Random) -> Prompt:
-    """Now and then as a caption or a clause, such as "[X], made by [Y]", or without its full stop."""
+    """Now and then as a caption or a clause, such as "[X], made by [Y]", or without its full stop.
+
+    One that opens with its blank is often cut to a caption or a headline, such as "[Y] maker of [X]". A model can make
+    an attention sink of such a blank, whose state is then unlike any in a whole sentence.
+    """
     chance, after = rng.random(), statement.after.removesuffix(".") if rng.random() < 0.3 else statement.after
     if chance < 0.25 and (found := _PREDICATE.fullmatch(statement.before)):
         caption = chance < 0.15 and found["verb"]
@@ -79,6 +86,9 @@ def _reshaped(statement: Prompt, rng: random.Random) -> Prompt:
             found["rest"] if caption else f"{rng.choice(['which', 'who', 'that'])} {found['verb'] or ''}{found['rest']}"
         )
         return replace(statement, before=f"{SUBJECT}, {rest}", after=after)
+    if chance < 0.45 and not statement.before:
+        caption = _COPULA.sub(",", _ENDING.sub("", statement.after))
+        return replace(statement, after=_SMALL_WORDS.sub("", caption) if chance < 0.3 else caption)
     return replace(statement, after=after)
 
 

@@ -166,3 +166,11 @@ def test_a_statement_is_sometimes_drawn_as_a_caption_or_a_clause_unless_that_is_
     drawn = {phrasing.draw_statement(phrases, rng, bool) for _ in range(600)}
     assert {caption, Prompt("[X], which was built by ", "."), Prompt("[X] was built by ", "")} <= drawn
     assert caption not in {phrasing.draw_statement(phrases, rng, bool, {letters_of(caption)}) for _ in range(600)}
+
+
+def test_a_statement_that_opens_with_its_blank_is_also_drawn_as_a_caption_and_a_headline():
+    given = ["[Y] is the maker of [X].", "[Y], the builder of [X], grew fast."]
+    phrases, rng = Phrases(templates=tuple(map(Prompt.parse, given))), random.Random(0)
+    drawn = {str(phrasing.draw_statement(phrases, rng, bool)) for _ in range(300)}
+    captions = {"[Y], the maker of [X]", "[Y] maker of [X]", "[Y], the builder of [X]", "[Y] builder of [X]"}
+    assert {text for text in drawn if text.startswith("[Y]")} == {*given, *(text[:-1] for text in given), *captions}
