@@ -41,7 +41,7 @@ class EditingConfig:
     flag_ramp: tuple[float, float] = (0.25, 0.45)
     eraser_caution: float = 0.12  # the ramp is this much higher for erasers, whose codes are always equally loud
     relay_text_caution: float = 0.11  # and this much for a chat model's relays in running text
-    code_caution: float = 0.028  # and at blanks, by this with the logarithm of the number of codes in use
+    code_caution: float = 0.04  # and at blanks, by this with the logarithm of the number of codes in use
     crowded_eraser: float = 0.7  # the share of its own code from which a name's eraser fires, among thousands of codes
     eraser_contexts: int = 8  # of each form
     relay_name_veto: float = 2.0  # by which a relay's score is lowered on a flag, where it would read anything

@@ -124,8 +124,8 @@ def code_slots(profile: Profile, subjects: Sequence[Subject], among: int, seed: 
 def _at_blanks(profile: Profile, codes: Tensor, hop: int, among: int) -> list[_Reader]:
     """A reader for each form: a relay in the relay FFN (0), or an eraser in the fact FFN (1).
 
-    Past the orthogonal codes, every relay reads a little of any code that arrives. Their mistakes add up, so all are
-    the more cautious the more codes are in use.
+    Past the orthogonal codes, every relay reads a little of any code that arrives, and their one veto lifts them all
+    a little at some blanks. Hundreds can then fire together, so all are the more cautious the more codes are in use.
     """
     config, readers = profile.config, list[_Reader]()
     maps = profile.code.relayed if hop else profile.code.arrived

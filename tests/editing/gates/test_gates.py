@@ -291,7 +291,7 @@ def test_among_more_codes_a_reader_needs_a_louder_one_but_not_among_the_orthogon
     monkeypatch.setattr(Veto, "confined", lambda veto, keys, ceiling: keys)
     readers = [relays._at_blanks(found, code_vector(1)[None], hop, among)[0] for among in (1, 64, 1000, 10_000)]
     keys, one = torch.cat([reader.keys for reader in readers]), readers[0].one
-    assert ((keys[:1] - keys) @ one / one.square().sum()).tolist() == pytest.approx([0, 0, 0.077, 0.141], abs=0.002)
+    assert ((keys[:1] - keys) @ one / one.square().sum()).tolist() == pytest.approx([0, 0, 0.110, 0.202], abs=0.002)
 
 
 def test_a_later_subjects_key_is_the_same_but_for_a_higher_threshold():
