@@ -16,6 +16,8 @@ class EditingConfig:
     other_prompts: int = 1200
     text_tokens: int = 4000
     trial_subjects: int = 24  # names on which each layer's keys are tried
+    stranger_names: int = 3000  # that only keys are fitted against,
+    stranger_paragraphs: int = 120  # as they are against these
 
     # The steering vector, which is cached with it.
     steering_prompts: int = 1200

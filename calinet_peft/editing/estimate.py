@@ -136,6 +136,7 @@ def estimate_fact_slots(
         prompts += (
             prompts // 2  # the blanks are read again once there is a code
             + config.steering_prompts
+            + config.stranger_names * (middle + 1) // (middle + 3)
             + config.trial_subjects * 2 * TRIAL_CONTEXTS
             + config.text_tokens // len(asked.input_ids)
         )

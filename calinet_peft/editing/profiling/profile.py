@@ -23,6 +23,7 @@ from calinet_peft.editing.profiling.ordinary import ordinary_states
 from calinet_peft.editing.profiling.sink import Sink, find_sinks
 from calinet_peft.editing.profiling.stand_in import Questions, StandIn, mean_erasers, read_built_in
 from calinet_peft.editing.profiling.steering import train_steering
+from calinet_peft.editing.profiling.strangers import Strangers, read_strangers
 from calinet_peft.editing.requests import digest
 from calinet_peft.editing.values.repeaters import Ordinary, repeater_ffns
 from calinet_peft.facts.corpus import paragraphs
@@ -34,7 +35,7 @@ from calinet_peft.tuner.ffn import FFN
 T = TypeVar("T")
 
 TEXTS, TEXT_TOKENS = 8, 64
-_PARTS = (Background, Blanks, Tokens, Veto, Whitening, Code, Questions, Sink, Ordinary)
+_PARTS = (Background, Blanks, Tokens, Veto, Whitening, Code, Questions, Sink, Ordinary, Strangers)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Profile:
     past_masks: Tensor
     sinks: dict[str, Sink]
     common_value: Tensor
+    strangers: Strangers
 
     @property
     def shares_values(self) -> bool:
@@ -125,9 +127,9 @@ def profile_of(
     if not (sampler.scorer.chats or repeating):  # a reply names its subject, and a repeater knows a fact by its value
         averaged = partial(by_main, partial(common_value, sampler, three[2], config))
         common = cached(("common value", config, background.layer), averaged).cpu()
-    return Profile(
-        sampler, config, three, repeating, background, maps, stand_in, questions, above, past_masks, sinks, common
-    )
+    strangers = cached(("strangers", config, background.layer), lambda: read_strangers(sampler, three[0], config))
+    parts = (background, maps, stand_in, questions, above, past_masks, sinks, common, strangers)
+    return Profile(sampler, config, three, repeating, *parts)
 
 
 def _background(

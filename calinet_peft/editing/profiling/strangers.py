@@ -1,0 +1,60 @@
+"""More states on which no subject's key may fire: built-in names in every casing, and all the built-in text.
+
+A name is split into other tokens in lower case or in capitals, and its one key must fire on them all. Such a key leans
+on the tokens themselves, and fires inside other words that hold them, unless it has been fitted against many.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from calinet_peft.editing.activations import read_states
+from calinet_peft.editing.config import EditingConfig
+from calinet_peft.editing.data import Sampler, seeded
+from calinet_peft.facts.corpus import paragraphs
+from calinet_peft.facts.phrasing import draw_name
+from calinet_peft.scoring.base import Example
+from calinet_peft.tuner.ffn import FFN
+
+
+@dataclass(frozen=True)
+class Strangers:
+    """The key FFN's input at the tokens of some names and paragraphs.
+
+    Attributes:
+        texts: Each of those, case-folded.
+        states: (n, width).
+        owners: The place of each state's text among the `texts`, (n,).
+    """
+
+    texts: list[str]
+    states: Tensor
+    owners: Tensor
+
+    def places_of(self, names: Iterable[str]) -> Tensor:
+        """Those of the states of any text that holds one of these names, which the built-in text may by chance."""
+        holding = torch.zeros(len(self.texts), dtype=torch.bool)
+        for name in map(str.casefold, names):
+            whole = re.compile(rf"(?<!\w){re.escape(name)}(?!\w)")
+            holding[[place for place, text in enumerate(self.texts) if name in text and whole.search(text)]] = True
+        return holding[self.owners].nonzero()[:, 0]
+
+
+def read_strangers(sampler: Sampler, ffn: FFN, config: EditingConfig) -> Strangers:
+    """`ffn` is the key FFN."""
+    scorer, rng, read = sampler.scorer, seeded("strangers"), list[tuple[str, Example, Sequence[int]]]()
+    for case in islice(cycle([str.upper, str.lower, str]), config.stranger_names):
+        name = case(draw_name(rng))
+        if mention := sampler.of_name(replace(sampler.draw_any(rng), earlier=()), name):
+            read.append((name, mention.example, sampler.span(mention, name)))
+    for text in paragraphs()[: config.stranger_paragraphs]:
+        example = scorer.passage(sampler.tokens.of(text)[: scorer.max_length // 2], rng)
+        read.append((text, example, range(len(example.input_ids))))
+    texts, examples, places = zip(*read, strict=True)
+    states = read_states(scorer, [ffn], examples, places, "Reading other names")[0]
+    owners = torch.arange(len(read)).repeat_interleave(torch.tensor(list(map(len, places))))
+    return Strangers([text.casefold() for text in texts], states, owners)
