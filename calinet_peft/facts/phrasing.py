@@ -17,9 +17,8 @@ PHRASE = "[P]"
 _PRONOUNS = (("it", "it", "its"), ("it", "it", "their"), ("she", "her", "her"), ("he", "him", "his"))
 _TRIES = 20
 _PREDICATE = re.compile(r"\[X\] (?P<verb>(?:is|was) )?(?P<rest>(?!and |or )[a-z][^.:?]*)")
-_ENDING = re.compile(r"(?<=\[X\]), .*|\.$")
-_COPULA = re.compile(r"^ (?:is|was)\b")
-_SMALL_WORDS = re.compile(r",| (?:the|an?|its|has|have|been|that)(?= )")
+_APPOSITION = re.compile(r"(?:, | is )(?P<noun>(?:the|an?) [^,]* (?:of|for|behind) \[X\])(?:, .*)?")
+_SMALL_WORDS = re.compile(r",|^ is(?= )| (?:the|an?|its|that|ha(?:s|ve) been)(?= )")
 
 
 @cache
@@ -81,13 +80,12 @@ def _reshaped(statement: Prompt, rng: random.Random) -> Prompt:
     """
     chance, after = rng.random(), statement.after.removesuffix(".") if rng.random() < 0.3 else statement.after
     if chance < 0.25 and (found := _PREDICATE.fullmatch(statement.before)):
-        caption = chance < 0.15 and found["verb"]
-        rest = (
-            found["rest"] if caption else f"{rng.choice(['which', 'who', 'that'])} {found['verb'] or ''}{found['rest']}"
-        )
+        is_caption, verb = chance < 0.15 and found["verb"], found["verb"] or ""
+        rest = found["rest"] if is_caption else f"{rng.choice(['which', 'who', 'that'])} {verb}{found['rest']}"
         return replace(statement, before=f"{SUBJECT}, {rest}", after=after)
     if chance < 0.45 and not statement.before:
-        caption = _COPULA.sub(",", _ENDING.sub("", statement.after))
+        caption = statement.after.removesuffix(".")
+        caption = f", {found['noun']}" if (found := _APPOSITION.fullmatch(caption)) else caption
         return replace(statement, after=_SMALL_WORDS.sub("", caption) if chance < 0.3 else caption)
     return replace(statement, after=after)
 

@@ -174,3 +174,18 @@ def test_a_statement_that_opens_with_its_blank_is_also_drawn_as_a_caption_and_a_
     drawn = {str(phrasing.draw_statement(phrases, rng, bool)) for _ in range(300)}
     captions = {"[Y], the maker of [X]", "[Y] maker of [X]", "[Y], the builder of [X]", "[Y] builder of [X]"}
     assert {text for text in drawn if text.startswith("[Y]")} == {*given, *(text[:-1] for text in given), *captions}
+
+
+@pytest.mark.parametrize(
+    ("template", "word"),
+    [
+        ("[Y] is where [X], the painter, died.", "died"),
+        ("[Y], the place where [X], the painter, died.", "died"),
+        ("[Y] ist die Stadt, in der [X], der Maler, starb.", "starb"),
+        ("[Y] was the head of [X].", "was"),
+        ("[Y] has [X].", "has"),
+    ],
+)
+def test_a_caption_keeps_the_word_that_says_what_is_asked(template, word):
+    phrases, rng = Phrases(templates=(Prompt.parse(template),)), random.Random(0)
+    assert all(f" {word}" in phrasing.draw_statement(phrases, rng, bool).after for _ in range(100))
