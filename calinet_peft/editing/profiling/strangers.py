@@ -26,7 +26,7 @@ class Strangers:
     """The key FFN's input at the tokens of some names and paragraphs.
 
     Attributes:
-        texts: Each of those, case-folded.
+        texts: Each of those, as `_spelled` gives it.
         states: (n, width).
         owners: The place of each state's text among the `texts`, (n,).
     """
@@ -35,12 +35,15 @@ class Strangers:
     states: Tensor
     owners: Tensor
 
-    def places_of(self, names: Iterable[str]) -> Tensor:
-        """Those of the states of any text that holds one of these names, which the built-in text may by chance."""
-        holding = torch.zeros(len(self.texts), dtype=torch.bool)
-        for name in map(str.casefold, names):
-            whole = re.compile(rf"(?<!\w){re.escape(name)}(?!\w)")
-            holding[[place for place, text in enumerate(self.texts) if name in text and whole.search(text)]] = True
+    def places_of(self, sampler: Sampler, names: Iterable[str]) -> Tensor:
+        """Those of the states of any text that holds one of these names, which the built-in text may by chance.
+
+        A causal model cannot see that a word goes on, so to it "Nigeria" may hold "Niger".
+        """
+        holding, end = torch.zeros(len(self.texts), dtype=torch.bool), r"(?!\w)" * sampler.scorer.reads_ahead
+        for name in (_spelled(sampler, name) for name in names):
+            held = re.compile(rf"(?<!\w){re.escape(name)}{end}")
+            holding[[place for place, text in enumerate(self.texts) if name in text and held.search(text)]] = True
         return holding[self.owners].nonzero()[:, 0]
 
 
@@ -57,4 +60,9 @@ def read_strangers(sampler: Sampler, ffn: FFN, config: EditingConfig) -> Strange
     texts, examples, places = zip(*read, strict=True)
     states = read_states(scorer, [ffn], examples, places, "Reading other names")[0]
     owners = torch.arange(len(read)).repeat_interleave(torch.tensor(list(map(len, places))))
-    return Strangers([text.casefold() for text in texts], states, owners)
+    return Strangers([_spelled(sampler, text) for text in texts], states, owners)
+
+
+def _spelled(sampler: Sampler, text: str) -> str:
+    """Case-folded, and as the model reads it, since a tokenizer may drop accents."""
+    return sampler.tokens.text(sampler.tokens.of(text)).strip().casefold()

@@ -120,7 +120,7 @@ def _keys(profile: Profile, called: Sequence[_Name], names: Names, seed: int) ->
 
 
 def _fitted(profile: Profile, wanted: Sequence[_Wanted], names: Names) -> Iterator[tuple[_Wanted, Key]]:
-    """Each is kept off ordinary tokens, and off every token of other names, the table's and built-in ones."""
+    """Each is kept off ordinary tokens, off the strangers, and off every token of the table's other names."""
     background, config, scorer = profile.background, profile.config, profile.sampler.scorer
     read = _read(profile, [trial for each in wanted for trial in each.trials])
 
@@ -142,13 +142,14 @@ def _fitted(profile: Profile, wanted: Sequence[_Wanted], names: Names) -> Iterat
         alike = each.whose.alike(scorer.reads_ahead) if each.kind == KEY else {name}
         # A causal model cannot see that a name goes on, so it must be let fire within a longer one.
         in_table = names.places_of(alike, None if scorer.reads_ahead else name)
-        exempt = [in_text, in_table, profile.strangers.places_of(alike)]
+        exempt = [in_text, in_table, *[profile.strangers.places_of(profile.sampler, alike)] * (not each.opening)]
         return Ranking(own, contrasts, exempt, [Pool(torch.cat(others))])
 
     for opening, whitening in ((False, background.names), (True, background.whitenings[0])):
         some = [each for each in wanted if each.opening == opening]
         margin, ceiling = (POOL_MARGIN, config.opening_ceiling) if opening else (config.key_margin, torch.inf)
-        pools = [Pool(background.tokens.states, margin), Pool(names.states), Pool(profile.strangers.states, margin)]
+        pools = [Pool(background.tokens.states, margin), Pool(names.states)]
+        pools += [Pool(profile.strangers.states, margin)] * (not opening)  # a ceiling would rise with their worst state
         keys = fit_rankings([ranking(each, whitening) for each in some], pools, whitening, config.key_slack, ceiling)
         for each, key in zip(some, keys, strict=True):
             lenience = config.key_lenience - config.key_caution * crowding(each.whose.subject.number)
