@@ -22,6 +22,7 @@ from calinet_peft.editing.data import Sampler, seeded
 from calinet_peft.editing.paper import training as paper
 from calinet_peft.editing.profiling import code_prompts
 from calinet_peft.editing.profiling.background import TRIAL_CONTEXTS, candidate_layers
+from calinet_peft.editing.profiling.profile import usable_layers
 from calinet_peft.editing.requests import Edit
 from calinet_peft.editing.slots import SLOTS_PER_STEP
 from calinet_peft.editing.values.repeaters import repeater_ffns
@@ -83,7 +84,7 @@ def estimate_fact_slots(
         profiled: The model has its background and its maps in the cache.
     """
     sampler, ffns = Sampler(scorer), find_ffns(scorer.model)
-    layers, width, forms = candidate_layers(ffns), ffns[0].width, len(sampler.forms)
+    layers, width, forms = usable_layers(sampler, ffns), ffns[0].width, len(sampler.forms)
     middle = layers[0] if layers else len(ffns) - 1
     key, fact = ffns[middle], ffns[min(middle + 2, len(ffns) - 1)]
     median = sorted(edits, key=lambda each: scorer.length(each.objects[0]))[len(edits) // 2]

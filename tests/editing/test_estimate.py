@@ -57,6 +57,11 @@ def test_memory_counts_the_new_slots_and_two_copies_of_the_whole_adapter(monkeyp
     assert (more.memory - first.memory, later.memory - first.memory) == ({CPU: 300 * each}, {CPU: 200 * each})
 
 
+@pytest.mark.parametrize("family", ["gpt-neox", "albert"])
+def test_a_model_that_gets_token_slots_alone_is_charged_for_no_others(family, monkeypatch):
+    assert estimated(monkeypatch, family, held=300).memory == estimated(monkeypatch, family).memory
+
+
 @pytest.mark.parametrize("family", [tiny.CHAT, "gpt2", "t5"])
 def test_an_adapter_weighs_what_was_expected(family, monkeypatch):
     short_runs.smallest(monkeypatch)

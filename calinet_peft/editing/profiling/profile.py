@@ -135,22 +135,27 @@ def profile_of(
 def _background(
     sampler: Sampler, ffns: Sequence[FFN], config: EditingConfig, cache: Cache, code: Code | None
 ) -> Background | None:
-    layers = candidate_layers(ffns)
-    if not layers or not _are_separate(sampler.scorer, [ffn for ffn in ffns if ffn.stack == ffns[layers.start].stack]):
+    if not (usable := usable_layers(sampler, ffns)):
         return None
     name: tuple[object, ...] = ("background", config)
     background = cache.read(name, _PARTS)
     if code is not None and (background is None or _background_name(background) != _background_name(code)):
         background = cache.read(name := (*name, _background_name(code)), _PARTS)
     if background is None:
-        if not (usable := [layer for layer in layers if code or carries(sampler, ffns[layer], ffns[layer + 1])]):
-            return None
         chosen = code.layer if code else best_layer(sampler, ffns, usable, config)
         three = ffns[(layer := by_main(lambda: chosen)) : layer + 3]
         steering = code.steering if code else by_main(lambda: train_steering(sampler, three[1:], config))
         found = survey(sampler, three, layer, steering, config)
         cache.write(name, background := by_main(lambda: found), _PARTS)
     return background
+
+
+def usable_layers(sampler: Sampler, ffns: Sequence[FFN]) -> list[int]:
+    """The candidates for the key FFN from which a code reaches a blank. With none, a model gets token slots alone."""
+    layers = candidate_layers(ffns)
+    if not layers or not _are_separate(sampler.scorer, [ffn for ffn in ffns if ffn.stack == ffns[layers.start].stack]):
+        return []
+    return [layer for layer in layers if carries(sampler, ffns[layer], ffns[layer + 1])]
 
 
 def is_profiled(config: EditingConfig, cache: Cache) -> bool:
