@@ -170,9 +170,10 @@ class _Arrival(_Maps):
 
     def _arrival_error(self, prompts: Prompts, moved: Tensor, codes: Tensor) -> Tensor:
         """At the blanks. A code or a flag that is too faint for its slot costs far more than its squared error."""
-        named, whitened = prompts.named[..., ASKED].amax(1)[:, None, None], moved @ self.whiten[prompts.form]
-        read, asked = whitened @ self.arrived[prompts.form].T, codes[:, ASKED, None]
-        flag = whitened @ self.flagged.T if prompts.form == 0 else named.expand(*moved.shape[:2], 1)
+        named, asked = prompts.named[..., ASKED].amax(1)[:, None, None], codes[:, ASKED, None]
+        readers = self.whiten[prompts.form] @ torch.cat([self.arrived[prompts.form], self.flagged]).T
+        read, flag = (moved @ readers).split(SIZE, dim=2)
+        flag = flag if prompts.form == 0 else named.expand_as(flag)
         loudness = torch.cat([(read * asked).sum(2, keepdim=True), flag], dim=2)
         wrong = self.config.faint_weight * (named * (LOUD_ENOUGH - loudness).relu()).square().sum(2)
         wrong = wrong + (flag - named).square().sum(2)
