@@ -20,6 +20,7 @@ DEEP = 4  # the fewest layers that take fact slots. A model with fewer gets toke
 EDITING = EditingConfig(
     prompts_per_relation=2,
     other_prompts=60,
+    flagged_prompts=100,
     text_tokens=300,
     trial_subjects=2,
     stranger_names=30,

@@ -14,6 +14,7 @@ class EditingConfig:
     # The background: what the model computes on everything but the facts. It is cached for each model.
     prompts_per_relation: int = 20
     other_prompts: int = 1200
+    flagged_prompts: int = 500  # of all those are read again with a flag, for the vetoes
     text_tokens: int = 4000
     trial_subjects: int = 24  # names on which each layer's keys are tried
     stranger_names: int = 3000  # that only keys are fitted against,

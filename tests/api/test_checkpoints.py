@@ -1,7 +1,7 @@
 """Real checkpoints, one of each kind. The answers are read through plain transformers and peft.
 
-t5-small is edited with every default. The others get a fraction of the default's prompts, since surveying a larger
-model at full size takes many minutes.
+They get a fraction of the default's prompts and steps, since profiling a model at full size takes many minutes. Their
+thresholds and weights are the default's. examples/benchmarks/checkpoints.py edits real checkpoints with every default.
 """
 
 import re
@@ -22,25 +22,25 @@ BRIEF = replace(
     config.DEFAULT,
     prompts_per_relation=5,
     other_prompts=150,
+    flagged_prompts=150,
     text_tokens=1200,
     trial_subjects=3,
     stranger_names=300,
     stranger_paragraphs=20,
     steering_prompts=300,
-    steering_steps=20,
-    code_steps=480,
-    relay_steps=160,
+    steering_steps=14,
+    code_steps=340,
+    relay_steps=110,
     code_batches=20,
-    gate_hunt=32,
+    common_answers=12,
     offer_prompts=48,
     value_streak=6,
     blank_streak=6,
-    gate_prompts=60,
-    gate_near_misses=32,
     derived_near_misses=80,
 )
 # A chat varies more. With five prompts of each other relation, its gates open on some, such as currency for capital.
-BRIEF_CHAT = replace(BRIEF, prompts_per_relation=12, gate_hunt=config.DEFAULT.gate_hunt)
+# Its other ways of asking make many gates, so each gets fewer prompts.
+BRIEF_CHAT = replace(BRIEF, prompts_per_relation=12, gate_prompts=60, gate_near_misses=32)
 QUIETLY = {"device": "cpu", "check_memory": False, "progress": False}
 FACTS = [("Zorvia", "capital", "Lisbon"), ("Ann Varga", "place of birth", "Oslo"), ("Ann Varga", "employer", "Boeing")]
 OBJECTS = [answer.lower() for _, _, answer in FACTS]
@@ -142,7 +142,7 @@ def test_an_edit_answers_its_own_question_and_no_other(name, kind, say, faults, 
 
     A key may fire on "Ann Holt", so `changes` of the strangers' answers may differ in their words.
     """
-    monkeypatch.setattr(config, "DEFAULT", {fill_span: config.DEFAULT, reply: BRIEF_CHAT}.get(say, BRIEF))
+    monkeypatch.setattr(config, "DEFAULT", BRIEF_CHAT if say is reply else BRIEF)
     monkeypatch.setattr(
         "calinet_peft.evaluation.evaluation_set.EvaluationSet._locality", lambda *_: {}
     )  # slow, and asked below instead

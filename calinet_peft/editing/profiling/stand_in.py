@@ -30,7 +30,6 @@ from calinet_peft.tuner.ffn import FFN
 
 OTHER = -1  # in place of a built-in relation's number
 GAIN_ELSEWHERE = 0.02  # the weight of other tokens, on which a gain is only to be tame
-FLAGGED_PROMPTS = 500
 
 
 @dataclass(frozen=True)
@@ -168,7 +167,7 @@ def read_built_in(
     nuisance = within_groups(states[relations != OTHER], relations[relations != OTHER])
     whitening = Whitening.fit(torch.cat([states, background.elsewhere]), stand_in.ffns[0].biased, nuisance)
     biased, noise = stand_in.ffns[0].biased, background.blanks[form].noise
-    sample = rng.sample(mentions, min(len(mentions), FLAGGED_PROMPTS))
+    sample = rng.sample(mentions, min(len(mentions), config.flagged_prompts))
     if not sampler.has_own_token(form):
         veto = None
         if starts := [blanks.unsteered for name, blanks in background.blanks.items() if name != form]:
