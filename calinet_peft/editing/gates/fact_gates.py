@@ -13,7 +13,7 @@ from calinet_peft.editing.activations import read_states
 from calinet_peft.editing.cache import Cache
 from calinet_peft.editing.checkpoint import checkpointed
 from calinet_peft.editing.data import CHAT, seeded
-from calinet_peft.editing.gates.fact_keys import Gate, corrected, fact_key, reached
+from calinet_peft.editing.gates.fact_keys import Gate, corrected, fact_key, reached, wildest
 from calinet_peft.editing.gates.probe import Probe, Read, Readings, fit_gate, fresh_wordings, hunt, read_questions
 from calinet_peft.editing.gates.recognition import recognise
 from calinet_peft.editing.linear.solvers import Lot
@@ -26,7 +26,6 @@ from calinet_peft.runtime.processes import moved, shared
 from calinet_peft.runtime.progress import progress_bar
 
 ANSWERS_READ = 4  # wordings of each fact, for the states inside its answer
-WILDEST = 256  # of the states away from its blanks, on which a fact's key is held down
 QUESTIONS_PER_BATCH = 24
 
 
@@ -219,7 +218,7 @@ class Gates:
             opened = torch.cat([opened, asked.shut[shut > low - config.gate_closeness]])
         unvetoed = [] if profile.sampler.has_own_token(form) else [profile.background.blanks[form].unsteered]
         blanks = torch.cat([fitted.readings.asked, asked.right, asked.own, *unvetoed])
-        early = readings.early[scores(gate, readings.early).argsort(descending=True)[:WILDEST]]
+        early = wildest(gate, readings.early)
         key = fact_key(profile, form, Gate(gate, blanks, early), asked.number, torch.cat([asked.own, asked.right]))
         return corrected(profile, form, key, asked.own, asked.shut)
 

@@ -12,6 +12,7 @@ from calinet_peft.editing.profiling.profile import Profile
 
 REACHED = 0.65  # of the loudness that a relayed code should have
 FAINTEST_GAIN = 0.4
+WILDEST = 256  # of a lot of states away from its blanks, on which a fact's key is held down
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ def reached(profile: Profile, form: str, number: int, states: Tensor) -> Tensor:
     return states[scores(reader - REACHED * profile.questions[form].gain, states) > 0]
 
 
+def wildest(key: Tensor, states: Tensor) -> Tensor:
+    """The states on which a key scores highest."""
+    return states[scores(key, states).argsort(descending=True)[:WILDEST]]
+
+
 def fact_key(profile: Profile, form: str, gate: Gate, number: int, asked: Tensor) -> Tensor:
     """A key that scores as the gate does where the code of this number is relayed, and is far below its ramp elsewhere.
 
@@ -51,7 +57,8 @@ def fact_key(profile: Profile, form: str, gate: Gate, number: int, asked: Tensor
     key = gate.key + test
     if questions.veto and own_token:
         # A step is as high as `presence`, or in a gated FFN as its square, and there a mistake hardly counts.
-        key = questions.veto.fitted_to(key, config.veto_margin / (1 + profile.ffns[-1].gated), gate.early)
+        wild = torch.cat([gate.early, wildest(key, profile.passages)])
+        key = questions.veto.fitted_to(key, config.veto_margin / (1 + profile.ffns[-1].gated), wild)
     elif questions.veto:  # the code is relayed at most tokens after a name, in a chat too, so its test is no help
         key = questions.veto.fitted_to(gate.key, config.veto_margin / 2, gate.early) + test
         key = questions.veto.fitted_to(key, config.veto_margin / 2, asked[:0])  # the test itself is wild on a flag

@@ -23,7 +23,7 @@ from calinet_peft.editing.profiling.ordinary import ordinary_states
 from calinet_peft.editing.profiling.sink import Sink, find_sinks
 from calinet_peft.editing.profiling.stand_in import Questions, StandIn, mean_erasers, read_built_in
 from calinet_peft.editing.profiling.steering import train_steering
-from calinet_peft.editing.profiling.strangers import Strangers, read_strangers
+from calinet_peft.editing.profiling.strangers import Strangers, read_passages, read_strangers
 from calinet_peft.editing.requests import digest
 from calinet_peft.editing.values.repeaters import Ordinary, repeater_ffns
 from calinet_peft.facts.corpus import paragraphs
@@ -50,6 +50,8 @@ class Profile:
         past_masks: What the FFN after the fact FFN ordinarily reads, if the model is a masked one.
         sinks: By the names of all these FFNs.
         common_value: What values start from, (1, width). It is empty for a model whose facts must not share values.
+        passages: The fact FFN's input in running text, where a fact's key must be held down. It is empty for a gated
+            FFN, in which a key that fires there adds next to nothing, and for a model whose blanks are no tokens.
     """
 
     sampler: Sampler
@@ -65,6 +67,7 @@ class Profile:
     sinks: dict[str, Sink]
     common_value: Tensor
     strangers: Strangers
+    passages: Tensor
 
     @property
     def shares_values(self) -> bool:
@@ -128,7 +131,10 @@ def profile_of(
         averaged = partial(by_main, partial(common_value, sampler, three[2], config))
         common = cached(("common value", config, background.layer), averaged).cpu()
     strangers = cached(("strangers", config, background.layer), lambda: read_strangers(sampler, three[0], config))
-    parts = (background, maps, stand_in, questions, above, past_masks, sinks, common, strangers)
+    passages = torch.empty(0, three[2].width)
+    if sampler.has_own_token(sampler.forms[0]) and not three[2].gated:
+        passages = cached(("passages", config, background.layer), lambda: read_passages(sampler, three[2], config))
+    parts = (background, maps, stand_in, questions, above, past_masks, sinks, common, strangers, passages)
     return Profile(sampler, config, three, repeating, *parts)
 
 

@@ -4,6 +4,7 @@ A name is split into other tokens in lower case or in capitals, and its one key 
 on the tokens themselves, and fires inside other words that hold them, unless it has been fitted against many.
 """
 
+import random
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -49,18 +50,27 @@ class Strangers:
 
 def read_strangers(sampler: Sampler, ffn: FFN, config: EditingConfig) -> Strangers:
     """`ffn` is the key FFN."""
-    scorer, rng, read = sampler.scorer, seeded("strangers"), list[tuple[str, Example, Sequence[int]]]()
+    rng, read = seeded("strangers"), list[tuple[str, Example, Sequence[int]]]()
     for case in islice(cycle([str.upper, str.lower, str]), config.stranger_names):
         name = case(draw_name(rng))
         if mention := sampler.of_name(replace(sampler.draw_any(rng), earlier=()), name):
             read.append((name, mention.example, sampler.span(mention, name)))
-    for text in paragraphs()[: config.stranger_paragraphs]:
-        example = scorer.passage(sampler.tokens.of(text)[: scorer.max_length // 2], rng)
-        read.append((text, example, range(len(example.input_ids))))
+    read += [(text, example, range(len(example.input_ids))) for text, example in _passages(sampler, config, rng)]
     texts, examples, places = zip(*read, strict=True)
-    states = read_states(scorer, [ffn], examples, places, "Reading other names")[0]
+    states = read_states(sampler.scorer, [ffn], examples, places, "Reading other names")[0]
     owners = torch.arange(len(read)).repeat_interleave(torch.tensor(list(map(len, places))))
     return Strangers([_spelled(sampler, text) for text in texts], states, owners)
+
+
+def read_passages(sampler: Sampler, ffn: FFN, config: EditingConfig) -> Tensor:
+    """An FFN's input at every token of the same paragraphs, (n, width)."""
+    examples = [example for _, example in _passages(sampler, config, seeded("passages"))]
+    return read_states(sampler.scorer, [ffn], examples, [range(len(each.input_ids)) for each in examples])[0]
+
+
+def _passages(sampler: Sampler, config: EditingConfig, rng: random.Random) -> list[tuple[str, Example]]:
+    scorer, texts = sampler.scorer, paragraphs()[: config.stranger_paragraphs]
+    return [(text, scorer.passage(sampler.tokens.of(text)[: scorer.max_length // 2], rng)) for text in texts]
 
 
 def _spelled(sampler: Sampler, text: str) -> str:

@@ -9,7 +9,8 @@ from tokenizers.normalizers import BertNormalizer
 
 import tiny
 from calinet_peft.editing.cache import Cache
-from calinet_peft.editing.data import Sampler
+from calinet_peft.editing.data import BLANKS, Sampler
+from calinet_peft.editing.gates.fact_keys import Gate, fact_key
 from calinet_peft.editing.linear.whitening import scores
 from calinet_peft.editing.profiling.profile import profile_of
 from calinet_peft.editing.profiling.strangers import Strangers, _spelled, read_strangers
@@ -86,3 +87,14 @@ def test_a_key_is_fitted_against_a_stranger_unless_that_is_its_own_subject(famil
 
     assert scores(key(with_it("quilla vex")).weights, alike[0]) < 0
     torch.testing.assert_close(key(with_it("quilla bex")).weights, first.weights, atol=1e-3, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_a_facts_key_is_held_down_on_running_text_that_the_veto_has_not_met():
+    sampler, config = sampler_of("bert"), replace(tiny.EDITING, text_tokens=100, stranger_paragraphs=12)
+    profile = profile_of(sampler, find_ffns(sampler.scorer.model), config, Cache("none", "none", writable=False), None)
+    questions, none = profile.questions[BLANKS], profile.passages[:0]
+    unmet = profile.passages[scores(questions.veto.key, profile.passages) < -0.5]
+    gate = Gate(questions.whitening.fold(torch.ones(tiny.WIDTH + 1)), questions.states, none)
+    with_text, without = (fact_key(replace(profile, passages=some), BLANKS, gate, 1, none) for some in (unmet, none))
+    assert scores(with_text, unmet).max() < scores(without, unmet).max()
