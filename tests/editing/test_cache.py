@@ -44,7 +44,7 @@ def test_a_second_run_reads_the_cache_and_gives_the_same_weights(cold):
     cache, digest, rows = cold
     written = {name: file.stat().st_ino for name, file in entries(cache).items()}
     again, fewer = run(cache)
-    assert len(written) == 6  # the five parts of the profile, and the gate that is no row's own
+    assert len(written) == 7  # the six parts of the profile, and the gate that is no row's own
     assert again == digest
     assert fewer < 0.8 * rows
     assert {name: file.stat().st_ino for name, file in entries(cache).items()} == written

@@ -6,7 +6,7 @@ on the tokens themselves, and fires inside other words that hold them, unless it
 
 import random
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
@@ -51,7 +51,8 @@ class Strangers:
 def read_strangers(sampler: Sampler, ffn: FFN, config: EditingConfig) -> Strangers:
     """`ffn` is the key FFN."""
     rng, read = seeded("strangers"), list[tuple[str, Example, Sequence[int]]]()
-    for case in islice(cycle([str.upper, str.lower, str]), config.stranger_names):
+    casings: list[Callable[[str], str]] = [str.upper, str.lower, str]
+    for case in islice(cycle(casings), config.stranger_names):
         name = case(draw_name(rng))
         if mention := sampler.of_name(replace(sampler.draw_any(rng), earlier=()), name):
             read.append((name, mention.example, sampler.span(mention, name)))

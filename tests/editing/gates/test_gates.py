@@ -157,7 +157,8 @@ def test_a_gate_is_fitted_against_its_subjects_other_questions():
 def test_a_gate_is_fitted_against_the_very_prompt_of_a_row_to_keep():
     alone, (edit,), _ = prepared("bert")
     scorer, key = alone.profile.sampler.scorer, key_of("bert", alone, edit)
-    prompts = [f"The {word} capital of Zorvia is [Y]." for word in ("old", "first", "summer", "second", "new", "lost")]
+    words, verbs = ("old", "first", "summer", "second", "new", "lost", "a", "ex"), ("is", "was", "lay in", "became")
+    prompts = [f"The {word} capital of Zorvia {verb} [Y]." for word in words for verb in verbs]
     states = at_blanks("bert", [scorer.encode(Prompt.parse(prompt), "Royal") for prompt in prompts])
     leak = int(scores(key, states).argmax())
     both, (_, kept), _ = prepared("bert", Fact("Zorvia", "", "Royal", prompt=prompts[leak]))
