@@ -17,8 +17,8 @@ class EditingConfig:
     flagged_prompts: int = 500  # of all those are read again with a flag, for the vetoes
     text_tokens: int = 4000
     trial_subjects: int = 24  # names on which each layer's keys are tried
-    stranger_names: int = 3000  # that only keys are fitted against,
-    stranger_paragraphs: int = 120  # as they are against these
+    stranger_names: int = 3000  # that subjects' keys are fitted against
+    stranger_paragraphs: int = 120  # that those are too, and the vetoes of facts' keys
 
     # The steering vector, which is cached with it.
     steering_prompts: int = 1200
